@@ -1,0 +1,61 @@
+// Private. A number that the host's compiler and NVRTC each derive from an argument struct, to see that they agree.
+#pragma once
+
+#include <everkernel/view.hpp>
+
+namespace everkernel::detail {
+
+inline constexpr int kFingerprintFields = 128;
+
+template <class T>
+inline constexpr std::uint64_t kFieldKind = kElementBytes<T>;
+template <>
+inline constexpr std::uint64_t kFieldKind<float> = 0x10004;
+template <>
+inline constexpr std::uint64_t kFieldKind<double> = 0x10008;
+template <class T>
+inline constexpr std::uint64_t kFieldKind<const T> = kFieldKind<T>;
+template <>
+inline constexpr std::uint64_t kFieldKind<const void> = 1;
+template <class T>
+inline constexpr std::uint64_t kFieldKind<T*> = 0x20008;
+template <class T, Access kAccess>
+inline constexpr std::uint64_t kFieldKind<View<T, kAccess>> = kFieldKind<T> << 24 | 0x30000 | static_cast<int>(kAccess);
+
+// Initialises any field that is not an aggregate, so braces elide and nested structs and arrays are walked in order.
+struct AnyField {
+  std::uint64_t* hash;
+
+  template <class T>
+  requires(!__is_aggregate(T)) EVERKERNEL_PORTABLE constexpr operator T() const {
+    *hash = (*hash ^ kFieldKind<T>)*0x100000001B3;
+    return T{};
+  }
+};
+
+#ifndef __CUDACC_RTC__
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wmissing-field-initializers"
+#pragma GCC diagnostic ignored "-Wmissing-braces"
+#endif
+template <class Arguments, class... Fields>
+EVERKERNEL_PORTABLE constexpr void visit_fields(AnyField next, Fields... fields) {
+  if constexpr (sizeof...(Fields) < kFingerprintFields && requires { Arguments{fields..., next}; }) {
+    visit_fields<Arguments>(next, fields..., next);
+  } else {
+    [[maybe_unused]] const Arguments visited{fields...};
+  }
+}
+#ifndef __CUDACC_RTC__
+#pragma GCC diagnostic pop
+#endif
+
+/// Covers size, alignment, and the kind and order of the first kFingerprintFields fields.
+template <class Arguments>
+EVERKERNEL_PORTABLE constexpr std::uint64_t fingerprint() {
+  std::uint64_t hash = sizeof(Arguments) << 8 | alignof(Arguments);
+  if constexpr (__is_aggregate(Arguments)) visit_fields<Arguments>(AnyField{&hash});
+  return hash;
+}
+
+}  // namespace everkernel::detail

@@ -1,0 +1,39 @@
+// What a task is told about the part that it runs, on the device and in its CPU version.
+#pragma once
+
+#include <everkernel/portable.hpp>
+#include <everkernel/view.hpp>
+
+namespace everkernel {
+
+/// The threads that enter a block or grid task.
+inline constexpr int kBlockThreads = 384;
+/// The threads that enter a streaming task's `run`: threadIdx.x is below this.
+inline constexpr int kStreamingThreads = 256;
+/// The most that one stage of the load ring holds.
+inline constexpr int kStageBytes = 16 * 1024;
+/// The largest argument struct.
+inline constexpr std::size_t kMaxArgumentBytes = 4096;
+
+/// The indices from `begin` up to, and without, `end`.
+struct Range {
+  std::size_t begin;
+  std::size_t end;
+};
+
+/// One of the `count` parts of a task. Tiles run in any order, and several may run on one SM.
+struct Tile {
+  std::uint32_t index;
+  std::uint32_t count;
+
+  /// This tile's even share of `items`.
+  EVERKERNEL_PORTABLE Range share(std::size_t items) const {
+    // A 64-bit division costs the device a hundred instructions.
+    const std::size_t each = items >> 32 == 0 ? static_cast<std::uint32_t>(items) / count : items / count;
+    const std::size_t left = items - each * count;
+    const std::size_t begin = each * index + (index < left ? index : left);
+    return {begin, begin + each + (index < left ? 1 : 0)};
+  }
+};
+
+}  // namespace everkernel

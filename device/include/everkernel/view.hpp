@@ -1,0 +1,115 @@
+// Ranges of device memory, and the views through which a task's arguments say what it reads and writes.
+#pragma once
+
+#include <everkernel/portable.hpp>
+
+namespace everkernel {
+namespace detail {
+
+template <class T>
+inline constexpr std::size_t kElementBytes = sizeof(T);
+template <>
+inline constexpr std::size_t kElementBytes<void> = 1;
+template <>
+inline constexpr std::size_t kElementBytes<const void> = 1;
+
+template <class From, class To>
+concept PointerConverts = requires(From* from, void (*take)(To*)) { take(from); };
+
+// A view's last two bytes hold this mark plus its Access, which is how the host finds views inside a struct.
+inline constexpr std::uint64_t kViewMark = 0xE7A0;
+inline constexpr int kViewSizeBits = 48;
+
+}  // namespace detail
+
+/// A range of memory that tasks can reach: part of a Buffer, or the caller's own device memory. It owns nothing.
+/// `Span<void>` counts in bytes.
+template <class T>
+class Span {
+ public:
+  Span() = default;
+  EVERKERNEL_PORTABLE constexpr Span(T* data, std::size_t size) : data_(data), size_(size) {}
+
+  template <detail::PointerConverts<T> U>
+  EVERKERNEL_PORTABLE constexpr Span(const Span<U>& other)
+      : data_(other.data()), size_(other.bytes() / detail::kElementBytes<T>) {}
+
+  EVERKERNEL_PORTABLE constexpr T* data() const { return data_; }
+  EVERKERNEL_PORTABLE constexpr std::size_t size() const { return size_; }
+  EVERKERNEL_PORTABLE constexpr std::size_t bytes() const { return size_ * detail::kElementBytes<T>; }
+  EVERKERNEL_PORTABLE constexpr bool empty() const { return size_ == 0; }
+
+  /// Up to `count` elements from `first` on; the result never reaches past this span's end.
+  EVERKERNEL_PORTABLE Span slice(std::size_t first, std::size_t count = ~std::size_t{0}) const {
+    first = first < size_ ? first : size_;
+    // NOLINTNEXTLINE(google-readability-casting): one cast serves void and const elements alike.
+    return {(T*)((const char*)data_ + first * detail::kElementBytes<T>), count < size_ - first ? count : size_ - first};
+  }
+
+  /// The same bytes as elements of another type.
+  template <class U>
+  EVERKERNEL_PORTABLE Span<U> as() const {
+    return {reinterpret_cast<U*>(data_), bytes() / detail::kElementBytes<U>};
+  }
+
+ private:
+  T* data_ = nullptr;
+  std::size_t size_ = 0;
+};
+
+enum class Access : std::uint8_t { in, out, in_out, streamed, constant };
+
+/// A Span inside a task's arguments, with what the task does to it. Use the aliases below.
+template <class T, Access kAccess>
+class View {
+ public:
+  constexpr View() = default;
+
+  template <detail::PointerConverts<T> U>
+  EVERKERNEL_PORTABLE constexpr View(const Span<U>& span) : data_(span.data()), word_(kMark | span.bytes()) {}
+
+  EVERKERNEL_PORTABLE T* data() const {
+#ifdef __CUDA_ARCH__
+    __builtin_assume(data_ == nullptr || __isGlobal(data_));
+#endif
+    return data_;
+  }
+  EVERKERNEL_PORTABLE constexpr std::size_t bytes() const { return word_ ^ kMark; }
+  EVERKERNEL_PORTABLE constexpr std::size_t size() const { return bytes() / detail::kElementBytes<T>; }
+  EVERKERNEL_PORTABLE constexpr bool empty() const { return word_ == kMark; }
+  EVERKERNEL_PORTABLE auto& operator[](std::size_t index) const { return data()[index]; }
+
+  /// The first element, as another type.
+  template <class U>
+  EVERKERNEL_PORTABLE U* as() const {
+    return reinterpret_cast<U*>(data());
+  }
+
+ private:
+  static constexpr std::uint64_t kMark = (detail::kViewMark + static_cast<std::uint64_t>(kAccess))
+                                         << detail::kViewSizeBits;
+  T* data_ = nullptr;
+  std::uint64_t word_ = kMark;
+};
+
+/// The task reads it.
+template <class T>
+using In = View<const T, Access::in>;
+
+/// The task writes it.
+template <class T>
+using Out = View<T, Access::out>;
+
+/// The task reads and writes it.
+template <class T>
+using InOut = View<T, Access::in_out>;
+
+/// A streaming task's `load` reads it, and `run` may. The loader first waits for whatever wrote it.
+template <class T>
+using Streamed = View<const T, Access::streamed>;
+
+/// Like Streamed, but nothing that is queued or running writes it, so the loader may read it at any time.
+template <class T>
+using Constant = View<const T, Access::constant>;
+
+}  // namespace everkernel

@@ -1,0 +1,64 @@
+// Matrix products for 1 to 32 rows, on tensor cores, with the weights streamed through the load ring.
+#pragma once
+
+#include <everkernel/numbers.hpp>
+#include <everkernel/task.hpp>
+
+namespace everkernel {
+
+/// The most rows that one GEMM or attention task takes.
+inline constexpr int kMaxRows = 32;
+
+/// Dense row-major numbers whose type is known at run time. Aligned to 8 bytes.
+template <class Void>
+struct Numbers {
+  Numbers() = default;
+  Numbers(Span<Void> bytes, DataType element) : data(bytes), type(element) {}
+
+  template <detail::PointerConverts<const float> T>
+  Numbers(const Span<T>& values) : data(values) {}
+  template <detail::PointerConverts<const Bf16> T>
+  Numbers(const Span<T>& values) : data(values), type(DataType::bf16) {}
+  template <detail::PointerConverts<const Fp16> T>
+  Numbers(const Span<T>& values) : data(values), type(DataType::fp16) {}
+
+  Span<Void> data;
+  DataType type = DataType::fp32;
+};
+
+/// A matrix of `rows` outputs by `columns` inputs, in a private layout that `pack` writes. Do not store it in files.
+struct PackedMatrix {
+  Span<void> data;  ///< packed_bytes(rows, columns) bytes, aligned to 16.
+  int rows = 0;
+  int columns = 0;                 ///< A multiple of 8.
+  DataType type = DataType::bf16;  ///< bf16 or fp16.
+  /// For SwiGLU: the first half of the rows is the gate and the second the up projection. Each is a multiple of 8.
+  bool gated = false;
+};
+
+std::size_t packed_bytes(int rows, int columns);
+
+/// Packs the whole rows in `source` into `matrix`, from its row `first_row` on. Throws InvalidArgument.
+Task pack(const PackedMatrix& matrix, const Numbers<const void>& source, int first_row = 0);
+
+/// output = residual + gate(norm(input) weights^T + bias), where each optional part that is empty is left out.
+/// The normalised input is rounded to the weights' type, and sums are fp32.
+struct Gemm {
+  PackedMatrix weights;
+  int rows = 1;               ///< 1 to kMaxRows.
+  Numbers<const void> input;  ///< [rows][weights.columns]
+  Numbers<void> output;       ///< [rows][weights.rows], or half as wide if the weights are gated. Apart from `input`.
+  Span<const float> norm{};   ///< [weights.columns]: the gains of an RMSNorm.
+  float norm_epsilon = 1e-5F;
+  Span<const float> bias{};      ///< [weights.rows]
+  Span<const float> residual{};  ///< Shaped like `output`, and may be the same memory.
+  /// One word, read on the device: only that many of the rows are computed and written.
+  Span<const std::int32_t> live_rows{};
+  /// A promise that nothing queued or running writes the weights, which lets them load ahead across commands.
+  bool constant_weights = false;
+};
+
+/// Throws InvalidArgument.
+Task gemm(const Gemm& description);
+
+}  // namespace everkernel

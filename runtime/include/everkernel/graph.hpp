@@ -1,0 +1,54 @@
+// Graph: tasks in program order. Dependencies follow from the byte ranges that their views read and write.
+#pragma once
+
+#include <everkernel/task.hpp>
+
+#include <memory>
+#include <type_traits>
+
+namespace everkernel {
+namespace detail {
+struct GraphState;
+}
+
+/// Names a task of a Graph, and the same task in every Program compiled from that Graph.
+class TaskId {
+ public:
+  /// Also waits for `earlier`, for what no view declares. Throws InvalidArgument unless it was added before this task.
+  TaskId after(const TaskId& earlier) const;  // NOLINT(modernize-use-nodiscard)
+
+ private:
+  friend class Graph;
+  friend struct detail::Private;
+  TaskId(std::shared_ptr<detail::GraphState> graph, std::uint32_t index) : graph_(std::move(graph)), index_(index) {}
+
+  std::shared_ptr<detail::GraphState> graph_;
+  std::uint32_t index_;
+};
+
+/// Gives the result of running its tasks one by one, while those that do not depend on each other overlap.
+class Graph {
+ public:
+  static constexpr std::size_t kMaxTasks = 16384;
+
+  Graph();
+  Graph(const Graph&) = delete;
+  Graph& operator=(const Graph&) = delete;
+  Graph(Graph&&) = default;
+  Graph& operator=(Graph&&) = default;
+  ~Graph() = default;
+
+  /// Throws InvalidArgument beyond kMaxTasks.
+  TaskId add(Task task);
+
+  template <class Arguments>
+  TaskId add(const TaskType<Arguments>& type, const std::type_identity_t<Arguments>& arguments) {
+    return add(type(arguments));
+  }
+
+ private:
+  friend struct detail::Private;
+  std::shared_ptr<detail::GraphState> state_;
+};
+
+}  // namespace everkernel

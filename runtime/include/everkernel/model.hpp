@@ -1,0 +1,89 @@
+// Model: a Llama-architecture checkpoint, packed into a Runtime's memory.
+#pragma once
+
+#include <everkernel/attention_row.hpp>
+#include <everkernel/numbers.hpp>
+#include <everkernel/runtime.hpp>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace everkernel {
+namespace detail {
+struct ModelState;
+}
+
+struct ModelInfo {
+  std::string name;
+  bool random_weights;  ///< True for a preset, whose output means nothing.
+  DataType type;        ///< Of the packed weights and the KV cache: fp16 for an fp16 checkpoint, else bf16.
+  int hidden;
+  int layers;
+  int heads;
+  int kv_heads;
+  int head_dim;
+  int ffn;
+  int vocabulary;
+  int context;  ///< The longest sequence that the model takes.
+  std::vector<std::int32_t> eos_ids;
+  std::size_t step_weight_bytes;  ///< What one step reads: each weight once.
+  std::size_t kv_bytes_per_token;  ///< Over all layers.
+};
+
+struct LoadOptions {
+  /// Told how many bytes of weights are loaded. An exception from it ends the load.
+  std::function<void(std::size_t done, std::size_t total)> progress{};
+};
+
+/// The memory of one forward step. Rows of one sequence see each other causally; see also `Attention`.
+struct ForwardStep {
+  int rows = 1;  ///< 1 to 32.
+  /// [rows][hidden]: the input embeddings. The step overwrites them.
+  Span<float> hidden;
+  Span<const AttentionRow> sequences;  ///< [rows]
+  Span<const std::int32_t> page_table;
+  /// Model::cache_bytes(pages) bytes: all pages of the first layer, then those of the second, and so on.
+  Span<void> cache;
+  /// Model::workspace_bytes(rows) bytes or more, zero before the first use and after a failed command. Steps of any
+  /// row counts may share it.
+  Span<void> workspace;
+  /// One word, read on the device: only that many of the rows are computed. Optional.
+  Span<const std::int32_t> live_rows{};
+  Span<float> logits{};        ///< [rows][vocabulary]. Optional.
+  Span<float> final_hidden{};  ///< [rows][hidden], after the last norm. Optional.
+};
+
+/// A handle: copies share the weights, which never change. Any thread may call any function.
+class Model {
+ public:
+  /// Loads a Hugging Face folder, or makes a preset if `source` is no folder but one of `presets()`.
+  /// Throws CheckpointError, OutOfMemory or CompileError.
+  static Model load(const Runtime& runtime, const std::string& source, const LoadOptions& options = {});
+
+  /// Reads only what `load` would need to describe the model, which is quick. Throws CheckpointError.
+  static ModelInfo inspect(const std::string& source);
+
+  static std::vector<std::string> presets();
+
+  [[nodiscard]] const ModelInfo& info() const;
+  [[nodiscard]] Runtime runtime() const;
+
+  [[nodiscard]] std::size_t cache_bytes(std::size_t pages) const;
+  [[nodiscard]] std::size_t workspace_bytes(int rows) const;
+
+  /// Adds the lookup of `tokens` into `hidden`. An id outside the vocabulary leaves its row alone.
+  void embed(Graph& graph, Span<const std::int32_t> tokens, Span<float> hidden) const;
+
+  /// Adds one forward step. Keep the Model as long as the Program. Throws InvalidArgument.
+  void forward(Graph& graph, const ForwardStep& step) const;
+
+ private:
+  friend struct detail::Private;
+  explicit Model(std::shared_ptr<const detail::ModelState> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<const detail::ModelState> state_;
+};
+
+}  // namespace everkernel

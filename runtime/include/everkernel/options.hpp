@@ -1,0 +1,64 @@
+// How a Runtime is set up, and what it tells about itself.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+
+namespace everkernel {
+
+enum class Device : std::uint8_t {
+  automatic,  ///< The GPU if there is one, else the CPU. A GPU that cannot be used is an error.
+  gpu,
+  cpu,
+};
+
+struct RuntimeOptions {
+  Device device = Device::automatic;
+  int gpu_index = 0;
+  /// How many SMs to use; 0 for all. On the CPU, the threads that stand for them; 0 for one per core, up to 16.
+  int sms = 0;
+  /// The kernel parks after this long without a command. By default 1 ms on the GPU and 100 ms on the CPU.
+  std::optional<std::chrono::microseconds> idle_time{};
+  /// It also parks, between commands, after this long in all. By default 1 s on the GPU and never on the CPU.
+  std::optional<std::chrono::microseconds> longest_stay{};
+  /// Commands fail when no tile ends anywhere for this long. By default 10 s on the GPU and 10 minutes on the CPU.
+  std::optional<std::chrono::microseconds> deadline{};
+  /// A toolkit, or the `nvidia` folder of NVIDIA's wheels, to try for NVRTC after EVERKERNEL_CUDA_HOME.
+  std::filesystem::path cuda_home{};
+  /// Makes the CPU executor compile the device code too, for this architecture (90 for sm_90a), to check it.
+  int check_architecture = 0;
+  /// Told of spills and serialised wgmma in a new kernel. By default they go to standard error.
+  std::function<void(const std::string&)> on_warning{};
+};
+
+struct DeviceInfo {
+  Device kind;  ///< gpu or cpu.
+  std::string name;
+  int sms;
+  int architecture;  ///< 90 for sm_90; 0 on the CPU.
+  std::size_t memory_bytes;
+};
+
+/// What the compiler said about the kernel now in use.
+struct KernelReport {
+  int registers = 0;
+  int stack_bytes = 0;
+  int spill_bytes = 0;
+  bool serialised_wgmma = false;
+  bool from_cache = false;
+  std::string log;
+};
+
+/// Counts since the Runtime was made.
+struct Statistics {
+  std::uint64_t launches;  ///< Of the resident kernel, or of the CPU executor's threads.
+  std::uint64_t commands;
+  std::uint64_t kernel_builds;  ///< Compiled or taken from the cache.
+  std::uint64_t driver_calls;
+};
+
+}  // namespace everkernel

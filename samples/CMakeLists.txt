@@ -1,0 +1,30 @@
+# Each source file here and in benchmarks/ is a program. It sees only the public headers and the code in support/.
+find_package(CLI11 REQUIRED)
+
+file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
+add_library(everkernel_sample_support STATIC ${support})
+target_include_directories(everkernel_sample_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(everkernel_sample_support PUBLIC everkernel fmt::fmt nlohmann_json::nlohmann_json CLI11::CLI11)
+
+# A sample's device source is copied beside its program, and is also built in as text, so the program runs anywhere.
+file(GLOB device_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cuh support/*.cuh benchmarks/*.cuh)
+foreach(file IN LISTS device_sources)
+  configure_file(${file} ${file} COPYONLY)
+  file(READ ${file} text)
+  file(CONFIGURE OUTPUT text/${file}.txt CONTENT "R\"source(@text@)source\"\n" @ONLY)
+endforeach()
+target_include_directories(everkernel_sample_support PUBLIC ${CMAKE_CURRENT_BINARY_DIR}/text)
+
+file(GLOB programs CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp benchmarks/*.cpp)
+foreach(file IN LISTS programs)
+  cmake_path(GET file STEM name)
+  cmake_path(GET file PARENT_PATH folder)
+  string(MAKE_C_IDENTIFIER "${folder}/${name}" target)
+  string(REGEX REPLACE "^_" "" target ${target})
+  add_executable(${target} ${file})
+  target_link_libraries(${target} PRIVATE everkernel_sample_support)
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME ${name}
+                        RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${folder})
+endforeach()
+
+include(benchmarks/peers.cmake OPTIONAL)

@@ -1,0 +1,32 @@
+# One GoogleTest program, everkernel_tests, holds the whole suite. Each folder is also a program of its own that is
+# built on request: tests/kernels/gemm is the target test_kernels_gemm.
+find_package(GTest REQUIRED)
+find_library(EVERKERNEL_RAPIDCHECK rapidcheck REQUIRED)
+
+# The tests themselves gain little from optimisation, and take three times as long to compile with it.
+string(REPLACE "-O3" "-O1" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+
+file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
+add_library(everkernel_test_support STATIC ${support})
+target_link_libraries(everkernel_test_support PUBLIC everkernel everkernel_private GTest::gtest_main GTest::gmock
+                                                     ${EVERKERNEL_RAPIDCHECK})
+
+add_executable(everkernel_tests)
+add_test(NAME everkernel_tests COMMAND everkernel_tests)
+
+file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
+list(FILTER files EXCLUDE REGEX "^(support|peers)/")
+foreach(file IN LISTS files)
+  cmake_path(GET file PARENT_PATH folder)
+  string(MAKE_C_IDENTIFIER "test_${folder}" target)
+  if(NOT TARGET ${target})
+    add_library(${target}_objects OBJECT)
+    target_link_libraries(${target}_objects PUBLIC everkernel_test_support)
+    add_executable(${target} EXCLUDE_FROM_ALL)
+    target_link_libraries(${target} PRIVATE ${target}_objects)
+    target_link_libraries(everkernel_tests PRIVATE ${target}_objects)
+  endif()
+  target_sources(${target}_objects PRIVATE ${file})
+endforeach()
+
+include(peers/peers.cmake OPTIONAL)
