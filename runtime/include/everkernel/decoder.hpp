@@ -1,0 +1,79 @@
+// Decoder: generates tokens for many requests on one Model. See docs/decoding.md.
+#pragma once
+
+#include <everkernel/logits_row.hpp>
+#include <everkernel/model.hpp>
+#include <everkernel/request.hpp>
+
+#include <functional>
+#include <memory>
+
+namespace everkernel {
+namespace detail {
+class DecodeLoop;
+}
+
+/// The memory of one step, between the model and the sampler.
+struct StepLogits {
+  Span<const LogitsRow> rows;  ///< 1, 8 or 32 of them.
+  Span<float> logits;          ///< [rows.size()][vocabulary]
+  Span<const float> hidden;    ///< [rows.size()][hidden], after the last norm. Empty without `final_hidden`.
+};
+
+struct DecoderOptions {
+  /// The size of the KV cache that all requests share, rounded up to whole pages of kPageTokens.
+  /// 0 for 16384 tokens, or as many as a sixteenth of the device's memory holds if that is fewer.
+  std::size_t cache_tokens = 0;
+  /// Lets a request use the pages of any earlier one that began with the same input.
+  bool share_prefixes = true;
+  /// Makes every step compute the final hidden state.
+  bool final_hidden = false;
+  /// Adds your tasks, which may change the logits, to a step's Graph. The constructor calls it once per row count.
+  /// A position may be computed more than once, or in vain. Keep the tasks' buffers as long as the Decoder.
+  std::function<void(Graph& graph, const StepLogits& step)> before_sampling{};
+};
+
+struct DecoderStatistics {
+  std::uint64_t steps;        ///< Forward passes queued so far.
+  std::uint64_t rows;         ///< The positions that they compute. A shared prefix counts once.
+  std::uint64_t pages_taken;  ///< From unfinished requests, which compute them again later.
+  std::size_t requests;       ///< Not finished: running, in line, or waiting for an Answer.
+  std::size_t pages;          ///< The size of the pool.
+  std::size_t free_pages;     ///< Held by no request, though some may still have a prefix to share.
+};
+
+/// A handle: copies share the requests and the KV cache. Any thread may call any function. It starts no thread, so
+/// requests advance only while someone steps. Decoders on one Runtime, of any models, share its queue and its launch.
+class Decoder {
+ public:
+  /// So many requests advance in one step. Others wait in line, and start in the order of their arrival.
+  static constexpr int kMaxRunning = 32;
+
+  /// Allocates and compiles all that requests need. Throws OutOfMemory, CompileError or InvalidArgument.
+  explicit Decoder(const Model& model, const DecoderOptions& options = {});
+
+  /// Puts a request in line. Throws InvalidArgument if `prompt` is empty, an id or an option is out of range, or the
+  /// request can never fit; then nothing has changed.
+  [[nodiscard]] Request generate(const Input& prompt, const RequestOptions& options = {});
+
+  /// Keeps two steps queued, waits for the older one, and hands out its tokens: at most one per request.
+  /// Returns false if there was nothing to do, because every request has finished or waits for an Answer.
+  ///
+  /// One thread steps at a time: on any other, the call returns true when that thread's step has ended.
+  /// A failed command fails its requests, not this call. A callback's exception passes through, and nothing is lost.
+  /// Throws InvalidArgument inside a callback.
+  bool step();
+
+  /// Like `step`, but it returns at once if the older step is still running or another thread is stepping.
+  bool try_step();
+
+  /// The longest sequence: the model's context or the KV cache, whichever is smaller.
+  [[nodiscard]] std::size_t max_length() const;
+  [[nodiscard]] const Model& model() const;
+  [[nodiscard]] DecoderStatistics statistics() const;
+
+ private:
+  std::shared_ptr<detail::DecodeLoop> loop_;
+};
+
+}  // namespace everkernel
