@@ -1,0 +1,55 @@
+"""What the Python tests share. None of it needs the everkernel package.
+
+EVERKERNEL_DECODE names the decode sample, by default build/samples/decode.
+EVERKERNEL_CHECKPOINT names a folder with the real checkpoint, which by default comes from the Hugging Face Hub.
+"""
+
+import ctypes
+import os
+from pathlib import Path
+
+import pytest
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def has_gpu():
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    count = ctypes.c_int()
+    return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    if not has_gpu():
+        pytest.skip("There is no GPU.")
+    return "gpu"
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def device(request):
+    """Runs a test on both executors."""
+    return "cpu" if request.param == "cpu" else request.getfixturevalue("gpu")
+
+
+@pytest.fixture(scope="session")
+def decode_sample():
+    path = Path(os.environ.get("EVERKERNEL_DECODE", Path(__file__).parents[1] / "build/samples/decode"))
+    assert path.is_file(), f"{path} is missing: run tests/run.sh, or set EVERKERNEL_DECODE."
+    return path.resolve()
+
+
+@pytest.fixture(scope="session")
+def real_checkpoint():
+    if folder := os.environ.get("EVERKERNEL_CHECKPOINT"):
+        return Path(folder).resolve()
+    from huggingface_hub import snapshot_download
+
+    files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+    try:
+        return Path(snapshot_download(REAL_MODEL, allow_patterns=files))
+    except OSError as error:
+        pytest.skip(f"{REAL_MODEL} cannot be had, and EVERKERNEL_CHECKPOINT names no copy: {error}")
