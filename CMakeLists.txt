@@ -14,6 +14,8 @@ if(PROJECT_IS_TOP_LEVEL)
   endif()
 endif()
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wall$<SEMICOLON>-Wextra$<SEMICOLON>-Wno-missing-field-initializers>)
+# GCC 12 reports overlapping copies inside std::string that cannot happen.
+add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>)
 if(EVERKERNEL_SANITIZE)
   add_compile_options(-fsanitize=${EVERKERNEL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${EVERKERNEL_SANITIZE})

@@ -1,0 +1,65 @@
+// Short names for the atomic operations of the protocol, on both sides.
+#pragma once
+
+#include <cuda/atomic>
+
+#include <everkernel/portable.hpp>
+
+namespace everkernel::detail {
+
+inline constexpr cuda::thread_scope kSystem = cuda::thread_scope_system;
+inline constexpr cuda::thread_scope kDevice = cuda::thread_scope_device;
+
+template <cuda::thread_scope kScope, class T>
+EVERKERNEL_PORTABLE cuda::atomic_ref<T, kScope> atomic(const T& word) {
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(&word));
+#endif
+  return cuda::atomic_ref<T, kScope>(const_cast<T&>(word));
+}
+
+template <cuda::thread_scope kScope = kDevice, class T>
+EVERKERNEL_PORTABLE T load_relaxed(const T& word) {
+  return atomic<kScope>(word).load(cuda::memory_order_relaxed);
+}
+
+template <cuda::thread_scope kScope = kDevice, class T>
+EVERKERNEL_PORTABLE T load_acquire(const T& word) {
+  return atomic<kScope>(word).load(cuda::memory_order_acquire);
+}
+
+template <cuda::thread_scope kScope = kDevice, class T>
+EVERKERNEL_PORTABLE void store_relaxed(T& word, T value) {
+  atomic<kScope>(word).store(value, cuda::memory_order_relaxed);
+}
+
+template <cuda::thread_scope kScope = kDevice, class T>
+EVERKERNEL_PORTABLE void store_release(T& word, T value) {
+  atomic<kScope>(word).store(value, cuda::memory_order_release);
+}
+
+template <class T>
+EVERKERNEL_PORTABLE void add_relaxed(T& word, T value) {
+  atomic<kDevice>(word).fetch_add(value, cuda::memory_order_relaxed);
+}
+
+template <class T>
+EVERKERNEL_PORTABLE void add_release(T& word, T value) {
+  atomic<kDevice>(word).fetch_add(value, cuda::memory_order_release);
+}
+
+/// Stores `value`, then reads `other`. Of two parties that do this crosswise, at least one sees the other's store.
+EVERKERNEL_PORTABLE std::uint32_t store_then_load(std::uint32_t& word, std::uint32_t value,
+                                                  const std::uint32_t& other) {
+#ifdef __CUDA_ARCH__
+  store_release<kSystem>(word, value);
+  cuda::atomic_thread_fence(cuda::memory_order_seq_cst, kSystem);
+  return load_acquire<kSystem>(other);
+#else
+  // The same full fence, in the form that ThreadSanitizer follows.
+  atomic<kSystem>(word).store(value, cuda::memory_order_seq_cst);
+  return atomic<kSystem>(other).load(cuda::memory_order_seq_cst);
+#endif
+}
+
+}  // namespace everkernel::detail

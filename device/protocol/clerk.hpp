@@ -1,0 +1,112 @@
+// The clerk, one to an SM: turns commands into that SM's stream of Work, well ahead of its being run.
+#pragma once
+
+#include <device/protocol/slot.hpp>
+
+namespace everkernel::detail {
+
+class Clerk {
+ public:
+  Clerk() = default;
+
+  EVERKERNEL_PORTABLE Clerk(const Launch& launch, std::uint32_t sm)
+      : sm_(sm), number_(launch.device->control.completed), rounds_(launch.device->control.rounds) {}
+
+  /// Fills `work` and returns true, or polls once and returns false. `command` is a place to hold one, the same at
+  /// each call.
+  EVERKERNEL_PORTABLE bool next(const Launch& launch, Command& command, Work& work) {
+    if (left_) return false;
+    if (position_ == list_.count) {
+      const std::uint32_t leave = load_relaxed(launch.device->control.leave);
+      if (!begin_round(launch, command)) {
+        left_ = all_lanes(leave == launch.number);
+        if (left_ && lane() == 0) work.instruction = {.flags = Instruction::kLeave};
+        return left_;
+      }
+    }
+
+    const Byte* body = launch.device->slots[number_ % kQueueSlots].body;
+    if (command.program != nullptr) {
+      fetch_instruction(command, body, work);
+    } else if (lane() == 0) {
+      make_instruction(launch, command, body, work);
+    }
+    sync_lanes();
+    if (work.instruction.argument_bytes <= kStagedArgumentBytes) {
+      copy_together(work.staged, work.arguments, work.instruction.argument_bytes);
+    }
+    if (lane() == 0) complete(work);
+    ++position_;
+    return true;
+  }
+
+ private:
+  EVERKERNEL_PORTABLE bool begin_round(const Launch& launch, Command& command) {
+    if (runs_left_ > 0 && command.until != nullptr) {
+      const std::uint32_t verdict = from_first_lane(load_relaxed(launch.device->control.verdict));
+      if (verdict >> 1 != (rounds_ * 2) >> 1) return false;
+      if (verdict % 2 == 0) runs_left_ = 0;
+    }
+    settled_ = false;
+    if (runs_left_ == 0) {
+      if (!read_head<kDevice>(launch.device->slots[(number_ + 1) % kQueueSlots], number_ + 1, command)) return false;
+      ++number_;
+      runs_left_ = command.runs;
+      settled_ = command.settled != 0;
+      list_ = command.program != nullptr ? command.program[sm_] : InstructionList{.count = 1};
+      sync_lanes();
+    }
+    if (runs_left_ != kEndlessRuns) --runs_left_;
+    ++rounds_;
+    ++list_.runs;
+    if (command.program != nullptr && lane() == 0) command.program[sm_].runs = list_.runs;
+    position_ = 0;
+    return true;
+  }
+
+  EVERKERNEL_PORTABLE void fetch_instruction(const Command& command, const Byte* body, Work& work) const {
+    copy_together(&work.instruction, list_.instructions + position_, sizeof(Instruction));
+    if (lane() == 0) work.arguments = list_.arguments + work.instruction.argument_offset;
+    sync_lanes();
+    // An instruction without arguments only carries waits.
+    if (work.instruction.argument_bytes == 0) return;
+    for (int i = lane(); i < command.changes; i += kLanes) {
+      const ChangeEntry change = reinterpret_cast<const ChangeEntry*>(body)[i];
+      if (change.task != work.instruction.task) continue;
+      work.arguments = body + change.offset;
+      work.instruction.tiles = change.tiles;
+    }
+  }
+
+  EVERKERNEL_PORTABLE void make_instruction(const Launch& launch, const Command& command, const Byte* body,
+                                            Work& work) const {
+    work.instruction = {.variant = command.variant,
+                        .flags = command.flags,
+                        .argument_bytes = command.argument_bytes,
+                        .tile = sm_,
+                        .stride = launch.sms,
+                        .tiles = command.tiles};
+    work.arguments = command.body_bytes > 0 ? body : command.arguments;
+  }
+
+  EVERKERNEL_PORTABLE void complete(Work& work) const {
+    Instruction& instruction = work.instruction;
+    if (settled_) instruction.flags &= ~(Instruction::kAfterRound | Instruction::kLoadsAfterRound);
+    if (instruction.tile >= instruction.tiles) instruction.flags &= ~Instruction::kWholeBlock;
+    work.counters = list_.counters;
+    work.command = number_;
+    work.round = rounds_ - 1;
+    work.run = list_.runs;
+  }
+
+  InstructionList list_{};
+  std::uint32_t position_ = 0;
+  std::uint32_t sm_ = 0;
+  std::uint32_t number_ = 0;  // Of the command in hand.
+  std::uint32_t rounds_ = 0;  // Begun.
+  std::uint32_t runs_left_ = 0;
+  bool settled_ = false;
+  bool left_ = false;
+};
+
+}  // namespace everkernel::detail

@@ -1,0 +1,205 @@
+// The memory that host and kernel share. docs/design.md gives the rules by which they use it.
+#pragma once
+
+#include <everkernel/tile.hpp>
+
+namespace everkernel::detail {
+
+using Byte = unsigned char;
+
+inline constexpr int kMaxSms = 1024;
+inline constexpr int kCacheLine = 128;
+/// The shared memory that the kernel keeps for itself, and the fewest stages that it leaves the ring.
+inline constexpr int kReservedSharedBytes = 5632;
+inline constexpr int kLeastStages = 4;
+
+EVERKERNEL_PORTABLE constexpr std::size_t round_up(std::size_t value, std::size_t step) {
+  return (value + step - 1) / step * step;
+}
+
+/// Numbers only grow, and wrap, so they are compared by signed difference.
+EVERKERNEL_PORTABLE constexpr bool reached(std::uint32_t value, std::uint32_t target) {
+  return static_cast<std::int32_t>(value - target) >= 0;
+}
+
+// Programs
+
+/// A task's counter grows by `signals` in each run of its Program.
+struct Wait {
+  std::uint16_t task;
+  std::uint16_t signals;
+};
+
+inline constexpr int kCounterStride = kCacheLine / sizeof(std::uint32_t);
+
+/// One SM's part of a task: tiles `tile`, `tile + stride` and so on, below `tiles`. There may be none.
+struct alignas(16) Instruction {
+  static constexpr int kMaxWaits = 6;
+  static constexpr int kMaxLoadWaits = 3;
+
+  // A round is one run of one command by all SMs.
+  static constexpr std::uint16_t kAfterRound = 1;       // Waits until all SMs have ended the previous round.
+  static constexpr std::uint16_t kLoadsAfterRound = 2;  // So does the loader.
+  static constexpr std::uint16_t kEndsRound = 4;
+  static constexpr std::uint16_t kSignals = 8;
+  static constexpr std::uint16_t kWholeBlock = 16;
+  static constexpr std::uint16_t kWholeGrid = 32;
+  static constexpr std::uint16_t kLeave = 64;
+
+  std::uint16_t variant;
+  std::uint16_t flags;
+  std::uint16_t task;
+  std::uint16_t argument_bytes;
+  std::uint32_t argument_offset;
+  std::uint32_t tile;
+  std::uint32_t stride;
+  std::uint32_t tiles;
+  std::uint16_t waits;
+  std::uint16_t load_waits;
+  Wait wait[kMaxWaits];
+  Wait load_wait[kMaxLoadWaits];
+
+  EVERKERNEL_PORTABLE bool has(std::uint16_t flag) const { return (flags & flag) != 0; }
+};
+static_assert(sizeof(Instruction) == 64);
+
+/// A Program starts with one of these for each SM.
+struct alignas(16) InstructionList {
+  const Instruction* instructions;
+  std::uint32_t* counters;
+  const Byte* arguments;
+  std::uint32_t count;
+  std::uint32_t runs;  // Begun by this SM so far.
+};
+
+// Commands
+
+inline constexpr std::uint32_t kEndlessRuns = 0xFFFFFFFF;
+
+/// Other arguments for one task. A Program's command has a table of these at the start of its body.
+struct alignas(16) ChangeEntry {
+  std::uint32_t task;
+  std::uint32_t offset;  // In the body.
+  std::uint32_t tiles;
+};
+
+struct alignas(16) Command {
+  InstructionList* program;    // Null for a single task.
+  const std::uint32_t* until;  // May be null.
+  std::uint32_t runs;
+  std::uint32_t launch;  // The earliest launch that may run it.
+  std::uint32_t body_bytes;
+  std::uint16_t changes;
+  std::uint16_t settled;  // The host has seen all earlier commands complete.
+  // A single task. Its arguments are in the body if they do not fit here.
+  std::uint32_t tiles;
+  std::uint16_t variant;
+  std::uint16_t flags;
+  std::uint16_t argument_bytes;
+  alignas(16) Byte arguments[80];
+};
+static_assert(sizeof(Command) == 128);
+
+inline constexpr int kQueueSlots = 64;
+inline constexpr int kHeadWords = sizeof(Command) / sizeof(std::uint32_t);
+inline constexpr std::size_t kBodyBytes = 17 * 1024;
+
+/// Each word of the head holds four bytes of the Command under its number, so one read both finds and fetches it.
+struct alignas(2 * kCacheLine) Slot {
+  std::uint64_t head[kHeadWords];
+  Byte body[kBodyBytes];
+};
+
+/// In pinned host memory. Each word has one writer.
+struct HostQueue {
+  alignas(kCacheLine) std::uint32_t tail;       // Host: the last command submitted.
+  alignas(kCacheLine) std::uint32_t park;       // Host: launches up to this one should leave.
+  alignas(kCacheLine) std::uint32_t leaving;    // Relay: the last launch that stopped taking commands.
+  alignas(kCacheLine) std::uint32_t completed;  // Herald: the last command completed.
+  Slot slots[kQueueSlots];
+};
+
+// Faults
+
+/// What an SM was doing when it last said so.
+enum class Stall : std::uint8_t {
+  none,
+  running,
+  task,
+  round,
+  gate,
+  loader,
+  stage,
+  free_stage,
+  peers,
+  bad_copy,
+  unread_stages,
+  exception,
+};
+
+struct Status {
+  std::uint32_t command;
+  std::uint32_t task;
+  std::uint32_t other_task;
+  Stall stall;
+
+  EVERKERNEL_PORTABLE std::uint64_t word() const {
+    return std::uint64_t{command} << 32 | task << 18 | other_task << 4 | static_cast<std::uint32_t>(stall);
+  }
+  EVERKERNEL_PORTABLE static Status from(std::uint64_t word) {
+    const auto low = static_cast<std::uint32_t>(word);
+    return {static_cast<std::uint32_t>(word >> 32), low >> 18, low >> 4 & 0x3FFF, static_cast<Stall>(low & 15)};
+  }
+};
+
+/// What the host reads when a command is slow to complete.
+struct Health {
+  std::uint64_t progress;
+  std::uint64_t aborted;
+  std::uint64_t resident;
+  std::uint64_t compute[kMaxSms];  // Status words.
+  std::uint64_t loader[kMaxSms];
+};
+
+/// In device memory, and kept between launches.
+struct Control {
+  alignas(kCacheLine) std::uint32_t arrived;  // Grows by one as each SM ends a round.
+  alignas(kCacheLine) std::uint32_t verdict;  // Twice the rounds ended, plus one if the command runs again.
+  alignas(kCacheLine) std::uint32_t completed;
+  std::uint32_t rounds;
+  alignas(kCacheLine) std::uint32_t leave;  // The launch that is to exit now.
+  alignas(kCacheLine) std::uint64_t gate;   // Twice the entries into grid tasks, plus one once it is shut.
+  alignas(kCacheLine) Health health;
+};
+
+struct DeviceQueue {
+  Control control;
+  Slot slots[kQueueSlots];
+};
+
+/// The kernel's parameter.
+struct Launch {
+  HostQueue* host;
+  DeviceQueue* device;
+  std::uint32_t number;
+  std::uint32_t sms;
+  std::uint64_t idle_ns;
+  std::uint64_t longest_stay_ns;
+  std::uint64_t deadline_ns;
+};
+
+inline constexpr std::size_t kStagedArgumentBytes = 160;
+
+/// An instruction with all that is needed to run it, as the clerk hands it to its SM.
+struct Work {
+  Instruction instruction;
+  std::uint32_t* counters;
+  const Byte* arguments;
+  std::uint32_t command;
+  std::uint32_t round;                            // The rounds before this one.
+  std::uint32_t run;                              // Of the Program, counting this one.
+  alignas(16) Byte staged[kStagedArgumentBytes];  // A copy of the arguments, if they fit.
+};
+static_assert(sizeof(Work) == 256);
+
+}  // namespace everkernel::detail

@@ -1,0 +1,116 @@
+// What an SM waits for before an instruction, and what it signals after.
+#pragma once
+
+#include <device/protocol/atomics.hpp>
+#include <device/protocol/lanes.hpp>
+
+namespace everkernel::detail {
+
+/// Some counters, and perhaps the end of the previous round. Each lane polls its own.
+class Waits {
+ public:
+  EVERKERNEL_PORTABLE static Waits to_run(const Launch& launch, const Work& work) {
+    const Instruction& instruction = work.instruction;
+    return {launch, work, instruction.wait, instruction.waits, instruction.has(Instruction::kAfterRound)};
+  }
+
+  EVERKERNEL_PORTABLE static Waits to_load(const Launch& launch, const Work& work) {
+    const Instruction& instruction = work.instruction;
+    return {launch, work, instruction.load_wait, instruction.load_waits,
+            instruction.has(Instruction::kLoadsAfterRound)};
+  }
+
+  /// Polls once. When it returns true, all that was waited for has been acquired.
+  EVERKERNEL_PORTABLE bool met() {
+    bool all = true;
+    for (int i = 0; i < kEach; ++i) {
+      if (word_[i] != nullptr && reached(load_acquire(*word_[i]), target_[i])) word_[i] = nullptr;
+      all = all && word_[i] == nullptr;
+    }
+    return all_lanes(all);
+  }
+
+  /// Names one thing that is still awaited.
+  EVERKERNEL_PORTABLE Status status(const Work& work) const {
+    std::uint32_t open = 0;
+    for (int i = 0; i < kEach; ++i) open |= word_[i] != nullptr ? 1U << (lane() + i * kLanes) : 0U;
+    open = or_lanes(open);
+    int first = 0;
+    while (first < kRound && (open >> first & 1) == 0) ++first;
+    if (first == kRound) return {work.command, work.instruction.task, 0, Stall::round};
+    return {work.command, work.instruction.task, waits_[first].task, Stall::task};
+  }
+
+ private:
+  static constexpr int kRound = Instruction::kMaxWaits;
+  static constexpr int kEach = kRound / kLanes + 1;
+
+  EVERKERNEL_PORTABLE Waits(const Launch& launch, const Work& work, const Wait* waits, int count, bool round)
+      : waits_(waits) {
+    for (int i = 0; i < kEach; ++i) {
+      const int index = lane() + i * kLanes;
+      if (index < count) {
+        word_[i] = work.counters + std::size_t{waits[index].task} * kCounterStride;
+        target_[i] = work.run * waits[index].signals;
+      } else if (index == kRound && round) {
+        word_[i] = &launch.device->control.arrived;
+        target_[i] = work.round * launch.sms;
+      }
+    }
+  }
+
+  const Wait* waits_;
+  const std::uint32_t* word_[kEach] = {};
+  std::uint32_t target_[kEach] = {};
+};
+
+EVERKERNEL_PORTABLE Status status_of(const Work& work, Stall stall) {
+  return {work.command, work.instruction.task, 0, stall};
+}
+
+EVERKERNEL_PORTABLE void note_progress(const Launch& launch) {
+  add_relaxed(launch.device->control.health.progress, std::uint64_t{1});
+}
+
+/// One thread calls it, when all that ran the instruction are done.
+EVERKERNEL_PORTABLE void signal_done(const Launch& launch, const Work& work) {
+  const Instruction& instruction = work.instruction;
+  if (instruction.has(Instruction::kSignals)) {
+    add_release(work.counters[std::size_t{instruction.task} * kCounterStride], 1U);
+  }
+  if (instruction.has(Instruction::kEndsRound)) add_release(launch.device->control.arrived, 1U);
+  note_progress(launch);
+}
+
+/// The way into a grid task: either every SM goes in, or none does. Since each SM comes here only when it has ended all
+/// earlier instructions, passing also meets all of the task's dependencies. One thread of each SM uses it.
+class Gate {
+ public:
+  EVERKERNEL_PORTABLE explicit Gate(const Launch& launch) : word_(launch.device->control.gate) {
+    seen_ = atomic<kDevice>(word_).fetch_add(2, cuda::memory_order_acq_rel) + 2;
+    target_ = round_up(seen_ / 2, launch.sms) * 2;
+  }
+
+  /// Polls once.
+  EVERKERNEL_PORTABLE bool decided() {
+    if (!is_decided()) seen_ = load_acquire(word_);
+    return is_decided();
+  }
+
+  /// Shuts the gate unless all have come. Returns whether to go in.
+  EVERKERNEL_PORTABLE bool settle() {
+    while (!is_decided()) {
+      if (atomic<kDevice>(word_).compare_exchange_strong(seen_, seen_ | 1, cuda::memory_order_acq_rel)) seen_ |= 1;
+    }
+    return seen_ % 2 == 0;
+  }
+
+ private:
+  EVERKERNEL_PORTABLE bool is_decided() const { return seen_ >= target_ || seen_ % 2 == 1; }
+
+  std::uint64_t& word_;
+  std::uint64_t seen_;
+  std::uint64_t target_;
+};
+
+}  // namespace everkernel::detail

@@ -1,0 +1,30 @@
+// Writes the source of the resident kernel for a set of task types.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+
+#include "jit/type_source.hpp"
+
+namespace everkernel::detail {
+
+inline constexpr const char* kKernelName = "everkernel_resident";
+/// Begins the message of each check that the generated source makes of a type.
+inline constexpr std::string_view kRefusal = "Task type ";
+
+/// A task type as it is compiled in. Its place in the list is the number that instructions carry.
+struct Variant {
+  std::shared_ptr<const TypeRecord> type;
+  std::shared_ptr<const TypeSource> source;
+};
+
+struct Target {
+  int architecture;
+  int shared_bytes;  // All that a block may have.
+  int bytes_in_flight;
+};
+
+std::string kernel_source(std::span<const Variant> variants, const Target& target);
+
+}  // namespace everkernel::detail

@@ -1,0 +1,179 @@
+#include "jit/type_source.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cctype>
+#include <set>
+
+#include "jit/directives.hpp"
+#include "jit/os/system.hpp"
+
+namespace everkernel::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// The file that an include names, beside the including file or in the folders; or nothing.
+fs::path resolve(const Line& line, const fs::path& including, const std::vector<fs::path>& folders) {
+  std::vector<fs::path> places = folders;
+  if (line.kind == Line::quoted_include && !including.empty()) places.insert(places.begin(), including.parent_path());
+  for (const fs::path& place : places) {
+    std::error_code error;
+    if (fs::is_regular_file(place / line.subject, error)) return fs::canonical(place / line.subject, error);
+  }
+  return {};
+}
+
+class Reader {
+ public:
+  explicit Reader(const TypeDefinition<const void*>& definition) : definition_(definition) {}
+
+  TypeSource read() && {
+    for (const fs::path& folder : definition_.include_folders) {
+      std::error_code error;
+      if (!fs::is_directory(folder, error))
+        refuse(fmt::format("the include folder {} does not exist", folder.string()));
+      source_.include_folders.push_back(fs::canonical(folder, error));
+    }
+    for (const auto& [name, value] : definition_.defines) {
+      macros_.insert(name);
+      append(fmt::format("#undef {0}\n#define {0} {1}\n", name, value));
+    }
+    append("namespace EVERKERNEL_TYPE {\n");
+    if (definition_.file.empty()) {
+      add_text(definition_.source, definition_.name + ".source", {});
+    } else {
+      add_file(definition_.file);
+    }
+    add_entry();
+
+    std::string save;
+    for (const std::string& macro : macros_) {
+      save += fmt::format("#pragma push_macro(\"{}\")\n", macro);
+      append(fmt::format("#undef {0}\n#pragma pop_macro(\"{0}\")\n", macro));
+    }
+    source_.text.insert(0, save);
+    return std::move(source_);
+  }
+
+ private:
+  [[noreturn]] void refuse(const std::string& why) const {
+    throw InvalidArgument(fmt::format("Task type \"{}\": {}.", definition_.name, why));
+  }
+
+  void append(std::string_view text) {
+    source_.text += text;
+    if (source_.text.size() > kMaxSourceBytes) refuse(fmt::format("its source is over {} MiB", kMaxSourceBytes >> 20));
+  }
+
+  void add_entry() {
+    std::string entry = definition_.name;
+    for (std::size_t i = 0; i < definition_.parameters.size(); ++i)
+      entry += (i == 0 ? "< " : ", ") + definition_.parameters[i];
+    if (!definition_.parameters.empty()) entry += " >";
+    append(fmt::format("#line 1 {}\nusing EverkernelEntry = {};\n}}\n",
+                       string_literal("the registration of " + definition_.name), entry));
+  }
+
+  void add_file(const fs::path& path) {
+    std::error_code error;
+    const fs::path canonical = fs::weakly_canonical(path, error);
+    // A file that includes itself in a circle has a guard, or cannot compile.
+    if (std::ranges::count(open_, canonical) > 0) return;
+    if (open_.size() == kMaxIncludeDepth) refuse(fmt::format("its includes nest deeper than {}", kMaxIncludeDepth));
+    const bool too_large = fs::file_size(path, error) > kMaxSourceBytes && !error;
+    const auto text = too_large ? std::nullopt : read_file(path);
+    if (!text) refuse(fmt::format("{} is not a readable file of at most {} MiB", path.string(), kMaxSourceBytes >> 20));
+    open_.push_back(canonical);
+    add_text(*text, path.string(), canonical);
+    open_.pop_back();
+  }
+
+  void add_text(std::string_view text, const std::string& name, const fs::path& path) {
+    if (text.find('\0') != std::string_view::npos) refuse(name + " is not text in UTF-8");
+    const std::vector<Line> lines = split_lines(text);
+    auto known = std::ranges::find(source_.files, name);
+    if (known == source_.files.end()) known = source_.files.insert(known, name);
+
+    // `#pragma once` means nothing in pasted text, so it becomes a guard.
+    const bool once = std::ranges::count(lines, Line::pragma_once, &Line::kind) > 0;
+    if (once) {
+      const auto guard = guards_.try_emplace(path, fmt::format("EVERKERNEL_ONCE_{}", guards_.size())).first->second;
+      macros_.insert(guard);
+      append(fmt::format("#ifndef {0}\n#define {0}\n", guard));
+    }
+    const auto continue_at = [&](std::size_t number) {
+      append(fmt::format("#line {} {}\n", number, string_literal(name)));
+    };
+    continue_at(1);
+    bool shifted = false;
+    for (std::size_t i = 0; i < lines.size(); ++i) {
+      const Line& line = lines[i];
+      if (line.kind == Line::define) macros_.insert(line.subject);
+      if (line.is_include()) {
+        add_include(line, path, fmt::format("#line {} {}\n", i + 1, string_literal(name)));
+        shifted = true;
+      } else {
+        append(line.kind == Line::pragma_once ? line.rest : line.text);
+        append("\n");
+      }
+      // A `#line` in a branch that is skipped has no effect, so say it again wherever a branch ends.
+      if (line.is_include() || (shifted && line.kind == Line::end_of_branch)) continue_at(i + 2);
+      if (line.is_include() && !line.rest.empty()) {
+        continue_at(i + 1);
+        append(std::string(line.rest) + '\n');
+      }
+    }
+    append(once ? "\n#endif\n" : "\n");
+  }
+
+  void add_include(const Line& line, const fs::path& including, const std::string& location) {
+    const fs::path found = resolve(line, including, source_.include_folders);
+    if (line.kind == Line::quoted_include && !found.empty()) return add_file(found);
+
+    std::string target = fmt::format("<{}>", line.subject);
+    if (!found.empty()) {
+      // By its full path, since another type's folders may hold a file of the same name.
+      if (found.string().find_first_of("\"\n") != std::string::npos) refuse(found.string() + " cannot be included");
+      target = fmt::format("\"{}\"", found.string());
+      source_.libraries.push_back(found);
+    }
+    append(fmt::format("}}\n{}#include {}\nnamespace EVERKERNEL_TYPE {{\n", location, target));
+  }
+
+  const TypeDefinition<const void*>& definition_;
+  TypeSource source_;
+  std::set<std::string> macros_;
+  std::map<fs::path, std::string> guards_;
+  std::vector<fs::path> open_;
+};
+
+}  // namespace
+
+TypeSource read_type_source(const TypeDefinition<const void*>& definition) { return Reader(definition).read(); }
+
+std::string read_libraries(const TypeSource& source) {
+  std::string all;
+  std::vector<fs::path> files = source.libraries;
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    const std::string text = read_file(files[i]).value_or("");
+    all += files[i].string() + '\0' + text + '\0';
+    for (const Line& line : split_lines(text)) {
+      const fs::path found = line.is_include() ? resolve(line, files[i], source.include_folders) : fs::path();
+      if (!found.empty() && std::ranges::count(files, found) == 0) files.push_back(found);
+    }
+  }
+  return all;
+}
+
+std::string string_literal(std::string_view text) {
+  std::string literal = "\"";
+  for (const char c : text) {
+    if (c == '"' || c == '\\') literal += '\\';
+    literal += std::iscntrl(static_cast<unsigned char>(c)) != 0 ? '?' : c;
+  }
+  return literal + '"';
+}
+
+}  // namespace everkernel::detail
