@@ -1,0 +1,43 @@
+#include "runtime/cuda/driver.hpp"
+
+#include <everkernel/error.hpp>
+
+#include <fmt/core.h>
+
+namespace everkernel::detail {
+
+std::unique_ptr<Driver> Driver::find() {
+  std::string why;
+  const auto library = SharedLibrary::open("libcuda.so.1", why);
+  if (!library) {
+    if (!has_gpu_device_node()) return nullptr;
+    throw DeviceError(
+        fmt::format("This machine has an NVIDIA GPU, but its driver's library cannot be loaded ({}). Install it, or "
+                    "ask for the CPU.",
+                    why));
+  }
+  auto driver = std::make_unique<Driver>(*library);
+  const CUresult status = EVERKERNEL_TRY_CUDA(*driver, cuInit, 0);
+  if (status == CUDA_ERROR_NO_DEVICE || (status != CUDA_SUCCESS && !has_gpu_device_node())) return nullptr;
+  driver->check(status, "cuInit");
+  return driver;
+}
+
+void Driver::check(CUresult status, const char* function) const {
+  if (status == CUDA_SUCCESS) return;
+  const char* name = nullptr;
+  const char* meaning = nullptr;
+  EVERKERNEL_TRY_CUDA(*this, cuGetErrorName, status, &name);
+  EVERKERNEL_TRY_CUDA(*this, cuGetErrorString, status, &meaning);
+  const std::string message =
+      fmt::format("The CUDA driver reports \"{}\" ({} from {}).", meaning != nullptr ? meaning : "?",
+                  name != nullptr ? name : std::to_string(status), function);
+  if (status == CUDA_ERROR_OUT_OF_MEMORY) throw OutOfMemory("The GPU has too little free memory. " + message);
+  throw DeviceError(message);
+}
+
+void Driver::refuse_missing(const char* function) {
+  throw DeviceError(fmt::format("The CUDA driver has no {}. Install a driver for CUDA 12 or later.", function));
+}
+
+}  // namespace everkernel::detail

@@ -1,0 +1,147 @@
+// Runs the protocol's far side on threads that stand for SMs.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "device/protocol/watchdog.hpp"
+#include "runtime/executor/cpu_sm.hpp"
+#include "runtime/executor/executor.hpp"
+
+namespace everkernel::detail {
+namespace {
+
+constexpr std::align_val_t kAlignment{256};
+// Smaller allocations come from the heap, where sanitizers guard their ends.
+constexpr std::size_t kLeastMappedBytes = std::size_t{1} << 20;
+
+class CpuExecutor final : public Executor {
+ public:
+  explicit CpuExecutor(const RuntimeOptions& options)
+      : info_{Device::cpu, "CPU", options.sms != 0 ? options.sms : std::min(usable_cores(), 16), 0,
+              physical_memory_bytes()},
+        cuda_home_(options.cuda_home),
+        check_architecture_(options.check_architecture) {}
+
+  ~CpuExecutor() override {
+    if (last_launch_.joinable()) last_launch_.join();
+  }
+
+  [[nodiscard]] const DeviceInfo& info() const override { return info_; }
+  [[nodiscard]] std::uint64_t driver_calls() const override { return 0; }
+
+  [[nodiscard]] std::unique_ptr<Compiler> make_compiler() const override {
+    if (check_architecture_ == 0) return nullptr;
+    const int architecture = check_architecture_;
+    const int shared_kib = architecture == 90 || architecture / 10 == 10 ? 227 : architecture == 80 ? 163 : 99;
+    return std::make_unique<Compiler>(Nvrtc::find(cuda_home_, architecture, 0),
+                                      Target{architecture, shared_kib * 1024, 2 * kStageBytes});
+  }
+
+  Allocation allocate(std::size_t bytes, Memory where) override {
+    void* address = nullptr;
+    // The system would grant more than it has, and end the process later.
+    if (bytes <= info_.memory_bytes - allocated_) {
+      address = bytes >= kLeastMappedBytes ? map_zeroed(bytes) : operator new(bytes, kAlignment, std::nothrow);
+    }
+    if (address == nullptr) {
+      throw OutOfMemory(fmt::format("Too little memory for {}: this machine has {}, of which everkernel holds {}.",
+                                    readable_bytes(bytes), readable_bytes(info_.memory_bytes),
+                                    readable_bytes(allocated_)));
+    }
+    if (bytes < kLeastMappedBytes) std::memset(address, 0, bytes);
+    allocated_ += bytes;
+    return {address, bytes, where};
+  }
+
+  void free(const Allocation& allocation) noexcept override {
+    allocated_ -= allocation.bytes;
+    if (allocation.bytes >= kLeastMappedBytes) return unmap(allocation.address, allocation.bytes);
+    operator delete(allocation.address, kAlignment);
+  }
+
+  void copy(void* to, const void* from, std::size_t bytes) override { std::memmove(to, from, bytes); }
+
+  void copy_live(std::uint64_t* to, const std::uint64_t* from, std::size_t words) override {
+    for (std::size_t i = 0; i < words; ++i) store_relaxed(to[i], load_relaxed(from[i]));
+  }
+
+  void load(std::span<const Variant> variants, const Kernel* /*kernel*/) override {
+    variants_.assign(variants.begin(), variants.end());
+  }
+
+  void launch(const Launch& launch) override {
+    // Only a launch that has begun counts as pending, so a thread that cannot be made leaves things as they were.
+    const auto previous = std::make_shared<std::thread>(std::move(last_launch_));
+    try {
+      last_launch_ = std::thread([this, launch, previous] {
+        if (previous->joinable()) previous->join();
+        run_all_sms(launch);
+        ++ended_;
+      });
+    } catch (const std::system_error& error) {
+      last_launch_ = std::move(*previous);
+      throw DeviceError(fmt::format("The CPU executor cannot start a thread: {}.", error.what()));
+    }
+    ++launched_;
+  }
+
+  bool idle() override { return ended_ == launched_; }
+
+  void run_after(Stream /*stream*/) override { refuse_streams(); }
+  void run_before(Stream /*stream*/) override { refuse_streams(); }
+
+  std::string last_exception() override {
+    const std::lock_guard lock(exception_mutex_);
+    return std::exchange(exception_, "");
+  }
+
+ private:
+  [[noreturn]] static void refuse_streams() { throw InvalidArgument("The CPU executor has no CUDA streams."); }
+
+  void run_all_sms(const Launch& launch) {
+    const std::function<void(const char*)> on_exception = [this](const char* what) {
+      const std::lock_guard lock(exception_mutex_);
+      exception_ = what;
+    };
+    std::vector<std::jthread> threads;
+    try {
+      for (std::uint32_t sm = 1; sm < launch.sms; ++sm) {
+        threads.emplace_back([&, sm] { run_cpu_sm(launch, sm, variants_, on_exception); });
+      }
+    } catch (const std::system_error& error) {
+      on_exception(fmt::format("The CPU executor cannot start a thread: {}", error.what()).c_str());
+      abort_launch(launch);
+    }
+    run_cpu_sm(launch, 0, variants_, on_exception);
+  }
+
+  DeviceInfo info_;
+  std::filesystem::path cuda_home_;
+  int check_architecture_;
+  std::size_t allocated_ = 0;
+  std::vector<Variant> variants_;
+  std::thread last_launch_;
+  std::uint64_t launched_ = 0;
+  std::atomic<std::uint64_t> ended_ = 0;
+  std::mutex exception_mutex_;
+  std::string exception_;
+};
+
+}  // namespace
+
+std::unique_ptr<Executor> make_cpu_executor(const RuntimeOptions& options) {
+  return std::make_unique<CpuExecutor>(options);
+}
+
+std::string readable_bytes(std::size_t bytes) {
+  if (bytes < std::size_t{1} << 20) return fmt::format("{} bytes", bytes);
+  const double mib = static_cast<double>(bytes) / (1 << 20);
+  return mib < 1024 ? fmt::format("{:.1f} MiB", mib) : fmt::format("{:.1f} GiB", mib / 1024);
+}
+
+}  // namespace everkernel::detail

@@ -1,0 +1,120 @@
+#include "runtime/executor/cpu_sm.hpp"
+
+#include <optional>
+
+#include "device/protocol/clerk.hpp"
+#include "device/protocol/herald.hpp"
+#include "device/protocol/relay.hpp"
+#include "device/protocol/waits.hpp"
+#include "device/protocol/watchdog.hpp"
+#include "runtime/executor/backoff.hpp"
+
+namespace everkernel::detail {
+namespace {
+
+class CpuSm {
+ public:
+  CpuSm(const Launch& launch, std::uint32_t sm, std::span<const Variant> variants,
+        const std::function<void(const char*)>& on_exception)
+      : launch_(launch), sm_(sm), variants_(variants), on_exception_(on_exception), clerk_(launch, sm) {
+    if (sm + 1 == launch.sms) desk_.emplace(Desk{Relay(launch, now_ns()), Herald(launch)});
+  }
+
+  void run() {
+    while (wait_until([&] { return clerk_.next(launch_, command_, work_); })) {
+      if (work_.instruction.has(Instruction::kLeave) || !await_dependencies() || !run_tiles()) return;
+      signal_done(launch_, work_);
+    }
+  }
+
+ private:
+  struct Desk {
+    Relay relay;
+    Herald herald;
+    Command relayed{};
+    Command heralded{};
+  };
+
+  void serve_desk() {
+    if (!desk_) return;
+    desk_->herald.step(launch_, desk_->heralded);
+    desk_->relay.step(launch_, desk_->relayed, now_ns());
+  }
+
+  /// Returns false if the launch is aborted first.
+  template <class Predicate>
+  bool wait_until(Predicate done) {
+    if (is_aborted(launch_)) return false;
+    if (done()) return true;
+    for (Backoff backoff = Backoff::polite(); !watchdog_.expired(launch_, now_ns()); backoff.pause()) {
+      serve_desk();
+      if (done()) return true;
+    }
+    return false;
+  }
+
+  void report(const Status& status) const { store_relaxed(launch_.device->control.health.compute[sm_], status.word()); }
+
+  bool await_dependencies() {
+    for (Waits waits : {Waits::to_load(launch_, work_), Waits::to_run(launch_, work_)}) {
+      if (wait_until([&] { return waits.met(); })) continue;
+      report(waits.status(work_));
+      return false;
+    }
+    if (work_.instruction.has(Instruction::kWholeGrid)) {
+      Gate gate(launch_);
+      wait_until([&] { return gate.decided(); });
+      if (!gate.settle()) {
+        report(status_of(work_, Stall::gate));
+        return false;
+      }
+    }
+    // The host must hear of the last command before this thread disappears into a tile.
+    return !desk_ || wait_until([&] { return desk_->herald.has_seen(work_.round); });
+  }
+
+  bool run_tiles() {
+    const Instruction& instruction = work_.instruction;
+    const void* arguments = instruction.argument_bytes <= kStagedArgumentBytes ? work_.staged : work_.arguments;
+    const std::uint32_t tiles = instruction.has(Instruction::kWholeGrid) ? 1 : instruction.tiles;
+    report(status_of(work_, Stall::running));
+    try {
+      for (std::uint32_t tile = instruction.tile; tile < tiles && !is_aborted(launch_); tile += instruction.stride) {
+        variants_[instruction.variant].type->definition.cpu(arguments, {tile, tiles});
+        note_progress(launch_);
+      }
+    } catch (const std::exception& error) {
+      return fail(error.what());
+    } catch (...) {
+      return fail("an exception of unknown type");
+    }
+    report({});
+    return !is_aborted(launch_);
+  }
+
+  bool fail(const char* what) {
+    on_exception_(what);
+    report(status_of(work_, Stall::exception));
+    abort_launch(launch_);
+    return false;
+  }
+
+  const Launch& launch_;
+  std::uint32_t sm_;
+  std::span<const Variant> variants_;
+  const std::function<void(const char*)>& on_exception_;
+  Clerk clerk_;
+  Watchdog watchdog_;
+  Command command_{};
+  Work work_{};
+  std::optional<Desk> desk_;
+};
+
+}  // namespace
+
+void run_cpu_sm(const Launch& launch, std::uint32_t sm, std::span<const Variant> variants,
+                const std::function<void(const char*)>& on_exception) {
+  CpuSm(launch, sm, variants, on_exception).run();
+}
+
+}  // namespace everkernel::detail

@@ -1,0 +1,104 @@
+// The Engine's life and its memory.
+#include "runtime/executor/engine.hpp"
+
+#include <fmt/core.h>
+
+namespace everkernel::detail {
+namespace {
+
+std::unique_ptr<Executor> make_executor(const RuntimeOptions& options) {
+  if (options.sms < 0 || options.sms > kMaxSms) {
+    throw InvalidArgument(fmt::format("RuntimeOptions::sms is {}, but must be from 0 to {}.", options.sms, kMaxSms));
+  }
+  if (options.check_architecture != 0 && options.check_architecture < 80) {
+    throw InvalidArgument("RuntimeOptions::check_architecture must be 80 or more, or 0 for no check.");
+  }
+  if (options.device != Device::cpu) {
+    if (auto gpu = make_gpu_executor(options)) return gpu;
+  }
+  if (options.device == Device::gpu) {
+    throw DeviceError("There is no NVIDIA GPU with a driver for this process. Ask for the CPU to run without one.");
+  }
+  return make_cpu_executor(options);
+}
+
+}  // namespace
+
+Engine::Engine(const RuntimeOptions& options, std::uint32_t origin)
+    : executor_(make_executor(options)),
+      origin_(origin),
+      on_warning_(options.on_warning),
+      compiler_(executor_->make_compiler()),
+      queue_(*executor_, mutex_, options, origin) {
+  if (!on_warning_) on_warning_ = [](const std::string& warning) { fmt::print(stderr, "everkernel: {}\n", warning); };
+}
+
+std::shared_ptr<Engine> Engine::make(const RuntimeOptions& options, std::uint32_t origin) {
+  return {new Engine(options, origin), destroy};
+}
+
+void Engine::destroy(Engine* engine) noexcept {
+  try {
+    engine->park();
+  } catch (const Timeout&) {
+    return;  // A task still runs. Freeing what it uses would wait for it, or pull memory from under it.
+  } catch (const Error&) {
+    // The device is lost, so nothing runs.
+  }
+  delete engine;
+}
+
+Statistics Engine::statistics() {
+  const std::lock_guard lock(mutex_);
+  return {queue_.launches(), queue_.tail() - origin_, kernel_builds_, executor_->driver_calls()};
+}
+
+KernelReport Engine::kernel_report() {
+  const std::lock_guard lock(mutex_);
+  return report_;
+}
+
+std::shared_ptr<void> Engine::allocate(std::size_t bytes, Memory where) {
+  if (bytes == 0) return nullptr;
+  const std::lock_guard lock(mutex_);
+  if (!released_.empty() && queue_.is_empty()) park();
+  Allocation allocation{};
+  try {
+    allocation = executor_->allocate(bytes, where);
+  } catch (const OutOfMemory&) {
+    if (released_.empty()) throw;
+    park();
+    allocation = executor_->allocate(bytes, where);
+  }
+  return {allocation.address, [engine = shared_from_this(), allocation](void*) { engine->release(allocation); }};
+}
+
+void Engine::release(const Allocation& allocation) noexcept try {
+  const std::lock_guard lock(mutex_);
+  released_.push_back(allocation);
+  if (queue_.is_empty()) park();
+} catch (const std::exception&) {
+  // The memory stays until the next park. The failure shows at the next submit.
+}
+
+void Engine::park() {
+  const std::lock_guard lock(mutex_);
+  queue_.park();
+  for (const Allocation& allocation : released_) executor_->free(allocation);
+  released_.clear();
+}
+
+void Engine::copy(void* to, const void* from, std::size_t bytes) {
+  const std::uint64_t last = queue_.tail();
+  queue_.wait(last);
+  const std::lock_guard lock(mutex_);
+  if (queue_.tail() == last) queue_.drain();
+  if (bytes > 0) executor_->copy(to, from, bytes);
+}
+
+void Engine::run_before(Stream stream) {
+  const std::lock_guard lock(mutex_);
+  queue_.run_before(stream);
+}
+
+}  // namespace everkernel::detail

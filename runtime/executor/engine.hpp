@@ -1,0 +1,66 @@
+// What the copies of a Runtime share.
+#pragma once
+
+#include <memory>
+#include <mutex>
+
+#include "runtime/executor/program.hpp"
+#include "runtime/executor/queue.hpp"
+#include "runtime/executor/variant_table.hpp"
+
+namespace everkernel::detail {
+
+/// Any thread may call any function.
+class Engine : public std::enable_shared_from_this<Engine> {
+ public:
+  /// All numbers of the protocol start from `origin`, which lets tests cross their wrap.
+  static std::shared_ptr<Engine> make(const RuntimeOptions& options, std::uint32_t origin = 0);
+
+  [[nodiscard]] const DeviceInfo& device() const { return executor_->info(); }
+  Statistics statistics();
+  KernelReport kernel_report();
+
+  // engine.cpp
+  std::shared_ptr<void> allocate(std::size_t bytes, Memory where);
+  void copy(void* to, const void* from, std::size_t bytes);
+  void park();
+  void run_before(Stream stream);
+  Queue& queue() { return queue_; }
+
+  // engine_types.cpp
+  void install(const std::shared_ptr<const TypeRecord>& type, std::shared_ptr<const TypeRecord> code);
+  void prepare(std::span<const Task> tasks);
+
+  // engine_commands.cpp
+  /// Its types must have been prepared.
+  std::shared_ptr<ProgramState> compile(const std::shared_ptr<GraphState>& graph);
+  Ticket submit(ProgramState& program, std::span<const Change> changes, const SubmitOptions& options);
+  Ticket submit(const Task& task, const SubmitOptions& options);
+
+ private:
+  Engine(const RuntimeOptions& options, std::uint32_t origin);
+  static void destroy(Engine* engine) noexcept;
+  void release(const Allocation& allocation) noexcept;
+  void rebuild(VariantTable table);
+  /// Brings a Program up to date after a failure or a change of kernel, when no queued command uses it.
+  void refresh(ProgramState& program);
+  [[nodiscard]] const TypeRecord& code_of(std::uint16_t variant) const { return *variants_.all()[variant].type; }
+
+  std::unique_ptr<Executor> executor_;
+  std::uint32_t origin_;
+  std::function<void(const std::string&)> on_warning_;
+
+  // Held through a compile, which keeps no other thread from submitting. Taken before `mutex_`.
+  std::mutex compiler_mutex_;
+  std::unique_ptr<Compiler> compiler_;
+
+  // Recursive, because dropping a task type can drop a Buffer that its CPU version holds.
+  std::recursive_mutex mutex_;
+  Queue queue_;
+  std::vector<Allocation> released_;  // Commands may still use these.
+  VariantTable variants_;             // Changed under both mutexes.
+  KernelReport report_;
+  std::uint64_t kernel_builds_ = 0;
+};
+
+}  // namespace everkernel::detail

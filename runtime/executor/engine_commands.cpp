@@ -1,0 +1,141 @@
+// How an Engine turns Graphs into Programs, and submits into commands.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "runtime/executor/engine.hpp"
+
+namespace everkernel::detail {
+namespace {
+
+static_assert(kMaxChanges * (sizeof(ChangeEntry) + 16) + kMaxChangeBytes <= kBodyBytes);
+
+Command command_for(const SubmitOptions& options) {
+  if (options.runs == 0U) throw InvalidArgument("SubmitOptions::runs must be at least 1.");
+  const bool repeats = !options.until.empty();
+  return {.until = repeats ? options.until.data() : nullptr, .runs = options.runs.value_or(repeats ? kEndlessRuns : 1)};
+}
+
+/// The arguments that `change` gives, once it is known to fit the Program.
+ChangedTask resolve(const ProgramState& program, const Change& change, const VariantTable& variants) {
+  const TaskId& id = Private::changed_task(change);
+  const std::uint32_t index = Private::index(id);
+  if (Private::graph(id) != program.graph.get() || index >= program.shapes.size()) {
+    throw InvalidArgument("A Change names a task that is not in this Program.");
+  }
+  const Task* replacement = Private::replacement(change);
+  const bool fits =
+      replacement != nullptr
+          ? variants.find(*Private::type(*replacement)) == program.shapes[index].variant
+          : *Private::changed_type(change) == *Private::type(program.dependencies.task(index))->layout.type;
+  if (!fits) throw InvalidArgument(fmt::format("The Change for {} is of another type.", (*program.names)[index]));
+  return {index, replacement != nullptr ? Private::arguments(*replacement).data() : Private::changed_arguments(change)};
+}
+
+}  // namespace
+
+std::shared_ptr<ProgramState> Engine::compile(const std::shared_ptr<GraphState>& graph) {
+  Dependencies dependencies(graph ? graph->nodes : std::vector<GraphState::Node>());
+  std::vector<TaskShape> shapes;
+  std::vector<std::string> names;
+  for (std::size_t index = 0; index < dependencies.size(); ++index) {
+    const Task& task = dependencies.task(index);
+    const std::lock_guard lock(mutex_);
+    const std::uint16_t variant = variants_.find(*Private::type(task)).value();
+    shapes.push_back({variant, count_tiles(code_of(variant), Private::arguments(task).data(), device().sms)});
+    names.push_back(describe_task(index, *Private::type(task)));
+  }
+  Placement placement = place(dependencies, shapes, device().sms);
+  auto program = std::make_shared<ProgramState>(
+      ProgramState{this, graph, std::move(dependencies), std::move(shapes), std::move(placement),
+                   std::make_shared<const std::vector<std::string>>(std::move(names))});
+  program->memory = allocate(program->image_bytes(), Memory::device);
+  const std::lock_guard lock(mutex_);
+  refresh(*program);
+  return program;
+}
+
+void Engine::refresh(ProgramState& program) {
+  if (program.generation == queue_.generation() && program.kernel_builds == kernel_builds_) return;
+
+  // New code for a type may choose its tiles differently. Any number of them runs on the SMs that the task has.
+  bool retiled = false;
+  for (std::size_t index = 0; index < program.shapes.size(); ++index) {
+    TaskShape& shape = program.shapes[index];
+    const void* arguments = Private::arguments(program.dependencies.task(index)).data();
+    const std::uint32_t tiles = count_tiles(code_of(shape.variant), arguments, device().sms);
+    retiled = std::exchange(shape.tiles, tiles) != tiles || retiled;
+  }
+  if (retiled || program.generation != queue_.generation()) {
+    program.generation.reset();
+    const std::vector<std::byte> image = program.image(origin_);
+    executor_->copy(program.memory.get(), image.data(), image.size());
+  }
+  program.generation = queue_.generation();
+  program.kernel_builds = kernel_builds_;
+}
+
+Ticket Engine::submit(ProgramState& program, std::span<const Change> changes, const SubmitOptions& options) {
+  if (program.engine != this) throw InvalidArgument("This Program was compiled by another Runtime.");
+  if (changes.size() > kMaxChanges) {
+    throw InvalidArgument(fmt::format("A submit takes at most {} Changes, not {}.", kMaxChanges, changes.size()));
+  }
+  Command command = command_for(options);
+  command.program = static_cast<InstructionList*>(program.memory.get());
+  command.changes = static_cast<std::uint16_t>(changes.size());
+
+  const std::lock_guard lock(mutex_);
+  Byte* body = queue_.reserve();
+  std::array<ChangedTask, kMaxChanges> changed;
+  std::size_t argument_bytes = 0;
+  std::size_t end = changes.size() * sizeof(ChangeEntry);
+  for (std::size_t i = 0; i < changes.size(); ++i) {
+    const auto [task, arguments] = changed[i] = resolve(program, changes[i], variants_);
+    if (std::ranges::count(std::span(changed).first(i), task, &ChangedTask::task) > 0) {
+      throw InvalidArgument(fmt::format("There are two Changes for {}.", (*program.names)[task]));
+    }
+    const TypeRecord& code = code_of(program.shapes[task].variant);
+    argument_bytes += code.layout.bytes;
+    if (argument_bytes > kMaxChangeBytes) {
+      throw InvalidArgument(fmt::format("The Changes of one submit hold at most {} bytes.", kMaxChangeBytes));
+    }
+    const ChangeEntry entry{task, static_cast<std::uint32_t>(end), count_tiles(code, arguments, device().sms)};
+    std::memcpy(body + i * sizeof(entry), &entry, sizeof(entry));
+    std::memcpy(body + end, arguments, code.layout.bytes);
+    end += round_up(code.layout.bytes, 16);
+  }
+  program.dependencies.check(std::span(changed).first(changes.size()));
+  command.body_bytes = static_cast<std::uint32_t>(end);
+
+  refresh(program);
+  return {shared_from_this(), queue_.submit(command, program.names, options.after)};
+}
+
+Ticket Engine::submit(const Task& task, const SubmitOptions& options) {
+  const TypeRecord& type = *Private::type(task);
+  const std::span<const std::byte> arguments = Private::arguments(task);
+  const std::lock_guard lock(mutex_);
+  const auto variant = variants_.find(type);
+  if (!variant) {
+    throw InvalidArgument(
+        fmt::format("Task type \"{}\" is not in this Runtime's kernel, and a submit never compiles. Call "
+                    "Runtime::prepare with such "
+                    "a task first.",
+                    type.definition.name));
+  }
+  Command command = command_for(options);
+  command.tiles = count_tiles(code_of(*variant), arguments.data(), device().sms);
+  command.variant = *variant;
+  command.flags = flags_of(type) | Instruction::kEndsRound;
+  if (type.definition.scope != Scope::grid) command.flags |= Instruction::kAfterRound;
+  command.argument_bytes = static_cast<std::uint16_t>(arguments.size());
+  if (arguments.size() > sizeof(command.arguments)) command.body_bytes = command.argument_bytes;
+
+  Byte* body = queue_.reserve();
+  std::memcpy(command.body_bytes > 0 ? body : command.arguments, arguments.data(), arguments.size());
+  return {shared_from_this(), queue_.submit(command, variants_.lone_name(*variant), options.after)};
+}
+
+}  // namespace everkernel::detail

@@ -1,0 +1,82 @@
+// How an Engine's set of task types, and so its kernel, changes.
+#include <fmt/core.h>
+
+#include "runtime/executor/engine.hpp"
+
+namespace everkernel::detail {
+namespace {
+
+void require_cpu_version(const TypeRecord& type, const DeviceInfo& device) {
+  if (device.kind == Device::cpu && !type.definition.cpu) {
+    throw InvalidArgument(fmt::format(
+        "Task type \"{}\" has no CPU version, and this Runtime runs on the CPU. Give its definition a `cpu` function, "
+        "or use a GPU.",
+        type.definition.name));
+  }
+}
+
+/// What got worse from one kernel to the next, or nothing.
+std::string regressions(const KernelReport& before, const KernelReport& after) {
+  std::string text;
+  if (after.spill_bytes > before.spill_bytes) {
+    text += fmt::format("The kernel now spills {} bytes of registers per thread. ", after.spill_bytes);
+  }
+  if (after.serialised_wgmma && !before.serialised_wgmma) {
+    text +=
+        "The compiler now serialises wgmma in the whole kernel; printf, assert or a function that is not inlined "
+        "can cause that. ";
+  }
+  return text;
+}
+
+}  // namespace
+
+void Engine::install(const std::shared_ptr<const TypeRecord>& type, std::shared_ptr<const TypeRecord> code) {
+  require_cpu_version(*code, device());
+  const std::lock_guard lock(compiler_mutex_);
+  VariantTable table = variants_;
+  table.set(type, std::move(code));
+  rebuild(std::move(table));
+}
+
+void Engine::prepare(std::span<const Task> tasks) {
+  const std::lock_guard lock(compiler_mutex_);
+  VariantTable table = variants_;
+  for (const Task& task : tasks) {
+    const auto& type = Private::type(task);
+    if (table.find(*type)) continue;
+    require_cpu_version(*type, device());
+    table.set(type, type);
+  }
+  // Even a Program without tasks needs a kernel.
+  if (table.all().size() > variants_.all().size() || kernel_builds_ == 0) rebuild(std::move(table));
+}
+
+void Engine::rebuild(VariantTable table) {
+  std::optional<Kernel> kernel;
+  KernelReport report;
+  if (compiler_) {
+    kernel = compiler_->build(table.all());
+    const Resources& used = kernel->resources;
+    report = {used.registers,        used.stack_bytes,   used.spill_bytes,
+              used.serialised_wgmma, kernel->from_cache, kernel->log};
+  }
+
+  std::string warning = regressions(report_, report);
+  if (!warning.empty()) warning += "New in it:";
+  for (std::size_t i = 0; i < table.all().size() && !warning.empty(); ++i) {
+    const auto& type = table.all()[i].type;
+    if (i >= variants_.all().size() || variants_.all()[i].type != type) warning += ' ' + type->definition.name;
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    park();
+    executor_->load(table.all(), kernel ? &*kernel : nullptr);
+    std::swap(variants_, table);
+    report_ = std::move(report);
+    ++kernel_builds_;
+  }
+  if (!warning.empty()) on_warning_(warning);
+}
+
+}  // namespace everkernel::detail

@@ -1,0 +1,158 @@
+// Runs the protocol's far side as one cooperatively launched kernel.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "runtime/cuda/context.hpp"
+#include "runtime/executor/executor.hpp"
+
+namespace everkernel::detail {
+namespace {
+
+CUdeviceptr device_pointer(const void* address) { return reinterpret_cast<CUdeviceptr>(address); }
+
+class GpuExecutor final : public Executor {
+ public:
+  GpuExecutor(std::unique_ptr<Driver> driver, const RuntimeOptions& options)
+      : context_(std::move(driver), options.gpu_index), cuda_home_(options.cuda_home) {
+    const int sms = std::min(context_.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT), kMaxSms);
+    const int architecture = 10 * context_.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                             context_.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+    info_ = {Device::gpu, context_.name(), options.sms == 0 ? sms : std::min(options.sms, sms), architecture,
+             context_.memory_bytes()};
+    check_usable(info_, context_.attribute(CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH) != 0);
+  }
+
+  [[nodiscard]] const DeviceInfo& info() const override { return info_; }
+  [[nodiscard]] std::uint64_t driver_calls() const override { return driver_.calls(); }
+
+  [[nodiscard]] std::unique_ptr<Compiler> make_compiler() const override {
+    // Enough to cover the latency of memory at this SM's share of the bandwidth: 32 KiB on an H100, 48 on an H200.
+    const double bytes_per_us = context_.attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) / 4000.0 *
+                                context_.attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH);
+    const int stages = std::clamp(static_cast<int>(1.1 * bytes_per_us / info_.sms / kStageBytes) + 1, 2, 8);
+    const Target target{info_.architecture, context_.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+                        stages * kStageBytes};
+    return std::make_unique<Compiler>(Nvrtc::find(cuda_home_, info_.architecture, context_.driver_major()), target);
+  }
+
+  Allocation allocate(std::size_t bytes, Memory where) override {
+    const Context::Current current(context_);
+    Allocation allocation{nullptr, bytes, where};
+    auto* on_device = reinterpret_cast<CUdeviceptr*>(&allocation.address);
+    const CUresult status = where == Memory::host ? EVERKERNEL_TRY_CUDA(driver_, cuMemHostAlloc, &allocation.address,
+                                                                        bytes, CU_MEMHOSTALLOC_DEVICEMAP)
+                                                  : EVERKERNEL_TRY_CUDA(driver_, cuMemAlloc, on_device, bytes);
+    if (status == CUDA_ERROR_OUT_OF_MEMORY) refuse_allocation(bytes, where);
+    driver_.check(status, "an allocation");
+
+    if (where == Memory::host) {
+      std::memset(allocation.address, 0, bytes);
+    } else {
+      EVERKERNEL_CUDA(driver_, cuMemsetD8Async, device_pointer(allocation.address), 0, bytes, copies_.get());
+      EVERKERNEL_CUDA(driver_, cuStreamSynchronize, copies_.get());
+    }
+    return allocation;
+  }
+
+  void free(const Allocation& allocation) noexcept override try {
+    const Context::Current current(context_);
+    if (allocation.where == Memory::host) {
+      EVERKERNEL_TRY_CUDA(driver_, cuMemFreeHost, allocation.address);
+    } else {
+      EVERKERNEL_TRY_CUDA(driver_, cuMemFree, device_pointer(allocation.address));
+    }
+  } catch (const Error&) {
+    // The context is lost, and the memory with it.
+  }
+
+  void copy(void* to, const void* from, std::size_t bytes) override {
+    const Context::Current current(context_);
+    EVERKERNEL_CUDA(driver_, cuMemcpyAsync, device_pointer(to), device_pointer(from), bytes, copies_.get());
+    EVERKERNEL_CUDA(driver_, cuStreamSynchronize, copies_.get());
+  }
+
+  void copy_live(std::uint64_t* to, const std::uint64_t* from, std::size_t words) override {
+    copy(to, from, words * sizeof(*to));
+  }
+
+  void load(std::span<const Variant> /*variants*/, const Kernel* kernel) override {
+    const Context::Current current(context_);
+    auto module = context_.load_module(kernel->cubin);
+    CUfunction function = nullptr;
+    EVERKERNEL_CUDA(driver_, cuModuleGetFunction, &function, module.get(), kKernelName);
+    EVERKERNEL_CUDA(driver_, cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                    kernel->dynamic_shared_bytes);
+    module_ = std::move(module);
+    function_ = function;
+    shared_bytes_ = kernel->dynamic_shared_bytes;
+  }
+
+  void launch(const Launch& launch) override {
+    const Context::Current current(context_);
+    Launch parameter = launch;
+    void* parameters[] = {&parameter};
+    EVERKERNEL_CUDA(driver_, cuLaunchCooperativeKernel, function_, launch.sms, 1, 1, kBlockThreads, 1, 1, shared_bytes_,
+                    launches_.get(), parameters);
+  }
+
+  bool idle() override {
+    const Context::Current current(context_);
+    const CUresult status = EVERKERNEL_TRY_CUDA(driver_, cuStreamQuery, launches_.get());
+    if (status != CUDA_ERROR_NOT_READY) driver_.check(status, "the resident kernel");
+    return status == CUDA_SUCCESS;
+  }
+
+  void run_after(Stream stream) override { order(stream, launches_.get()); }
+  void run_before(Stream stream) override { order(launches_.get(), stream); }
+
+ private:
+  void order(CUstream first, CUstream second) {
+    const Context::Current current(context_);
+    EVERKERNEL_CUDA(driver_, cuEventRecord, event_.get(), first);
+    EVERKERNEL_CUDA(driver_, cuStreamWaitEvent, second, event_.get(), 0);
+  }
+
+  [[noreturn]] void refuse_allocation(std::size_t bytes, Memory where) const {
+    if (where == Memory::host)
+      throw OutOfMemory(fmt::format("The host cannot pin {} of memory.", readable_bytes(bytes)));
+    std::size_t free = 0;
+    std::size_t total = 0;
+    EVERKERNEL_TRY_CUDA(driver_, cuMemGetInfo, &free, &total);
+    throw OutOfMemory(fmt::format("Too little memory for {}: {} has {} free of {}.", readable_bytes(bytes), info_.name,
+                                  readable_bytes(free), readable_bytes(total)));
+  }
+
+  Context context_;
+  const Driver& driver_ = context_.driver();
+  std::filesystem::path cuda_home_;
+  DeviceInfo info_;
+  Context::Owned<CUstream> launches_ = context_.make_stream();
+  Context::Owned<CUstream> copies_ = context_.make_stream();
+  Context::Owned<CUevent> event_ = context_.make_event();
+  Context::Owned<CUmodule> module_;
+  CUfunction function_ = nullptr;
+  int shared_bytes_ = 0;
+};
+
+}  // namespace
+
+void check_usable(const DeviceInfo& gpu, bool launches_cooperatively) {
+  if (gpu.architecture < 80) {
+    throw DeviceError(fmt::format(
+        "{} is an sm_{} GPU, and everkernel needs sm_80 (Ampere: A100, RTX 30 series) or newer. Ask for the CPU to run "
+        "without it.",
+        gpu.name, gpu.architecture));
+  }
+  if (!launches_cooperatively) {
+    throw DeviceError(fmt::format("{} cannot launch cooperative kernels here, which everkernel needs.", gpu.name));
+  }
+}
+
+std::unique_ptr<Executor> make_gpu_executor(const RuntimeOptions& options) {
+  auto driver = Driver::find();
+  return driver ? std::make_unique<GpuExecutor>(std::move(driver), options) : nullptr;
+}
+
+}  // namespace everkernel::detail

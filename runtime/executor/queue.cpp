@@ -1,0 +1,210 @@
+#include "runtime/executor/queue.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "device/protocol/slot.hpp"
+#include "runtime/executor/diagnosis.hpp"
+
+namespace everkernel::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Looking at the kernel's health takes driver calls, so it waits until no command has completed for this long.
+constexpr std::uint64_t kQuietNs = 50'000'000;
+constexpr auto kNever = std::chrono::microseconds::max();
+
+std::uint64_t to_ns(const char* name, std::chrono::microseconds time) {
+  if (time < 0us) throw InvalidArgument(fmt::format("RuntimeOptions::{} must not be negative.", name));
+  return static_cast<std::uint64_t>(std::min(time, kNever / 4000).count()) * 1000;
+}
+
+Launch first_launch(const DeviceInfo& device, const RuntimeOptions& options, std::uint32_t origin) {
+  const bool gpu = device.kind == Device::gpu;
+  if (options.deadline && *options.deadline < 1ms)
+    throw InvalidArgument("RuntimeOptions::deadline must be 1 ms or more.");
+  return {.number = origin,
+          .sms = static_cast<std::uint32_t>(device.sms),
+          .idle_ns = to_ns("idle_time", options.idle_time.value_or(gpu ? 1ms : 100ms)),
+          .longest_stay_ns = to_ns("longest_stay", options.longest_stay.value_or(gpu ? 1s : kNever)),
+          .deadline_ns = to_ns("deadline", options.deadline.value_or(gpu ? 10s : 600s))};
+}
+
+}  // namespace
+
+Queue::Queue(Executor& executor, std::recursive_mutex& mutex, const RuntimeOptions& options, std::uint32_t origin)
+    : executor_(executor), mutex_(mutex), launch_(first_launch(executor.info(), options, origin)), tail_(origin) {
+  host_memory_ = executor.allocate(sizeof(HostQueue), Memory::host);
+  try {
+    device_memory_ = executor.allocate(sizeof(DeviceQueue), Memory::device);
+  } catch (const Error&) {
+    executor.free(host_memory_);
+    throw;
+  }
+  launch_.host = static_cast<HostQueue*>(host_memory_.address);
+  launch_.device = static_cast<DeviceQueue*>(device_memory_.address);
+  reset();
+}
+
+Queue::~Queue() {
+  executor_.free(device_memory_);
+  executor_.free(host_memory_);
+}
+
+void Queue::reset() {
+  const auto last = static_cast<std::uint32_t>(tail_);
+  const auto control = std::make_unique<Control>();
+  control->completed = control->rounds = last;
+  control->arrived = last * launch_.sms;
+  control->verdict = last * 2;
+  control->leave = launch_.number;
+  executor_.copy(&launch_.device->control, control.get(), sizeof(Control));
+
+  HostQueue& host = *launch_.host;
+  host.tail = last;
+  host.park = host.leaving = launch_.number;
+  store_release<kSystem>(host.completed, last);
+}
+
+std::uint64_t Queue::completed() const {
+  const std::uint32_t low = load_acquire<kSystem>(launch_.host->completed);
+  const std::uint64_t tail = tail_;
+  return tail - static_cast<std::uint32_t>(tail - low);
+}
+
+Backoff Queue::backoff() const { return executor_.info().kind == Device::gpu ? Backoff::eager() : Backoff::polite(); }
+
+Byte* Queue::reserve() {
+  if (tail_ >= kQueueSlots) wait(tail_ + 1 - kQueueSlots);
+  recover();
+  return launch_.host->slots[(tail_ + 1) % kQueueSlots].body;
+}
+
+std::uint64_t Queue::submit(Command command, TaskNames names, const std::optional<Stream>& after) {
+  if (after) executor_.run_after(*after);
+  // An earlier launch that stops at this stamp loses nothing, since the one named is already on its way.
+  command.launch = launch_.number + (after ? 1 : 0);
+  command.settled = completed() == tail_ ? 1 : 0;
+  if (command.settled != 0) quiet_since_.store(now_ns(), std::memory_order_relaxed);
+
+  const std::uint64_t number = ++tail_;
+  HostQueue& host = *launch_.host;
+  write_head<kSystem>(host.slots[number % kQueueSlots], static_cast<std::uint32_t>(number), command);
+  names_[number % kQueueSlots] = std::move(names);
+  const std::uint32_t leaving = store_then_load(host.tail, static_cast<std::uint32_t>(number), host.leaving);
+  if (after || leaving == launch_.number) launch();
+  return number;
+}
+
+void Queue::launch() {
+  ++launch_.number;
+  ++launches_;
+  try {
+    executor_.launch(launch_);
+  } catch (const Error&) {
+    store_relaxed<kSystem>(launch_.host->park, launch_.number);
+    fail(std::current_exception());
+  }
+}
+
+bool Queue::has_ended(std::uint64_t number) {
+  const std::uint64_t done = completed();
+  if (number <= done || number <= failed_up_to_) return true;
+
+  const std::uint64_t now = now_ns();
+  if (seen_completed_.load(std::memory_order_relaxed) != done) {
+    seen_completed_.store(done, std::memory_order_relaxed);
+    quiet_since_.store(now, std::memory_order_relaxed);
+  } else if (now > quiet_since_.load(std::memory_order_relaxed) + kQuietNs) {
+    // A thread that holds the mutex for long is waiting too, and examines for all.
+    if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) examine();
+  }
+  return number <= failed_up_to_;
+}
+
+void Queue::wait(std::uint64_t number) {
+  for (Backoff waiting = backoff(); !has_ended(number);) waiting.pause();
+}
+
+void Queue::throw_if_failed(std::uint64_t number) const {
+  if (number > failed_up_to_) return;
+  const std::lock_guard lock(failures_mutex_);
+  const auto failure = std::ranges::lower_bound(failures_, number, {}, &Failure::last);
+  if (failure != failures_.end() && failure->first <= number) std::rethrow_exception(failure->error);
+}
+
+void Queue::drain() {
+  wait(tail_);
+  recover();
+}
+
+void Queue::park() {
+  store_relaxed<kSystem>(launch_.host->park, launch_.number);
+  drain();
+  for (Backoff waiting = backoff(); !executor_.idle();) waiting.pause();
+}
+
+void Queue::run_before(Stream stream) {
+  executor_.run_before(stream);
+  store_relaxed<kSystem>(launch_.host->park, launch_.number);
+}
+
+bool Queue::await_idle(std::uint64_t limit_ns) {
+  const std::uint64_t began = now_ns();
+  for (Backoff waiting = Backoff::polite(); !executor_.idle(); waiting.pause()) {
+    if (now_ns() - began > limit_ns) return false;
+  }
+  return true;
+}
+
+void Queue::examine() try {
+  if (failed_ || completed() == tail_) return;
+  auto* copy = reinterpret_cast<std::uint64_t*>(health_.get());
+  auto* live = reinterpret_cast<std::uint64_t*>(&launch_.device->control.health);
+  const bool ended = executor_.idle();
+  executor_.copy_live(copy, live, offsetof(Health, compute) / sizeof(*copy));
+  const std::uint64_t now = now_ns();
+  quiet_since_.store(now, std::memory_order_relaxed);
+
+  if (health_->aborted == 0) {
+    // The kernel's own deadline comes first. This one is for when every SM is inside a task's body.
+    const std::uint64_t still_for =
+        stillness_.look(health_->resident != 0 ? health_->progress : now, now, 4 * kQuietNs);
+    if (ended || still_for <= launch_.deadline_ns + 2 * kQuietNs) return;
+    const std::uint64_t yes = 1;
+    executor_.copy_live(&launch_.device->control.health.aborted, &yes, 1);
+  }
+  await_idle(kQuietNs);
+  executor_.copy_live(copy, live, sizeof(Health) / sizeof(*copy));
+  const auto name = [&](std::uint32_t command, std::uint32_t task) {
+    const TaskNames& names = names_[command % kQueueSlots];
+    return names && task < names->size() ? (*names)[task] : "a task";
+  };
+  fail(diagnose(*health_, launch_, name, executor_.last_exception()));
+} catch (const DeviceError& error) {
+  fail(std::make_exception_ptr(DeviceError(fmt::format(
+      "{} A task that reaches outside its buffers can cause this. CUDA cannot be used again in this process.",
+      error.what()))));
+}
+
+void Queue::fail(std::exception_ptr error) {
+  const std::lock_guard lock(failures_mutex_);
+  failures_.push_back({std::max<std::uint64_t>(completed(), failed_up_to_) + 1, tail_, std::move(error)});
+  failed_up_to_ = tail_.load();
+  failed_ = true;
+}
+
+void Queue::recover() {
+  if (!failed_) return;
+  if (!await_idle(launch_.deadline_ns)) {
+    throw Timeout("A task of a command that timed out is still running, and nothing else can run until it ends.");
+  }
+  reset();
+  ++generation_;
+  stillness_ = {};
+  failed_ = false;
+}
+
+}  // namespace everkernel::detail

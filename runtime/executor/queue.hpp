@@ -1,0 +1,88 @@
+// The host's side of the protocol: submits commands, launches and parks the kernel, and notices when it has failed.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "device/protocol/watchdog.hpp"
+#include "runtime/executor/backoff.hpp"
+#include "runtime/executor/executor.hpp"
+
+namespace everkernel::detail {
+
+/// Names each task of a command, for errors.
+using TaskNames = std::shared_ptr<const std::vector<std::string>>;
+
+/// `has_ended` and `wait` are for any thread. All else is for one that holds the mutex.
+class Queue {
+ public:
+  /// All numbers of the protocol start from `origin`.
+  Queue(Executor& executor, std::recursive_mutex& mutex, const RuntimeOptions& options, std::uint32_t origin);
+  Queue(const Queue&) = delete;
+  Queue& operator=(const Queue&) = delete;
+  ~Queue();
+
+  /// Waits for a free slot, and returns its body for the caller to fill.
+  Byte* reserve();
+  /// Returns the command's number.
+  std::uint64_t submit(Command command, TaskNames names, const std::optional<Stream>& after);
+
+  /// Whether the command has completed or failed. Never blocks.
+  bool has_ended(std::uint64_t number);
+  void wait(std::uint64_t number);
+  void throw_if_failed(std::uint64_t number) const;
+
+  /// Waits until no command runs. Throws Timeout while a task that has timed out still does.
+  void drain();
+  /// Also waits for the kernel to exit.
+  void park();
+  void run_before(Stream stream);
+
+  [[nodiscard]] std::uint64_t tail() const { return tail_; }
+  [[nodiscard]] std::uint64_t launches() const { return launches_; }
+  /// Grows when a failure has left the counters of all Programs meaningless.
+  [[nodiscard]] std::uint64_t generation() const { return generation_; }
+  /// Whether nothing runs and nothing is about to.
+  [[nodiscard]] bool is_empty() const { return !failed_ && completed() == tail_; }
+
+ private:
+  struct Failure {
+    std::uint64_t first;
+    std::uint64_t last;
+    std::exception_ptr error;
+  };
+
+  [[nodiscard]] std::uint64_t completed() const;
+  [[nodiscard]] Backoff backoff() const;
+  void launch();
+  void reset();
+  void recover();
+  void examine();
+  bool await_idle(std::uint64_t limit_ns);
+  void fail(std::exception_ptr error);
+
+  Executor& executor_;
+  std::recursive_mutex& mutex_;
+  Allocation host_memory_;
+  Allocation device_memory_{};
+  Launch launch_;  // The latest.
+  std::uint64_t launches_ = 0;
+  std::uint64_t generation_ = 0;
+  std::atomic<std::uint64_t> tail_;
+  std::array<TaskNames, kQueueSlots> names_;
+
+  std::atomic<std::uint64_t> seen_completed_ = 0;
+  std::atomic<std::uint64_t> quiet_since_ = 0;
+  Stillness stillness_;
+  std::unique_ptr<Health> health_ = std::make_unique<Health>();
+
+  bool failed_ = false;  // And not yet recovered.
+  std::atomic<std::uint64_t> failed_up_to_ = 0;
+  mutable std::mutex failures_mutex_;
+  std::vector<Failure> failures_;
+};
+
+}  // namespace everkernel::detail

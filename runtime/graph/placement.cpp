@@ -1,0 +1,140 @@
+#include "runtime/graph/placement.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace everkernel::detail {
+namespace {
+
+class Placer {
+ public:
+  Placer(const Dependencies& graph, int sms)
+      : graph_(graph), sms_(sms, Sm{{}, std::vector<bool>(graph.size()), std::vector<bool>(graph.size())}) {}
+
+  void add(std::uint16_t task, const TaskShape& shape) {
+    const std::span<const std::byte> arguments = Private::arguments(graph_.task(task));
+    Instruction instruction{.variant = shape.variant,
+                            .flags = flags_of(*Private::type(graph_.task(task))),
+                            .task = task,
+                            .argument_bytes = static_cast<std::uint16_t>(arguments.size()),
+                            .argument_offset = static_cast<std::uint32_t>(arguments_.size()),
+                            .stride = std::clamp<std::uint32_t>(shape.tiles, 1, sms_.size()),
+                            .tiles = shape.tiles};
+    arguments_.insert(arguments_.end(), arguments.begin(), arguments.end());
+    arguments_.resize(round_up(arguments_.size(), 16));
+
+    const std::size_t first_sm = choose_first_sm(task, instruction);
+    placed_.push_back({first_sm, static_cast<std::uint16_t>(instruction.stride)});
+    for (; instruction.tile < instruction.stride; ++instruction.tile) {
+      append((first_sm + instruction.tile) % sms_.size(), instruction);
+    }
+  }
+
+  Placement finish() && {
+    Placement placement{{}, std::move(arguments_)};
+    for (Sm& sm : sms_) {
+      if (sm.list.empty()) sm.list.emplace_back();
+      for (Instruction& instruction : sm.list) {
+        const bool is_task = instruction.argument_bytes > 0;
+        if (is_task && placed_[instruction.task].awaited) instruction.flags |= Instruction::kSignals;
+      }
+      if (!sm.list.front().has(Instruction::kWholeGrid)) sm.list.front().flags |= Instruction::kAfterRound;
+      sm.list.back().flags |= Instruction::kEndsRound;
+      placement.lists.push_back(std::move(sm.list));
+    }
+    return placement;
+  }
+
+ private:
+  struct Sm {
+    std::vector<Instruction> list;
+    std::vector<bool> run_has_awaited;
+    std::vector<bool> load_has_awaited;
+    bool load_has_awaited_round = false;
+  };
+
+  struct Placed {
+    std::size_t first_sm;
+    std::uint16_t sms;
+    bool awaited = false;
+    bool continued = false;
+  };
+
+  /// Tasks take SMs in turn, so independent ones overlap. A chain of one-tile tasks stays on one SM and needs no
+  /// counters.
+  std::size_t choose_first_sm(std::size_t task, const Instruction& instruction) {
+    if (instruction.has(Instruction::kWholeGrid)) return 0;
+    for (const std::uint32_t parent : graph_.to_run(task)) {
+      Placed& before = placed_[parent];
+      if (instruction.stride == 1 && before.sms == 1 && !std::exchange(before.continued, true)) return before.first_sm;
+    }
+    return std::exchange(next_sm_, (next_sm_ + instruction.stride) % sms_.size());
+  }
+
+  void append(std::size_t index, Instruction instruction) {
+    Sm& sm = sms_[index];
+    // Waits that do not fit go ahead in instructions without tiles.
+    const auto add_wait = [&](std::uint32_t parent, bool for_load) {
+      if (instruction.waits == Instruction::kMaxWaits || instruction.load_waits == Instruction::kMaxLoadWaits) {
+        Instruction carrier = instruction;
+        carrier.flags = carrier.argument_bytes = carrier.tiles = 0;
+        sm.list.push_back(carrier);
+        instruction.waits = instruction.load_waits = 0;
+      }
+      placed_[parent].awaited = true;
+      const Wait wait{static_cast<std::uint16_t>(parent), placed_[parent].sms};
+      (for_load ? instruction.load_wait[instruction.load_waits++] : instruction.wait[instruction.waits++]) = wait;
+    };
+
+    if (!instruction.has(Instruction::kWholeGrid)) {
+      for (const std::uint32_t parent : graph_.to_run(instruction.task)) {
+        const bool ran_here = placed_[parent].sms == 1 && placed_[parent].first_sm == index;
+        if (!ran_here && !sm.run_has_awaited[parent]) add_wait(parent, false);
+        sm.run_has_awaited[parent] = true;
+      }
+    }
+    if (instruction.has(Instruction::kLoadsAfterRound)) {
+      for (const std::uint32_t parent : graph_.to_load(instruction.task)) {
+        if (!sm.load_has_awaited[parent]) add_wait(parent, true);
+        sm.load_has_awaited[parent] = true;
+      }
+      if (std::exchange(sm.load_has_awaited_round, true)) instruction.flags &= ~Instruction::kLoadsAfterRound;
+    }
+    sm.list.push_back(instruction);
+  }
+
+  const Dependencies& graph_;
+  std::vector<Sm> sms_;
+  std::vector<Placed> placed_;
+  std::vector<std::byte> arguments_;
+  std::size_t next_sm_ = 0;
+};
+
+}  // namespace
+
+std::uint32_t count_tiles(const TypeRecord& type, const void* arguments, int sms) {
+  constexpr std::size_t kMaxTiles = std::size_t{1} << 31;
+  const std::size_t tiles = type.definition.tiles ? type.definition.tiles(arguments, sms) : sms;
+  if (tiles > kMaxTiles) {
+    throw InvalidArgument(
+        fmt::format("A task of type {} asks for {} tiles; the most is {}.", type.definition.name, tiles, kMaxTiles));
+  }
+  return static_cast<std::uint32_t>(tiles);
+}
+
+std::uint16_t flags_of(const TypeRecord& type) {
+  if (type.definition.scope == Scope::block) return Instruction::kWholeBlock;
+  if (type.definition.scope == Scope::grid) return Instruction::kWholeBlock | Instruction::kWholeGrid;
+  const bool streams = std::ranges::count(type.layout.views, Access::streamed, &ViewField::access) > 0;
+  return streams ? Instruction::kLoadsAfterRound : 0;
+}
+
+Placement place(const Dependencies& graph, std::span<const TaskShape> shapes, int sms) {
+  Placer placer(graph, sms);
+  for (std::size_t task = 0; task < graph.size(); ++task) placer.add(static_cast<std::uint16_t>(task), shapes[task]);
+  return std::move(placer).finish();
+}
+
+}  // namespace everkernel::detail

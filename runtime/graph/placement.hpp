@@ -1,0 +1,31 @@
+// Places a Graph's tiles on SMs and writes each SM's instruction list.
+#pragma once
+
+#include <vector>
+
+#include "device/protocol/layout.hpp"
+#include "runtime/graph/dependencies.hpp"
+
+namespace everkernel::detail {
+
+/// What placement needs to know of a task besides its dependencies.
+struct TaskShape {
+  std::uint16_t variant;
+  std::uint32_t tiles;
+};
+
+/// Throws InvalidArgument if the type asks for too many.
+std::uint32_t count_tiles(const TypeRecord& type, const void* arguments, int sms);
+
+/// The flags that follow from the type alone.
+std::uint16_t flags_of(const TypeRecord& type);
+
+struct Placement {
+  /// One for each SM, none empty, each in the Graph's order, which rules out deadlock.
+  std::vector<std::vector<Instruction>> lists;
+  std::vector<std::byte> arguments;
+};
+
+Placement place(const Dependencies& graph, std::span<const TaskShape> shapes, int sms);
+
+}  // namespace everkernel::detail
