@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 namespace everkernel::detail {
 
 std::string parameter(DataType type) {
@@ -19,6 +21,14 @@ void require_bytes(std::string_view what, Span<const void> span, std::size_t byt
   }
   if (reinterpret_cast<std::uintptr_t>(span.data()) % alignment != 0) {
     throw InvalidArgument(fmt::format("{} must be aligned to {} bytes.", what, alignment));
+  }
+}
+
+void require_apart(std::string_view what, Span<const void> span, std::string_view other_what, Span<const void> other) {
+  const auto first = reinterpret_cast<std::uintptr_t>(span.data());
+  const auto second = reinterpret_cast<std::uintptr_t>(other.data());
+  if (std::max(first, second) < std::min(first + span.bytes(), second + other.bytes())) {
+    throw InvalidArgument(fmt::format("{} and {} must not overlap.", what, other_what));
   }
 }
 

@@ -27,6 +27,16 @@ std::string parameter(int value);
 /// Throws InvalidArgument, naming `what`, unless `span` is aligned and has at least `bytes`.
 void require_bytes(std::string_view what, Span<const void> span, std::size_t bytes, std::size_t alignment);
 
+/// The first `size` elements of `span`, which is checked like that.
+template <class T>
+Span<T> exactly(std::string_view what, Span<T> span, std::size_t size, std::size_t alignment) {
+  require_bytes(what, span, size * kElementBytes<T>, alignment);
+  return span.slice(0, size);
+}
+
+/// Throws InvalidArgument, naming both, if they overlap.
+void require_apart(std::string_view what, Span<const void> span, std::string_view other_what, Span<const void> other);
+
 /// Throws InvalidArgument, naming `what`, unless `low <= value <= high`.
 void require_range(std::string_view what, std::int64_t value, std::int64_t low, std::int64_t high);
 

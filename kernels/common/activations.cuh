@@ -1,0 +1,39 @@
+// How the model's tasks reach the values that they pass to each other. These are plain memory, ordered by the
+// runtime's counters.
+#pragma once
+
+#include <everkernel/numbers.hpp>
+
+#include <cuda/std/type_traits>
+
+namespace everkernel::detail {
+
+/// Two neighbouring values, as they lie in memory.
+template <class T>
+struct alignas(2 * sizeof(T)) Pair {
+  T low;
+  T high;
+};
+
+template <class T>
+class Activations {
+ public:
+  template <class View>
+  __device__ explicit Activations(const View& view) : values_(view.template as<T>()) {}
+
+  __device__ float load(int index) const { return static_cast<float>(values_[index]); }
+
+  /// `index` is even.
+  __device__ auto load_pair(int index) const {
+    using Word = cuda::std::conditional_t<sizeof(T) == 2, std::uint32_t, uint2>;
+    const Word word = *reinterpret_cast<const Word*>(values_ + index);
+    return reinterpret_cast<const Pair<cuda::std::remove_const_t<T>>&>(word);
+  }
+
+  __device__ void store(int index, float value) const { values_[index] = T(value); }
+
+ private:
+  T* values_;
+};
+
+}  // namespace everkernel::detail

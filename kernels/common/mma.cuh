@@ -1,0 +1,55 @@
+// Tensor-core instructions. Lane l holds rows l / 4 and l / 4 + 8, and columns 2 (l % 4) and the next, of a result.
+#pragma once
+
+#include <everkernel/numbers.hpp>
+
+#include <cuda/std/type_traits>
+
+namespace everkernel::detail {
+
+/// Two floats as two 16-bit numbers in one word.
+template <class T>
+__device__ __forceinline__ std::uint32_t pack_pair(float low, float high) {
+  std::uint32_t word;
+  if constexpr (cuda::std::is_same_v<T, Bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+/// sums (16 x 8) += a (16 x 16) b (16 x 8)
+template <class T>
+__device__ __forceinline__ void mma(float (&sums)[4], uint4 a, std::uint32_t b0, std::uint32_t b1) {
+  if constexpr (cuda::std::is_same_v<T, Bf16>) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+  } else {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+  }
+}
+
+/// Transposes an 8 x 8 matrix of 16-bit numbers that is spread over the warp.
+__device__ __forceinline__ std::uint32_t transpose(std::uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+/// Combines the values of the lanes that differ only in the bits from `kFirst` to `kLast`.
+template <int kFirst, int kLast, class Combine>
+__device__ __forceinline__ float across_lanes(float value, Combine combine) {
+#pragma unroll
+  for (int bit = kFirst; bit <= kLast; bit *= 2) value = combine(value, __shfl_xor_sync(0xFFFFFFFF, value, bit));
+  return value;
+}
+
+template <int kFirst, int kLast>
+__device__ __forceinline__ float sum_across_lanes(float value) {
+  return across_lanes<kFirst, kLast>(value, [](float a, float b) { return a + b; });
+}
+
+}  // namespace everkernel::detail

@@ -1,0 +1,15 @@
+// The embedding task's arguments. A tile is one token.
+#pragma once
+
+#include <kernels/gemm/arguments.hpp>
+
+namespace everkernel::detail {
+
+struct EmbeddingArguments {
+  In<void> table;
+  In<std::int32_t> tokens;
+  InOut<float> output;
+  PackedLayout layout;
+};
+
+}  // namespace everkernel::detail

@@ -1,0 +1,81 @@
+#include <everkernel/gemm.hpp>
+
+#include <algorithm>
+
+#include "kernels/built_in.hpp"
+#include "kernels/gemm/gemm_cpu.hpp"
+#include "kernels/gemm/layout.hpp"
+
+namespace everkernel {
+namespace detail {
+namespace {
+
+/// The same arguments with the weights held another way.
+template <class To, class From>
+GemmArguments<To> with_weights(To weights, const GemmArguments<From>& from) {
+  return {weights,     from.input, from.norm,    from.bias,   from.residual,    from.live_rows,
+          from.output, from.rows,  from.outputs, from.strips, from.norm_epsilon};
+}
+
+template <class Weights>
+Task make_task(const Gemm& gemm, const GemmArguments<Span<const void>>& arguments) {
+  using Arguments = GemmArguments<Weights>;
+  const PackedMatrix& matrix = gemm.weights;
+  const GemmTypes types{matrix.type, gemm.input.type, gemm.output.type, matrix.columns, matrix.gated};
+  // Rows are the 8 columns of mma's B operand.
+  const int max_rows = gemm.rows == 1 ? 1 : ceil_div(gemm.rows, 8) * 8;
+  const auto type = built_in<Arguments>(
+      "kernels/gemm/gemm.cuh",
+      {.name = "StreamingGemm",
+       .scope = Scope::streaming,
+       .parameters = {gemm.constant_weights ? "everkernel::Constant<void>" : "everkernel::Streamed<void>",
+                      parameter(types.weights), parameter(types.input), parameter(types.output), parameter(max_rows),
+                      parameter(types.inputs), parameter(!gemm.norm.empty()), parameter(!gemm.bias.empty()),
+                      parameter(types.gated), parameter(!gemm.residual.empty())},
+       .tiles = [](const Arguments& given, int sms) { return std::min(given.strips, sms); },
+       .cpu = [types](
+                  const Arguments& given,
+                  Tile tile) { gemm_on_cpu(types, with_weights<const void*>(given.weights.data(), given), tile); }});
+  return type(with_weights<Weights>(arguments.weights, arguments));
+}
+
+}  // namespace
+}  // namespace detail
+
+Task gemm(const Gemm& description) {
+  using detail::exactly;
+  const PackedMatrix& matrix = description.weights;
+  const detail::PackedLayout layout = detail::layout_of(matrix);
+  detail::require_range("Gemm::rows", description.rows, 1, kMaxRows);
+  if (!(description.norm_epsilon >= 0)) throw InvalidArgument("Gemm::norm_epsilon must be 0 or more.");
+
+  const std::size_t rows = description.rows;
+  const int outputs = matrix.gated ? matrix.rows / 2 : matrix.rows;
+  const auto optional = [](const char* what, auto span, std::size_t size, std::size_t alignment) {
+    return span.empty() ? span : exactly(what, span, size, alignment);
+  };
+  const auto& [input, input_type] = description.input;
+  const auto& [output, output_type] = description.output;
+  const detail::GemmArguments<Span<const void>> arguments{
+      .weights = matrix.data.slice(0, packed_bytes(matrix.rows, matrix.columns)),
+      .input = exactly("Gemm::input", input, rows * matrix.columns * size_of(input_type), 8),
+      .norm = optional("Gemm::norm", description.norm, matrix.columns, 8),
+      .bias = optional("Gemm::bias", description.bias, matrix.rows, 4),
+      .residual = optional("Gemm::residual", description.residual, rows * outputs, 4),
+      .live_rows = description.live_rows.slice(0, 1),
+      .output = exactly("Gemm::output", output, rows * outputs * size_of(output_type), size_of(output_type)),
+      .rows = description.rows,
+      .outputs = outputs,
+      .strips = layout.strips(),
+      .norm_epsilon = description.norm_epsilon};
+
+  const Span<const void> written(arguments.output.data(), arguments.output.bytes());
+  detail::require_apart("Gemm::input", {arguments.input.data(), arguments.input.bytes()}, "Gemm::output", written);
+  if (output_type != DataType::fp32 || arguments.residual.data() != written.data()) {
+    detail::require_apart("Gemm::residual", description.residual.slice(0, rows * outputs), "Gemm::output", written);
+  }
+  return description.constant_weights ? detail::make_task<Constant<void>>(description, arguments)
+                                      : detail::make_task<Streamed<void>>(description, arguments);
+}
+
+}  // namespace everkernel

@@ -1,0 +1,117 @@
+// The streaming GEMM. A tile is a run of strips, and a stage is up to 32 blocks of one strip, four for each warp.
+#pragma once
+
+#include <kernels/gemm/gemm_output.cuh>
+
+namespace everkernel::detail {
+
+template <class Weights, class Weight, class Input, class Output, int kMaxRows, int kInputs, bool kNorm, bool kBias,
+          bool kGated, bool kResidual>
+struct StreamingGemm {
+  using Arguments = GemmArguments<Weights>;
+
+  struct Shared {
+    WarpSums sums;
+    float squares[32];
+  };
+
+  static constexpr int kBlocks = ceil_div(kInputs, kBlockSide);
+  static constexpr int kStageBlocks = kStageBytes / kBlockBytes;
+  static constexpr int kStageSteps = kStageBlocks / kGemmWarps;
+  static constexpr int kStages = ceil_div(kBlocks, kStageBlocks);
+
+  // Registers hold a slice of the input and the sums of a group of strips. More rows mean a shorter slice, and then a
+  // larger group, so that the input is read again less often.
+  static constexpr int kSliceStages = smaller(kStages, kMaxRows == 1 ? 8 : kMaxRows == 8 ? 2 : 1);
+  static constexpr int kSlices = ceil_div(kStages, kSliceStages);
+  static constexpr int kGroup = kSlices == 1 || kMaxRows == 1 ? 1 : kMaxRows <= 16 ? 4 : 2;
+
+  using Slice = InputSlice<Weight, Input, kMaxRows, kInputs, kSliceStages * kStageSteps, kNorm>;
+  static constexpr int kRowTiles = Slice::kRowTiles;
+
+  static __device__ int blocks_in(int stage) {
+    return kBlocks % kStageBlocks == 0 && kStages % kSliceStages == 0
+               ? kStageBlocks
+               : min(kStageBlocks, kBlocks - stage * kStageBlocks);
+  }
+
+  static __device__ void load(const Arguments& arguments, LoadingTile& tile) {
+    const Range share = tile.share(arguments.strips);
+    const int end = share.end;
+    const char* weights = arguments.weights.template as<const char>();
+#pragma unroll 1
+    for (int first = share.begin; first < end; first += kGroup) {
+#pragma unroll 1
+      for (int slice = 0; slice < kSlices; ++slice) {
+#pragma unroll 1
+        for (int strip = first; strip < min(first + kGroup, end); ++strip) {
+#pragma unroll 1
+          for (int stage = slice * kSliceStages; stage < min((slice + 1) * kSliceStages, kStages); ++stage) {
+            tile.copy(weights + (std::size_t{kBlocks} * strip + stage * kStageBlocks) * kBlockBytes,
+                      blocks_in(stage) * kBlockBytes);
+            tile.commit();
+          }
+        }
+      }
+    }
+  }
+
+  static __device__ void run(const Arguments& arguments, StreamingTile& tile, Shared& shared) {
+    const int rows = arguments.live_rows.empty() ? arguments.rows : min(arguments.live_rows[0], arguments.rows);
+    Slice input(arguments, rows, shared.squares, tile);
+    OutputStage<Output, Slice::kFolded, kBias, kGated, kResidual> output(arguments, rows, shared.sums);
+    const Range share = tile.share(arguments.strips);
+    const int end = share.end;
+
+#pragma unroll 1
+    for (int first = share.begin; first < end; first += kGroup) {
+      float sums[kGroup][kRowTiles][4] = {};
+      float residual[kGroup][kRowTiles];
+#pragma unroll
+      for (int i = 0; i < kGroup * kRowTiles; ++i) {
+        const int strip = first + i / kRowTiles;
+        residual[i / kRowTiles][i % kRowTiles] = strip < end ? output.fetch_residual(strip, i % kRowTiles) : 0;
+      }
+
+#pragma unroll 1
+      for (int slice = 0; slice < kSlices; ++slice) {
+        input.move_to(slice);
+#pragma unroll
+        for (int member = 0; member < kGroup; ++member) {
+          if (first + member < end) multiply(sums[member], input, slice, tile);
+        }
+      }
+
+#pragma unroll
+      for (int i = 0; i < kGroup * kRowTiles; ++i) {
+        const int member = i / kRowTiles, row_tile = i % kRowTiles;
+        if (first + member >= end || 8 * row_tile >= rows) continue;
+        output.finish(first + member, row_tile, sums[member][row_tile], residual[member][row_tile], tile);
+      }
+    }
+  }
+
+  /// One strip by one slice.
+  static __device__ void multiply(float (&sums)[kRowTiles][4], const Slice& input, int slice, StreamingTile& tile) {
+    const int warp = threadIdx.x / 32;
+#pragma unroll
+    for (int i = 0; i < kSliceStages; ++i) {
+      const int blocks = blocks_in(slice * kSliceStages + i);
+      if (blocks <= 0) break;
+
+      const Stage stage = tile.acquire();
+      uint4 weights[kStageSteps];
+#pragma unroll
+      for (int step = 0; step < kStageSteps; ++step) {
+        const bool loaded = blocks == kStageBlocks || step * kGemmWarps + warp < blocks;
+        weights[step] =
+            loaded ? static_cast<const uint4*>(stage.data)[step * kStreamingThreads + threadIdx.x] : uint4{};
+      }
+      tile.release(stage);
+#pragma unroll
+      for (int step = 0; step < kStageSteps; ++step) input.accumulate(sums, weights[step], i * kStageSteps + step);
+    }
+  }
+};
+
+}  // namespace everkernel::detail

@@ -1,0 +1,143 @@
+// The GEMM's prologue: brings a slice of the input into registers as mma's B operand, normalised on the way.
+#pragma once
+
+#include <everkernel/streaming.cuh>
+
+#include <kernels/common/activations.cuh>
+#include <kernels/common/mma.cuh>
+#include <kernels/gemm/arguments.hpp>
+
+namespace everkernel::detail {
+
+inline constexpr int kGemmWarps = kStreamingThreads / 32;
+
+/// A step is 16 inputs, one packed block. The warps take steps in turn, so each holds an eighth of the slice.
+///
+/// The 8 columns of B are 8 rows of input. A single row would leave 7 of them, and 28 lanes, idle, so it is folded:
+/// column c holds every eighth of the warp's steps, and is zero in the others. The columns then add up to the result.
+template <class Weight, class Input, int kMaxRows, int kInputs, int kWarpSteps, bool kNorm>
+class InputSlice {
+ public:
+  static constexpr bool kFolded = kMaxRows == 1;
+  static constexpr int kRowTiles = ceil_div(kMaxRows, 8);
+  static constexpr int kSliceInputs = kWarpSteps * kGemmWarps * kBlockSide;
+
+  /// `sums` is shared memory for 32 floats.
+  template <class Arguments>
+  __device__ InputSlice(const Arguments& arguments, int rows, float* sums, StreamingTile& tile)
+      : input_(arguments.input), gains_(arguments.norm.data()), rows_(rows) {
+    if constexpr (kFolded && kWhole) {
+      // These are all of the row, so the norm needs no loads of its own.
+      fetch(0);
+      if constexpr (kNorm) find_scales(fetched_squares(), arguments.norm_epsilon, sums, tile);
+      convert();
+    } else {
+      if constexpr (kNorm) find_scales(0, arguments.norm_epsilon, sums, tile);
+      if constexpr (kWhole) fetch(0), convert();
+    }
+  }
+
+  __device__ void move_to(int slice) {
+    if constexpr (!kWhole) fetch(slice), convert();
+  }
+
+  /// Adds the product of `weights` and the warp's `step` of this slice.
+  __device__ void accumulate(float (&sums)[kRowTiles][4], uint4 weights, int step) const {
+#pragma unroll
+    for (int t = 0; t < kRowTiles; ++t) {
+      const std::uint32_t(&b)[2] = operands_[t][kFolded ? step / 8 : step];
+      const bool mine = !kFolded || column() == step % 8;
+      mma<Weight>(sums[t], weights, mine ? b[0] : 0, mine ? b[1] : 0);
+    }
+  }
+
+ private:
+  static constexpr bool kWhole = kInputs <= kSliceInputs;
+  static constexpr int kHeld = kFolded ? ceil_div(kWarpSteps, 8) : kWarpSteps;
+
+  static __device__ int warp() { return threadIdx.x / 32; }
+  static __device__ int column() { return threadIdx.x % 32 / 4; }
+  static __device__ float squares(Pair<Input> pair) {
+    return static_cast<float>(pair.low) * static_cast<float>(pair.low) +
+           static_cast<float>(pair.high) * static_cast<float>(pair.high);
+  }
+
+  __device__ void fetch(int slice) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      const int step = (kFolded ? 8 * i + column() : i) * kGemmWarps + warp();
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int at = slice * kSliceInputs + step * kBlockSide + half * 8 + threadIdx.x % 4 * 2;
+        const bool inside = kInputs % kSliceInputs == 0 && kWarpSteps % 8 == 0 || at < kInputs;
+        if constexpr (kNorm) gain_[i][half] = inside ? *reinterpret_cast<const float2*>(gains_ + at) : float2{};
+#pragma unroll
+        for (int t = 0; t < kRowTiles; ++t) {
+          const int row = kFolded ? 0 : 8 * t + column();
+          raw_[t][i][half] = inside && (kFolded || row < rows_) ? input_.load_pair(row * kInputs + at) : Pair<Input>{};
+        }
+      }
+    }
+  }
+
+  __device__ void convert() {
+#pragma unroll
+    for (int i = 0; i < kRowTiles * kHeld * 2; ++i) {
+      const int t = i / (kHeld * 2), held = i / 2 % kHeld, half = i % 2;
+      const Pair<Input> pair = raw_[t][held][half];
+      if constexpr (!kNorm && cuda::std::is_same_v<Input, Weight>) {
+        operands_[t][held][half] = reinterpret_cast<const std::uint32_t&>(pair);
+      } else {
+        float low = static_cast<float>(pair.low), high = static_cast<float>(pair.high);
+        if constexpr (kNorm) low = low * scale_[t] * gain_[held][half].x, high = high * scale_[t] * gain_[held][half].y;
+        operands_[t][held][half] = pack_pair<Weight>(low, high);
+      }
+    }
+  }
+
+  __device__ float fetched_squares() const {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) sum += squares(raw_[0][i][0]) + squares(raw_[0][i][1]);
+    return sum;
+  }
+
+  /// A folded row is summed by all warps together, and other rows by one warp each.
+  __device__ void find_scales(float fetched, float epsilon, float* sums, StreamingTile& tile) {
+    constexpr int kThreads = kFolded ? kStreamingThreads : 32;
+#pragma unroll 1
+    for (int part = warp(); part < (kFolded ? kGemmWarps : rows_); part += kGemmWarps) {
+      float sum = fetched;
+      if constexpr (!(kFolded && kWhole)) {
+#pragma unroll 16
+        for (int at = threadIdx.x % kThreads * 2; at < kInputs; at += 2 * kThreads) {
+          sum += squares(input_.load_pair((kFolded ? 0 : part * kInputs) + at));
+        }
+      }
+      sum = sum_across_lanes<1, 16>(sum);
+      if (threadIdx.x % 32 == 0) sums[part] = sum;
+    }
+    tile.sync();
+#pragma unroll
+    for (int t = 0; t < kRowTiles; ++t) {
+      float sum = 0;
+      if constexpr (kFolded) {
+#pragma unroll
+        for (int part = 0; part < kGemmWarps; ++part) sum += sums[part];
+      } else if (8 * t + column() < rows_) {
+        sum = sums[8 * t + column()];
+      }
+      scale_[t] = rsqrtf(sum * (1.0F / kInputs) + epsilon);
+    }
+  }
+
+  Activations<const Input> input_;
+  const float* gains_;
+  int rows_;
+  float scale_[kRowTiles];
+  float2 gain_[kHeld][2];
+  Pair<Input> raw_[kRowTiles][kHeld][2];
+  std::uint32_t operands_[kRowTiles][kHeld][2];
+};
+
+}  // namespace everkernel::detail
