@@ -50,6 +50,7 @@ struct ForwardStep {
   /// row counts may share it.
   Span<void> workspace;
   /// One word, read on the device: only that many of the rows are computed. Optional.
+  /// The other rows must have a negative position in `sequences`.
   Span<const std::int32_t> live_rows{};
   Span<float> logits{};        ///< [rows][vocabulary]. Optional.
   Span<float> final_hidden{};  ///< [rows][hidden], after the last norm. Optional.
