@@ -1,0 +1,160 @@
+#include "tests/support/checkpoint.hpp"
+
+#include <fmt/core.h>
+#include <nlohmann/json.hpp>
+
+#include <cmath>
+#include <fstream>
+#include <random>
+#include <sstream>
+
+#include "kernels/built_in.hpp"
+
+namespace everkernel::test {
+namespace {
+
+using Json = nlohmann::json;
+
+std::filesystem::path make_temporary_folder() {
+  std::random_device entropy;
+  while (true) {
+    auto folder = std::filesystem::temp_directory_path() / fmt::format("everkernel-tiny-{:08x}", entropy());
+    if (std::filesystem::create_directory(folder)) return folder;
+  }
+}
+
+std::map<std::string, StoredTensor> random_tensors(const CheckpointShape& shape) {
+  std::map<std::string, StoredTensor> tensors;
+  // The standard fixes this engine's output, but not what its distributions make of it.
+  std::mt19937 engine(shape.seed);
+  const auto add = [&](const std::string& name, const std::vector<int>& sizes, double centre, double limit) {
+    std::vector<float> values(static_cast<std::size_t>(sizes.front()) * (sizes.size() == 2 ? sizes.back() : 1));
+    detail::with_type(shape.type, [&]<class T>(T /*element*/) {
+      for (float& value : values) {
+        const double uniform = static_cast<double>(engine()) * 0x1p-31 - 1;
+        value = static_cast<float>(T(static_cast<float>(centre + limit * uniform)));
+      }
+    });
+    tensors[name] = {sizes, std::move(values), shape.type};
+  };
+  const auto add_linear = [&](const std::string& name, int rows, int columns, bool bias, double gain = 1) {
+    add(name + ".weight", {rows, columns}, 0, gain * std::sqrt(3.0 / columns));
+    if (bias) add(name + ".bias", {rows}, 0, 0.25);
+  };
+
+  add_linear("model.embed_tokens", shape.vocabulary, shape.hidden, false);
+  for (int layer = 0; layer < shape.layers; ++layer) {
+    const std::string prefix = fmt::format("model.layers.{}.", layer);
+    const int queries = shape.heads * shape.head_dim;
+    const int keys = shape.kv_heads * shape.head_dim;
+    add(prefix + "input_layernorm.weight", {shape.hidden}, 1, 0.5);
+    add_linear(prefix + "self_attn.q_proj", queries, shape.hidden, shape.attention_bias, 2);
+    add_linear(prefix + "self_attn.k_proj", keys, shape.hidden, shape.attention_bias);
+    add_linear(prefix + "self_attn.v_proj", keys, shape.hidden, shape.attention_bias);
+    add_linear(prefix + "self_attn.o_proj", shape.hidden, queries, shape.attention_bias, 0.25);
+    add(prefix + "post_attention_layernorm.weight", {shape.hidden}, 1, 0.5);
+    add_linear(prefix + "mlp.gate_proj", shape.ffn, shape.hidden, shape.mlp_bias);
+    add_linear(prefix + "mlp.up_proj", shape.ffn, shape.hidden, shape.mlp_bias);
+    add_linear(prefix + "mlp.down_proj", shape.hidden, shape.ffn, shape.mlp_bias);
+  }
+  add("model.norm.weight", {shape.hidden}, 1, 0.5);
+  if (!shape.tied) add_linear("lm_head", shape.vocabulary, shape.hidden, false);
+  return tensors;
+}
+
+std::string config_text(const CheckpointShape& shape) {
+  Json config;
+  config["architectures"].push_back("LlamaForCausalLM");
+  config["model_type"] = "llama";
+  config["hidden_act"] = "silu";
+  config["hidden_size"] = shape.hidden;
+  config["num_hidden_layers"] = shape.layers;
+  config["num_attention_heads"] = shape.heads;
+  config["num_key_value_heads"] = shape.kv_heads;
+  config["head_dim"] = shape.head_dim;
+  config["intermediate_size"] = shape.ffn;
+  config["vocab_size"] = shape.vocabulary;
+  config["max_position_embeddings"] = shape.context;
+  config["tie_word_embeddings"] = shape.tied;
+  config["attention_bias"] = shape.attention_bias;
+  config["mlp_bias"] = shape.mlp_bias;
+  config["eos_token_id"] = shape.eos_ids;
+  config["rope_theta"] = TinyCheckpoint::kRopeTheta;
+  config["rms_norm_eps"] = TinyCheckpoint::kNormEpsilon;
+  return config.dump(2);
+}
+
+void append(const std::string& name, const StoredTensor& tensor, Json& header, std::string& data) {
+  const std::size_t begin = data.size();
+  detail::with_type(tensor.type, [&]<class T>(T /*element*/) {
+    for (const float value : tensor.values) {
+      const T element(value);
+      data.append(reinterpret_cast<const char*>(&element), sizeof element);
+    }
+  });
+  const char* const half = tensor.type == DataType::bf16 ? "BF16" : "F16";
+  header[name]["dtype"] = tensor.type == DataType::fp32 ? "F32" : half;
+  header[name]["shape"] = tensor.shape;
+  header[name]["data_offsets"] = std::vector{begin, data.size()};
+}
+
+}  // namespace
+
+TinyCheckpoint::TinyCheckpoint(const CheckpointShape& shape)
+    : tensors(random_tensors(shape)), shape_(shape), folder_(make_temporary_folder()) {
+  write("config.json", config_text(shape));
+  write_tensors();
+}
+
+TinyCheckpoint::~TinyCheckpoint() {
+  std::error_code ignored;
+  std::filesystem::remove_all(folder_, ignored);
+}
+
+void TinyCheckpoint::edit_config(const std::string& members, const std::vector<std::string>& removed) const {
+  Json config = Json::parse(read("config.json"));
+  config.update(Json::parse(members));
+  for (const std::string& key : removed) config.erase(key);
+  write("config.json", config.dump(2));
+}
+
+void TinyCheckpoint::write_tensors() const {
+  Json index;
+  for (int shard = 0; shard < shape_.shards; ++shard) {
+    const std::string file = shape_.shards == 1
+                                 ? "model.safetensors"
+                                 : fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, shape_.shards);
+    Json header;
+    header["__metadata__"]["format"] = "pt";
+    std::string data;
+    int turn = 0;
+    for (const auto& [name, tensor] : tensors) {
+      if (turn++ % shape_.shards != shard) continue;
+      append(name, tensor, header, data);
+      index["weight_map"][name] = file;
+    }
+    std::string text = header.dump();
+    if (text.size() % 2 == 0) text += ' ';
+    write(file, safetensors_file(text, data));
+  }
+  if (shape_.shards > 1) write("model.safetensors.index.json", index.dump(2));
+}
+
+std::string TinyCheckpoint::read(const std::string& file) const {
+  std::ostringstream bytes;
+  bytes << std::ifstream(folder_ / file, std::ios::binary).rdbuf();
+  return bytes.str();
+}
+
+void TinyCheckpoint::write(const std::string& file, const std::string& bytes) const {
+  std::ofstream out(folder_ / file, std::ios::binary);
+  out.exceptions(std::ios::failbit | std::ios::badbit);
+  out << bytes << std::flush;
+}
+
+std::string safetensors_file(const std::string& header, const std::string& data) {
+  const std::uint64_t size = header.size();
+  return std::string(reinterpret_cast<const char*>(&size), sizeof size) + header + data;
+}
+
+}  // namespace everkernel::test
