@@ -66,7 +66,9 @@ void Engine::rebuild(VariantTable table) {
   if (!warning.empty()) warning += "New in it:";
   for (std::size_t i = 0; i < table.all().size() && !warning.empty(); ++i) {
     const auto& type = table.all()[i].type;
-    if (i >= variants_.all().size() || variants_.all()[i].type != type) warning += ' ' + type->definition.name;
+    const bool is_new = i >= variants_.all().size() || variants_.all()[i].type != type;
+    const std::string name = ' ' + type->definition.name;
+    if (is_new && warning.find(name) == std::string::npos) warning += name;
   }
   {
     const std::lock_guard lock(mutex_);

@@ -1,0 +1,92 @@
+// The job of the compute warps: wait for an instruction's dependencies, run its tiles, signal.
+#pragma once
+
+#include <device/helpers.cuh>
+
+namespace everkernel::detail {
+
+/// A release waits for the SM's stores, so it is not left to the warp that polls for the next instruction.
+inline constexpr int kSignallingThread = kStreamingThreads - 32;
+
+__device__ __forceinline__ void report(const Launch& launch, const Status& status) {
+  store_relaxed(launch.device->control.health.compute[blockIdx.x], status.word());
+}
+
+/// The first warp calls it. Returns false if the launch is aborted first.
+__device__ __forceinline__ bool await_work(const Launch& launch, std::uint32_t number) {
+  BlockState& state = block_state();
+  if (has_aborted() || !warp_spin_until([&] { return state.fetched.acquire() != number; })) return false;
+  const Work& work = state.work[number % kWorkSlots];
+
+  Waits waits = Waits::to_run(launch, work);
+  if (!warp_spin_until([&] { return waits.met(); })) {
+    const Status status = waits.status(work);
+    if (lane() == 0) report(launch, status);
+    return false;
+  }
+  if (!work.instruction.has(Instruction::kWholeGrid) || lane() != 0) return true;
+
+  Gate gate(launch);
+  spin_until([&] { return gate.decided(); });
+  if (gate.settle()) return true;
+  report(launch, status_of(work, Stall::gate));
+  return false;
+}
+
+/// The signalling thread calls it, when all that ran the instruction are done.
+__device__ __forceinline__ void retire(const Launch& launch, std::uint32_t number) {
+  BlockState& state = block_state();
+  if (state.aborted.acquire() == 0) signal_done(launch, state.work[number % kWorkSlots]);
+  state.retired.release(number + 1);
+}
+
+/// Whether a streaming instruction ended in order: its waits were met, and it read just the stages loaded for it.
+__device__ __forceinline__ bool check_streaming(const Launch& launch, std::uint32_t number, RingCursor position) {
+  BlockState& state = block_state();
+  const bool loaded = spin_until([&] { return reached(state.loaded.acquire(), number + 1); });
+  Stall stall = static_cast<Stall>(state.stall.acquire());
+  if (stall == Stall::none && !loaded) stall = Stall::loader;
+  if (stall == Stall::none && state.ring_after[number % kWorkSlots] != position.word()) stall = Stall::unread_stages;
+  if (stall == Stall::none) return true;
+  report(launch, status_of(state.work[number % kWorkSlots], stall));
+  raise_fault(launch);
+  return false;
+}
+
+/// Runs streaming instructions, then summons the other warps to a block task or to leave.
+template <class Variants, int kStages>
+__device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t number) {
+  BlockState& state = block_state();
+  RingReader ring(state.ring, kStages);
+  for (;; ++number) {
+    const bool may_run = all_compute_warps(threadIdx.x >= 32 || await_work(launch, number));
+    const Work& work = state.work[number % kWorkSlots];
+    const Instruction& instruction = work.instruction;
+    if (!may_run || instruction.has(Instruction::kWholeBlock | Instruction::kLeave)) {
+      if (threadIdx.x != 0) return;
+      state.next_ring = ring.position();
+      state.summons.release(may_run && !instruction.has(Instruction::kLeave) ? BlockState::kToRun
+                                                                             : BlockState::kToLeave);
+      return;
+    }
+
+    std::uint32_t index = instruction.tile;
+    if (index < instruction.tiles && threadIdx.x == kSignallingThread) report(launch, status_of(work, Stall::running));
+    for (; index < instruction.tiles; index += instruction.stride) {
+      if (index != instruction.tile) {
+        if (!all_compute_warps(state.aborted.acquire() == 0)) break;
+        if (threadIdx.x == 0) note_progress(launch);
+      }
+      StreamingTile tile({index, instruction.tiles}, ring);
+      Variants::streaming(instruction.variant,
+                          [&]<class Type>() { call_run<Type>(work, tile, stage_memory(kStages)); });
+    }
+    sync_compute_warps();
+    if (threadIdx.x == kSignallingThread && check_streaming(launch, number, ring.position())) {
+      retire(launch, number);
+      report(launch, {});
+    }
+  }
+}
+
+}  // namespace everkernel::detail

@@ -1,0 +1,99 @@
+// How the kernel checks and calls a task type.
+#pragma once
+
+#include <everkernel/block.cuh>
+#include <everkernel/fingerprint.hpp>
+#include <everkernel/streaming.cuh>
+
+namespace everkernel::detail {
+
+template <class Type>
+concept HasArguments = requires {
+  typename Type::Arguments;
+};
+
+template <class Type>
+concept HasShared = requires {
+  typename Type::Shared;
+};
+
+// By name alone, so that a `load` with the wrong parameters is an error and not ignored.
+template <class Type>
+concept HasLoad = requires {
+  &Type::load;
+};
+
+template <class Type>
+__device__ constexpr bool arguments_match(std::uint64_t host_fingerprint) {
+  if constexpr (HasArguments<Type>) return fingerprint<typename Type::Arguments>() == host_fingerprint;
+  return true;
+}
+
+/// Counts the padding that it may need.
+template <class Type>
+__device__ constexpr std::size_t shared_bytes_of() {
+  if constexpr (HasShared<Type>) {
+    using Shared = typename Type::Shared;
+    return sizeof(Shared) + (alignof(Shared) > kCacheLine ? alignof(Shared) - kCacheLine : 0);
+  }
+  return 0;
+}
+
+template <class Type, bool kStreaming>
+__device__ constexpr bool can_run() {
+  using Given = cuda::std::conditional_t<kStreaming, StreamingTile&, Tile>;
+  if constexpr (HasShared<Type>) {
+    return requires(const typename Type::Arguments& a, Given tile, typename Type::Shared& s) { Type::run(a, tile, s); };
+  } else {
+    return requires(const typename Type::Arguments& a, Given tile) { Type::run(a, tile); };
+  }
+}
+
+template <class Type>
+__device__ __forceinline__ const typename Type::Arguments& arguments_of(const Work& work) {
+  using Arguments = typename Type::Arguments;
+  if constexpr (sizeof(Arguments) <= kStagedArgumentBytes) {
+    return *reinterpret_cast<const Arguments*>(work.staged);
+  } else {
+    __builtin_assume(__isGlobal(work.arguments));
+    return *reinterpret_cast<const Arguments*>(work.arguments);
+  }
+}
+
+/// `memory` is aligned to kCacheLine.
+template <class Type, class Given>
+__device__ __forceinline__ void call_run(const Work& work, Given& tile, Byte* memory) {
+  if constexpr (HasShared<Type>) {
+    using Shared = typename Type::Shared;
+    if constexpr (alignof(Shared) > kCacheLine) memory += -shared_address(memory) % alignof(Shared);
+    Type::run(arguments_of<Type>(work), tile, *reinterpret_cast<Shared*>(memory));
+  } else {
+    Type::run(arguments_of<Type>(work), tile);
+  }
+}
+
+template <class Type>
+__device__ __forceinline__ void call_load(const Work& work, Tile tile, RingWriter& ring) {
+  if constexpr (HasLoad<Type>) {
+    int bytes_in_flight = kDefaultBytesInFlight;
+    if constexpr (requires { Type::kBytesInFlight; }) bytes_in_flight = Type::kBytesInFlight;
+    LoadingTile loading(tile, ring, bytes_in_flight);
+    Type::load(arguments_of<Type>(work), loading);
+  }
+}
+
+/// The ring has what the largest streaming task's scratch leaves.
+template <class Variants>
+__device__ constexpr int count_stages() {
+  int scratch = 0;
+  for (int variant = 0; variant < Variants::kCount; ++variant) {
+    Variants::streaming(variant, [&]<class Type>() {
+      const int bytes = shared_bytes_of<Type>();
+      if (bytes > scratch) scratch = bytes;
+    });
+  }
+  const int stages = (kSharedBytes - scratch) / kStageBytes;
+  return stages < kMaxStages ? stages : kMaxStages;
+}
+
+}  // namespace everkernel::detail

@@ -1,0 +1,113 @@
+// The jobs of the third warpgroup, one to a warp. Each returns when the whole block is needed.
+#pragma once
+
+#include <device/contract.cuh>
+
+namespace everkernel::detail {
+
+__device__ __forceinline__ bool is_summoned() {
+  return all_lanes(block_state().summons.acquire() != BlockState::kNone);
+}
+__device__ __forceinline__ bool has_aborted() { return all_lanes(block_state().aborted.acquire() != 0); }
+
+/// Aborts the launch because a task broke its contract.
+__device__ __forceinline__ void raise_fault(const Launch& launch) {
+  abort_launch(launch);
+  block_state().aborted.release(1);
+}
+
+/// Walks the Work ahead of the compute warps, across tasks and commands, up to a task that takes the ring.
+template <class Variants, int kStages>
+__device__ __forceinline__ void be_loader(const Launch& launch, std::uint32_t number) {
+  BlockState& state = block_state();
+  RingWriter ring(state.ring, kStages);
+  Status status{};
+  std::uint32_t fenced_round = 0;
+  bool fenced = false;
+  for (;; ++number) {
+    if (!warp_spin_until([&] { return state.fetched.acquire() != number; })) break;
+    const Work& work = state.work[number % kWorkSlots];
+    const Instruction& instruction = work.instruction;
+    if (instruction.has(Instruction::kWholeBlock | Instruction::kLeave)) break;
+
+    if (instruction.load_waits > 0 || instruction.has(Instruction::kLoadsAfterRound) || !fenced ||
+        fenced_round != work.round) {
+      Waits waits = Waits::to_load(launch, work);
+      if (!warp_spin_until([&] { return waits.met(); })) {
+        status = waits.status(work);
+        break;
+      }
+      __syncwarp();
+      fence_bulk_copies();
+      fenced = true, fenced_round = work.round;
+    }
+    for (Tile tile{instruction.tile, instruction.tiles}; tile.index < tile.count; tile.index += instruction.stride) {
+      Variants::streaming(instruction.variant, [&]<class Type>() { call_load<Type>(work, tile, ring); });
+    }
+    if (ring.stall() != Stall::none) {
+      status = status_of(work, ring.stall());
+      break;
+    }
+    __syncwarp();
+    if (lane() == 0) {
+      state.ring_after[number % kWorkSlots] = ring.position().word();
+      state.loaded.release(number + 1);
+    }
+  }
+  ring.land_all();
+  if (status.stall != Stall::none && lane() == 0) {
+    store_relaxed(launch.device->control.health.loader[blockIdx.x], status.word());
+    raise_fault(launch);
+  }
+}
+
+/// Also keeps the deadline for the block.
+__device__ __forceinline__ void be_clerk(const Launch& launch) {
+  constexpr std::uint32_t kWatchCycles = 1 << 20;
+  BlockState& state = block_state();
+  Clerk clerk = state.clerk;
+  std::uint32_t fetched = state.fetched.acquire();
+  bool before_block_task = false;
+  do {
+    if (lane() == 0 && static_cast<std::uint32_t>(clock()) - state.watched_at > kWatchCycles) {
+      state.watched_at = clock();
+      if (state.watchdog.expired(launch, now_ns())) state.aborted.release(1);
+    }
+    const std::uint32_t waiting = from_first_lane(fetched - state.retired.acquire());
+    if (waiting == kWorkSlots || has_aborted()) {
+      __nanosleep(100);
+    } else if (waiting == 1 && before_block_task) {
+      // A poll for the next command would keep that task waiting for this warp.
+    } else if (Work& work = state.work[fetched % kWorkSlots]; clerk.next(launch, state.clerk_command, work)) {
+      __syncwarp();
+      before_block_task =
+          work.instruction.has(Instruction::kWholeBlock) && work.instruction.has(Instruction::kEndsRound);
+      ++fetched;
+      if (lane() == 0) state.fetched.release(fetched);
+    }
+  } while (!is_summoned());
+  if (lane() == 0) state.clerk = clerk;
+}
+
+__device__ __forceinline__ void be_relay(const Launch& launch) {
+  BlockState& state = block_state();
+  Relay relay = state.relay;
+  while (!is_summoned()) {
+    if (!has_aborted()) relay.step(launch, state.relay_command, now_ns());
+  }
+  if (lane() == 0) state.relay = relay;
+}
+
+__device__ __forceinline__ void be_herald(const Launch& launch) {
+  BlockState& state = block_state();
+  Herald herald = state.herald;
+  // The host must hear of the last command before this warp disappears into a task.
+  const auto may_go = [&] {
+    return state.summons.acquire() == BlockState::kToLeave ||
+           herald.has_seen(state.work[state.retired.acquire() % kWorkSlots].round);
+  };
+  while (!is_summoned() || !may_go()) herald.step(launch, state.herald_command);
+  if (lane() == 0) state.herald = herald;
+}
+
+}  // namespace everkernel::detail

@@ -1,0 +1,83 @@
+// The resident kernel. Its warps follow their own jobs, and come together for block and grid tasks.
+#pragma once
+
+#include <device/compute.cuh>
+
+namespace everkernel::detail {
+
+enum HelperWarp : int { kLoaderWarp = kComputeWarps, kClerkWarp, kRelayWarp, kHeraldWarp };
+
+/// Tiles are dealt from the first SM on, so the last is the least likely to be kept waiting by its extra jobs.
+__device__ __forceinline__ bool faces_host(const Launch& launch) { return blockIdx.x + 1 == launch.sms; }
+
+__device__ __forceinline__ void set_up_block(const Launch& launch) {
+  BlockState& state = block_state();
+  for (SharedWord* word :
+       {&state.fetched, &state.loaded, &state.retired, &state.summons, &state.aborted, &state.stall}) {
+    word->release(0);
+  }
+  for (int stage = 0; stage < kMaxStages; ++stage) {
+    state.full[stage].initialise(Mbarrier::kCopyArrivals);
+    state.empty[stage].initialise(kComputeWarps);
+  }
+  fence_bulk_copies_to_shared();
+  state.ring = {};
+  state.clerk = Clerk(launch, blockIdx.x);
+  state.watchdog = {};
+  state.watched_at = clock();
+  if (faces_host(launch)) state.relay = Relay(launch, now_ns()), state.herald = Herald(launch);
+}
+
+/// All threads call it. Its own state stays in shared memory, so the task has all registers.
+template <class Variants>
+__device__ __forceinline__ void run_block_task(const Launch& launch, std::uint32_t number) {
+  const Work& work = block_state().work[number % kWorkSlots];
+  const Instruction& instruction = work.instruction;
+  if (threadIdx.x == kSignallingThread) report(launch, status_of(work, Stall::running));
+  for (std::uint32_t index = instruction.tile; index < instruction.tiles; index += instruction.stride) {
+    if (index != instruction.tile) {
+      __syncthreads();
+      if (threadIdx.x == 0) note_progress(launch);
+    }
+    Tile tile{index, instruction.tiles};
+    Variants::block(instruction.variant, [&]<class Type>() { call_run<Type>(work, tile, stage_memory(0)); });
+  }
+  fence_bulk_copies_to_shared();
+}
+
+template <class Variants>
+__device__ __forceinline__ void main_loop(const Launch& launch) {
+  constexpr int kStages = count_stages<Variants>();
+  BlockState& state = block_state();
+  if (threadIdx.x == 0) set_up_block(launch);
+  // A launch that was queued behind an aborted one must not replay its commands.
+  if (__syncthreads_or(threadIdx.x == 32 && is_aborted(launch))) return;
+
+  for (std::uint32_t number = 0;; ++number) {
+    const int warp = threadIdx.x / 32;
+    if (warp < kComputeWarps) {
+      be_compute<Variants, kStages>(launch, number);
+    } else if (warp == kLoaderWarp) {
+      be_loader<Variants, kStages>(launch, number);
+    } else if (warp == kClerkWarp) {
+      be_clerk(launch);
+    } else if (faces_host(launch)) {
+      warp == kRelayWarp ? be_relay(launch) : be_herald(launch);
+    }
+    __syncthreads();
+    if (state.summons.acquire() == BlockState::kToLeave) return;
+
+    number = state.retired.acquire();
+    // Once all have read the summons, it can be taken back.
+    __syncthreads();
+    if (threadIdx.x == 0) state.summons.release(BlockState::kNone), state.ring = state.next_ring;
+    run_block_task<Variants>(launch, number);
+    __syncthreads();
+    if (threadIdx.x == kSignallingThread) {
+      retire(launch, number);
+      report(launch, {});
+    }
+  }
+}
+
+}  // namespace everkernel::detail

@@ -1,0 +1,130 @@
+// The inline PTX of the main loop and the ring.
+#pragma once
+
+#include <everkernel/tile.hpp>
+
+namespace everkernel::detail {
+
+/// sm_90 copies a stage with one instruction. Before it, the loader's lanes copy 16 bytes at a time.
+#if __CUDA_ARCH__ >= 900 && !defined(EVERKERNEL_NO_BULK_COPY)
+#define EVERKERNEL_BULK_COPY 1
+#else
+#define EVERKERNEL_BULK_COPY 0
+#endif
+
+__device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+__device__ __forceinline__ std::uint64_t now_ns() {
+  std::uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+/// A word in shared memory through which one of the block's warps tells others.
+class SharedWord {
+ public:
+  __device__ std::uint32_t acquire() const {
+    std::uint32_t value;
+    asm volatile("ld.acquire.cta.shared.u32 %0, [%1];" : "=r"(value) : "r"(shared_address(this)) : "memory");
+    return value;
+  }
+
+  __device__ void release(std::uint32_t value) {
+    asm volatile("st.release.cta.shared.u32 [%0], %1;" ::"r"(shared_address(this)), "r"(value) : "memory");
+  }
+
+ private:
+  std::uint32_t value_;
+};
+
+__device__ __forceinline__ void sync_compute_warps() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kStreamingThreads) : "memory");
+}
+
+/// The same barrier, which also tells whether `value` is true in all of them.
+__device__ __forceinline__ bool all_compute_warps(bool value) {
+  std::uint32_t all;
+  asm volatile("{.reg .pred p, q; setp.ne.u32 p, %1, 0; bar.red.and.pred q, 1, %2, p; selp.u32 %0, 1, 0, q;}"
+               : "=r"(all)
+               : "r"(std::uint32_t{value}), "n"(kStreamingThreads)
+               : "memory");
+  return all != 0;
+}
+
+/// Orders this thread's earlier accesses, and those it has acquired, before later bulk copies.
+__device__ __forceinline__ void fence_bulk_copies() {
+#if EVERKERNEL_BULK_COPY
+  asm volatile("fence.proxy.async;" ::: "memory");
+#endif
+}
+
+/// The same for shared memory alone.
+__device__ __forceinline__ void fence_bulk_copies_to_shared() {
+#if EVERKERNEL_BULK_COPY
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+/// A barrier in shared memory that counts arrivals and copies. Its phases are told apart by their parity.
+class Mbarrier {
+ public:
+  /// The arrivals of one `arrive_after_copies`.
+  static constexpr int kCopyArrivals = EVERKERNEL_BULK_COPY ? 1 : 33;
+
+  __device__ void initialise(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  __device__ void arrive() {
+    asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(shared_address(this)) : "memory");
+  }
+
+  /// May wait a moment.
+  __device__ bool has_passed(std::uint32_t parity) {
+    std::uint32_t passed;
+#if __CUDA_ARCH__ >= 900
+    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+#else
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+#endif
+                 : "=r"(passed)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
+    return passed != 0;
+  }
+
+  /// A whole warp calls it. What is streamed is read once, so it leaves L2 first.
+  __device__ void copy(void* to, const void* from, std::uint32_t bytes) {
+#if EVERKERNEL_BULK_COPY
+    if (threadIdx.x % 32 != 0) return;
+    asm volatile(
+        "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+        "mbarrier.expect_tx.shared.b64 [%3], %2;"
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
+        "policy;}" ::"r"(shared_address(to)),
+        "l"(from), "r"(bytes), "r"(shared_address(this))
+        : "memory");
+#else
+    for (std::uint32_t at = threadIdx.x % 32 * 16; at < bytes; at += 32 * 16) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to) + at),
+                   "l"(static_cast<const char*>(from) + at)
+                   : "memory");
+    }
+#endif
+  }
+
+  /// A whole warp calls it. The phase ends when that warp's copies have landed.
+  __device__ void arrive_after_copies() {
+#if !EVERKERNEL_BULK_COPY
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+#endif
+    if (threadIdx.x % 32 == 0) arrive();
+  }
+
+ private:
+  std::uint64_t state_;
+};
+
+}  // namespace everkernel::detail
