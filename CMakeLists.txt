@@ -3,6 +3,7 @@ project(everkernel VERSION 0.1.0 LANGUAGES CXX)
 
 option(EVERKERNEL_SAMPLES "Build the samples" ${PROJECT_IS_TOP_LEVEL})
 option(EVERKERNEL_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(EVERKERNEL_INSTALL "Install the library, its headers and its CMake package" ${PROJECT_IS_TOP_LEVEL})
 option(EVERKERNEL_PYTHON "Build the Python extension" OFF)
 set(EVERKERNEL_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 
@@ -21,6 +22,9 @@ if(EVERKERNEL_SANITIZE)
   add_link_options(-fsanitize=${EVERKERNEL_SANITIZE})
 endif()
 
+if(SKBUILD)
+  include(runtime/bindings/python/build_wheels.cmake)
+endif()
 include(jit/find_cuda.cmake)
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
@@ -54,9 +58,13 @@ set_target_properties(everkernel PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_compile_features(everkernel PUBLIC cxx_std_20)
 target_include_directories(everkernel PUBLIC "$<BUILD_INTERFACE:${public_folders}>")
 target_link_libraries(everkernel PRIVATE $<BUILD_INTERFACE:everkernel_private> fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
+# pip builds in a temporary folder. Anyone could later put a library there, so a wheel must not look in it for NVRTC.
 set_source_files_properties(jit/toolkit.cpp PROPERTIES COMPILE_DEFINITIONS
-                            "EVERKERNEL_BUILD_CUDA_HOME=\"${EVERKERNEL_CUDA_HOME}\"")
+                            "EVERKERNEL_BUILD_CUDA_HOME=\"$<$<NOT:$<BOOL:${SKBUILD}>>:${EVERKERNEL_CUDA_HOME}>\"")
 
+if(EVERKERNEL_INSTALL)
+  include(runtime/install.cmake)
+endif()
 if(EVERKERNEL_PYTHON)
   add_subdirectory(runtime/bindings/python)
 endif()
