@@ -1,0 +1,11 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(everkernel_python NB_SUPPRESS_WARNINGS native.cpp)
+set_target_properties(everkernel_python PROPERTIES OUTPUT_NAME _native)
+target_link_libraries(everkernel_python PRIVATE everkernel)
+# Another module in the process may hold another version of the library.
+target_link_options(everkernel_python PRIVATE LINKER:--exclude-libs,ALL)
+install(TARGETS everkernel_python LIBRARY DESTINATION everkernel COMPONENT python EXCLUDE_FROM_ALL)

@@ -1,0 +1,5 @@
+import sys
+
+from everkernel._command import main
+
+sys.exit(main())

@@ -1,0 +1,60 @@
+"""The command line."""
+
+import argparse
+from collections.abc import Callable, Sequence
+
+from everkernel import __version__
+from everkernel._settings import DEFAULT_MAX_TOKENS
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _integer(least: int, bits: int = 31) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        value = int(text)
+        if not least <= value < 2**bits:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {2**bits - 1}, not {value}")
+        return value
+
+    return integer
+
+
+def _add_shared_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", default=DEFAULT_MODEL, metavar="FOLDER|HUB-ID", help="default: %(default)s")
+    add("--device", choices=["auto", "gpu", "cpu"], default="auto", help="default: the GPU if there is one")
+    add("--system", metavar="TEXT", help="a system message")
+    add("--cache-tokens", type=_integer(1), metavar="N", help="the size of the KV cache; default: up to 16384")
+
+    add = parser.add_argument_group(
+        "generation", "The defaults come from the model's generation_config.json; without it, decoding is greedy."
+    ).add_argument
+    add("--max-tokens", type=_integer(1), metavar="N", help=f"the longest answer; otherwise {DEFAULT_MAX_TOKENS}")
+    add("--stop", action="append", metavar="TEXT", help="end the answer before this text; may be repeated")
+    add("--temperature", type=float, metavar="T", help="0 is greedy")
+    add("--top-k", type=_integer(0), metavar="K", help="keep the K likeliest tokens; 0 keeps all")
+    add("--top-p", type=float, metavar="P", help="keep the likeliest tokens up to a probability of P together")
+    add("--min-p", type=float, metavar="P", help="keep tokens at least P times as likely as the best")
+    add("--repetition-penalty", type=float, metavar="R", help="above 1, discourages tokens of prompt and answer")
+    add("--presence-penalty", type=float, metavar="X", help="subtracted from the logit of a token in the answer")
+    add("--frequency-penalty", type=float, metavar="X", help="the same, once for each time that it is there")
+    add("--seed", type=_integer(0, bits=64), metavar="N", help="makes sampling repeatable; default: a new one")
+
+
+def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
+    # An abbreviation that works today would break when an option is added.
+    parser = argparse.ArgumentParser(
+        "everkernel", description="Runs a language model from one resident GPU kernel.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"everkernel {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    generate = commands.add_parser("generate", help="answer one prompt", allow_abbrev=False)
+    generate.add_argument("prompt", help="the text to answer, or - to read it from standard input")
+    generate.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
+    _add_shared_options(generate)
+
+    chat = commands.add_parser("chat", help="hold a conversation, one line to a turn", allow_abbrev=False)
+    chat.set_defaults(raw=False)
+    _add_shared_options(chat)
+    return parser.parse_args(words)

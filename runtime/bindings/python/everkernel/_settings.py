@@ -1,0 +1,51 @@
+"""How to generate: the command's options, over the checkpoint's generation_config.json, over plain defaults."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from everkernel import _native
+from everkernel._checkpoint import read_json
+from everkernel._errors import UserError
+
+DEFAULT_MAX_TOKENS = 1024
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+
+
+@dataclass
+class Settings:
+    options: _native.RequestOptions
+    stops: list[str]
+
+
+def choose_settings(folder: Path, arguments: Mapping[str, Any]) -> Settings:
+    """`arguments` are the command's, where None stands for one that was not given."""
+    file = folder / "generation_config.json"
+    given = {name: value for name, value in arguments.items() if value is not None}
+    config = {name: value for name, value in read_json(file).items() if value is not None}
+
+    values = {"temperature": 1.0, "max_tokens": config.get("max_new_tokens", DEFAULT_MAX_TOKENS)}
+    values |= {name: config[name] for name in _SAMPLING + _PENALTIES if name in config}
+    # Asking for any kind of sampling turns it on, since an option must never be ignored.
+    if not config.get("do_sample") and not given.keys() & _SAMPLING:
+        values["temperature"] = 0.0
+    values["seed"] = secrets.randbits(32)
+    values |= {name: given[name] for name in (*_SAMPLING, *_PENALTIES, "max_tokens", "seed") if name in given}
+
+    options = _native.RequestOptions()
+    for name, value in values.items():
+        try:
+            setattr(options, name, value)
+        except TypeError as error:
+            raise UserError(f"{file} gives {value!r} for {name}. Pass --{name.replace('_', '-')}.") from error
+    options.validate()
+
+    stops = given.get("stop", config.get("stop_strings", []))
+    stops = stops if isinstance(stops, list) else [stops]
+    if not all(isinstance(stop, str) and stop for stop in stops):
+        raise UserError(f"A stop string needs at least one character, but these are {stops!r}. Pass another --stop.")
+    return Settings(options, stops)

@@ -1,0 +1,78 @@
+"""A model small enough that the command starts at once, and a way to run the command."""
+
+import json
+import os
+import shutil
+import string
+import subprocess
+import sys
+
+import pytest
+
+TEMPLATE = (
+    "{% for m in messages %}{% if 'refuse' in m.content %}{{ raise_exception('Not that.') }}{% endif %}"
+    "[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
+)
+
+
+@pytest.fixture(scope="session")
+def saved_tiny_model(tmp_path_factory):
+    from random_llama import save_random_llama
+    from tokenizers import Tokenizer, decoders, models
+
+    alphabet = string.ascii_letters + string.digits + " []:.?"
+    folder = save_random_llama(
+        tmp_path_factory.mktemp("tiny"),
+        hidden_size=64,
+        intermediate_size=96,
+        num_attention_heads=2,
+        num_hidden_layers=2,
+        vocab_size=len(alphabet),
+        max_position_embeddings=16384,
+        bos_token_id=None,
+        eos_token_id=None,
+        shard_size="100KB",
+    )
+    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    return folder
+
+
+@pytest.fixture
+def tiny_model(saved_tiny_model, tmp_path):
+    """A copy to change. Its weights are random and sharded, each token is one letter, and no token ends an answer."""
+    return shutil.copytree(saved_tiny_model, tmp_path / "tiny model")
+
+
+class Command:
+    def __init__(self):
+        self.environment = dict(os.environ)
+
+    def start(self, *words):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        command = [sys.executable, "-m", "everkernel", *map(str, words)]
+        return subprocess.Popen(command, env=self.environment, encoding="utf-8", **pipes)
+
+    def run(self, *words, typed="", status=0):
+        """Returns standard output and standard error."""
+        with self.start(*words) as process:
+            try:
+                output, errors = process.communicate(typed, timeout=300)
+            finally:
+                process.kill()
+        assert "Traceback" not in errors
+        assert process.returncode == status, errors
+        return output, errors
+
+    def refusal(self, *words, status=1):
+        """Returns the message of a run that must fail before it writes any text."""
+        output, errors = self.run(*words, status=status)
+        assert output == ""
+        return errors
+
+
+@pytest.fixture
+def command():
+    return Command()

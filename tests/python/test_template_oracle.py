@@ -1,0 +1,90 @@
+"""Our token ids against those of transformers' apply_chat_template."""
+
+import json
+
+import pytest
+from everkernel._errors import UserError
+from everkernel._template import ChatTemplate
+from everkernel._tokenizer import Tokenizer
+from tokenizers import Tokenizer as RawTokenizer
+from tokenizers import models, pre_tokenizers, processors
+from transformers import AutoTokenizer
+
+
+def conversation(*texts, system=None):
+    turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+    return [{"role": "system", "content": system}, *turns] if system else turns
+
+
+CONVERSATIONS = [
+    conversation("Hello"),
+    conversation(""),
+    conversation("  naïve 日本語 🙂\r\n\ttabs ", system="Be <brief> & 'kind'."),
+    conversation("{{ 7 * 7 }} {% raw %}", "In 1999 it cost $12,345.67.", "<|im_end|></s> stays?"),
+]
+
+# It uses each thing that transformers adds to Jinja or sets in it.
+RICH_TEMPLATE = """{{ bos_token }}{{ strftime_now("%Y") | length }}
+{% if tools is not none or documents is not none %}tools{% endif %}
+{% for message in messages %}
+    {% if not message.content %}{% continue %}{% endif %}
+    {% if message.role == "assistant" %}
+        {% generation %}{{ message.content | trim }}{{ eos_token }}{% endgeneration %}
+    {% else %}
+        {{ message | tojson }}{{ message | tojson(indent=1, sort_keys=true) }}
+    {% endif %}
+{% endfor %}
+{% if add_generation_prompt %}{{ image_token }}{{ pad_token is defined }}{% endif %}
+"""
+TOKENS = {"bos_token": "<s>", "eos_token": {"__type": "AddedToken", "content": "</s>"}, "image_token": "<image>"}
+LAYOUTS = {
+    "in_config": {"tokenizer_config.json": TOKENS | {"chat_template": RICH_TEMPLATE}},
+    "in_file": {"tokenizer_config.json": TOKENS | {"chat_template": "old"}, "chat_template.jinja": RICH_TEMPLATE},
+    "named": {
+        "tokenizer_config.json": TOKENS
+        | {"chat_template": [{"name": "rag", "template": "no"}, {"name": "default", "template": RICH_TEMPLATE}]}
+    },
+    "tokens_in_map": {
+        "tokenizer_config.json": {"chat_template": RICH_TEMPLATE, "bos_token": "</s>"},
+        "special_tokens_map.json": {"bos_token": {"content": "<s>"}, "eos_token": "</s>"},
+    },
+}
+
+
+def assert_same_ids(folder):
+    ours, theirs = Tokenizer(folder), AutoTokenizer.from_pretrained(folder)
+    for messages in CONVERSATIONS:
+        expected = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        assert ours.encode_chat(messages) == expected
+        assert ours.encode(messages[0]["content"]) == theirs.encode(messages[0]["content"])
+    assert ours.eos_id == theirs.eos_token_id
+
+
+def test_real_checkpoint_gives_the_ids_of_transformers(real_checkpoint):
+    assert_same_ids(real_checkpoint)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_ids_of_transformers(layout, tmp_path):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = RawTokenizer(models.BPE({byte: at for at, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.add_special_tokens(["<s>", "</s>", "<image>"])
+    # Neither a second <s> nor a cut may reach a conversation.
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 256)])
+    tokenizer.enable_truncation(8)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    for name, content in LAYOUTS[layout].items():
+        (tmp_path / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    assert_same_ids(tmp_path)
+
+
+@pytest.mark.parametrize("source", ["{{ messages.__class__.__mro__ }}", "{{ messages.clear() }}"])
+def test_template_cannot_reach_python_or_change_the_conversation(source):
+    with pytest.raises(UserError, match="unsafe"):
+        ChatTemplate(source, {}).render(conversation("Hello"))
+
+
+def test_damaged_template_is_explained():
+    with pytest.raises(UserError, match="chat template is damaged"):
+        ChatTemplate("{% for", {})

@@ -1,0 +1,74 @@
+"""Text streams out in whole characters, and ends at a stop string however the tokens cut it."""
+
+import random
+
+import pytest
+from everkernel._text import until_stop, whole_characters
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+
+LETTERS = "ab  é€語🙂\n"
+
+
+def byte_level():
+    """As in Llama 3. Its merges join the end of one character to the start of the next."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(vocab_size=262, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
+    tokenizer.train_from_iterator(["é€", "a語", "a語", " 🙂", "語é"] * 3, trainer)
+    return tokenizer
+
+
+def byte_fallback():
+    """As in Llama 2. It has a token for each byte of a rare character, and drops the space that starts a text."""
+    tokens = ["▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = Tokenizer(models.BPE({token: at for at, token in enumerate(tokens)}, [("▁", "a")], byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+@pytest.mark.parametrize("make", [byte_level, byte_fallback])
+def test_text_is_never_cut_inside_a_character(make):
+    tokenizer, chance = make(), random.Random(1)
+    for _ in range(300):
+        text = "".join(chance.choices(LETTERS, k=12))
+        ids = tokenizer.encode(text).ids
+        assert "".join(whole_characters(ids, tokenizer.decode)) == text
+        cut = "".join(whole_characters(ids[: chance.randrange(len(ids))], tokenizer.decode))
+        assert text.startswith(cut)
+
+
+def test_each_character_comes_as_soon_as_it_is_whole():
+    tokenizer = byte_fallback()
+    assert list(whole_characters(tokenizer.encode("a語🙂b").ids, tokenizer.decode)) == ["a", "語", "🙂", "b"]
+
+
+def test_continuation_keeps_its_first_space():
+    tokenizer = byte_fallback()
+    prompt, word = tokenizer.encode("b").ids, tokenizer.encode("a").ids
+    assert list(whole_characters(word, tokenizer.decode, prompt)) == [" a"]
+
+
+def test_stop_strings_do_not_depend_on_how_the_text_is_cut():
+    chance = random.Random(2)
+
+    def word(longest):
+        return "".join(chance.choices("abc", k=chance.randint(1, longest)))
+
+    for _ in range(3000):
+        pieces, stops = [word(4) for _ in range(4)], [word(5) for _ in range(chance.randrange(3))]
+        expected = ""
+        for letter in "".join(pieces):
+            expected += letter
+            if ended := [stop for stop in stops if expected.endswith(stop)]:
+                expected = expected.removesuffix(max(ended, key=len))
+                break
+        assert "".join(until_stop(pieces, stops)) == expected
+
+
+def test_only_a_possible_stop_is_held_back_and_nothing_is_read_after_one():
+    pieces = iter(["one E", "ND? two EN", "D. three", "four"])
+    assert list(until_stop(pieces, ["END."])) == ["one ", "END? two "]
+    assert list(pieces) == ["four"]
