@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# Sets up a Debian or Ubuntu machine, builds everything into build/, and runs the C++ and Python tests.
+# Cases that need a GPU are reported as skipped where there is none.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source samples/setup.sh
+
+install_system_packages libgmock-dev librapidcheck-dev
+make_venv
+find_cuda
+install_python_packages requires dependencies || fail "pip could not install them. The first run needs a network."
+
+# PyTorch is the tests' oracle. It is several gigabytes, so it arrives while the compiler works.
+install_python_packages test &
+oracle=$!
+trap 'pkill -P $oracle 2>/dev/null || true' EXIT
+
+say "Building into build/"
+configure -DEVERKERNEL_TESTS=ON -DEVERKERNEL_PYTHON=ON
+build
+wait $oracle || fail "pip could not install the tests' packages. The first run needs a network."
+trap - EXIT
+install_everkernel
+
+status=0
+say "Running the C++ tests"
+GTEST_BRIEF=1 ctest --test-dir build --verbose --no-tests=error || status=1
+say "Running the Python tests"
+.venv/bin/python -m pytest --quiet || status=1
+exit $status
