@@ -56,7 +56,7 @@ class Decoder {
   /// request can never fit; then nothing has changed.
   [[nodiscard]] Request generate(const Input& prompt, const RequestOptions& options = {});
 
-  /// Keeps two steps queued, waits for the older one, and hands out its tokens: at most one per request.
+  /// Keeps two steps queued, waits for the older one, and hands out its tokens.
   /// Returns false if there was nothing to do, because every request has finished or waits for an Answer.
   ///
   /// One thread steps at a time: on any other, the call returns true when that thread's step has ended.

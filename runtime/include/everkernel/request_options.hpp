@@ -14,7 +14,7 @@
 
 namespace everkernel {
 namespace detail {
-struct Private;
+class Items;
 }
 
 class Request;
@@ -39,7 +39,7 @@ class Input {
   Input& add_device_embeddings(Span<const float> rows);
 
  private:
-  friend struct detail::Private;
+  friend class detail::Items;
   struct Part {
     std::vector<std::int32_t> ids{};
     std::vector<float> rows{};

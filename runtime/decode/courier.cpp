@@ -1,0 +1,68 @@
+#include "runtime/decode/courier.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace everkernel::detail {
+
+constexpr std::size_t kLeastStagingBytes = std::size_t{1} << 20;
+constexpr std::size_t kStagingAlignment = 128;
+
+Courier::Courier(Runtime runtime, Program program, TaskId task, std::size_t largest_upload)
+    : runtime_(std::move(runtime)), program_(std::move(program)), task_(std::move(task)) {
+  for (auto& half : staging_) {
+    half = runtime_.allocate<std::byte>(std::max(kLeastStagingBytes, 2 * largest_upload), Memory::host);
+  }
+}
+
+void* Courier::stage_bytes(Span<void> to) {
+  if (filled_ + to.bytes() > staging_[0].size()) {
+    flush();
+    std::exchange(last_reader_, latest_).wait();
+    std::swap(staging_[0], staging_[1]);
+    filled_ = 0;
+  }
+  const Span<std::byte> staged = staging_[0].slice(filled_, to.bytes());
+  filled_ += (to.bytes() + kStagingAlignment - 1) / kStagingAlignment * kStagingAlignment;
+  copy(to, staged);
+  return staged.data();
+}
+
+void Courier::copy(Span<void> to, Span<const void> from, std::uint32_t runs, std::size_t stride) {
+  if (gathered_.count == kMaxCopies) flush();
+  gathered_.copies[gathered_.count++] = {.to = static_cast<char*>(to.data()),
+                                         .from = static_cast<const char*>(from.data()),
+                                         .bytes = static_cast<std::uint32_t>(to.bytes()),
+                                         .runs = runs,
+                                         .stride = stride};
+}
+
+void Courier::flush() {
+  if (gathered_.count == 0) return;
+  const Change change(task_, gathered_);
+  latest_ = tickets_.emplace_back(runtime_.submit(program_, {&change, 1}, {}));
+  gathered_.count = 0;
+}
+
+void Courier::submit(const Program& program, std::span<const Change> changes) {
+  flush();
+  latest_ = tickets_.emplace_back(runtime_.submit(program, changes, {}));
+}
+
+void Courier::take_tickets(std::vector<Ticket>& tickets) {
+  tickets.assign(tickets_.begin(), tickets_.end());
+  tickets_.clear();
+}
+
+void Courier::reset() {
+  try {
+    std::exchange(latest_, {}).wait();
+  } catch (const DeviceError&) {
+    // Its requests have been failed already.
+  }
+  gathered_.count = 0;
+  tickets_.clear();
+  last_reader_ = {};
+}
+
+}  // namespace everkernel::detail

@@ -1,0 +1,88 @@
+#include "runtime/decode/decode_loop.hpp"
+
+#include <algorithm>
+
+namespace everkernel::detail {
+namespace {
+
+/// Calls a function when its scope ends, by an exception too.
+template <class Function>
+class AtExit {
+ public:
+  explicit AtExit(Function function) : function_(function) {}
+  AtExit(const AtExit&) = delete;
+  AtExit& operator=(const AtExit&) = delete;
+  ~AtExit() { function_(); }
+
+ private:
+  Function function_;
+};
+
+bool have_completed(const std::vector<Ticket>& tickets, DecodeLoop::Lock& lock, bool blocks) {
+  if (!blocks) return std::ranges::all_of(tickets, &Ticket::ready);
+  lock.unlock();
+  const AtExit relock([&] { lock.lock(); });
+  for (const Ticket& ticket : tickets) ticket.wait();
+  return true;
+}
+
+}  // namespace
+
+DecodeLoop::DecodeLoop(const Model& model, const DecoderOptions& options)
+    : model_(model), final_hidden_(options.final_hidden), scheduler_(model, options) {}
+
+bool DecodeLoop::step(Lock& lock, bool blocks) {
+  if (stepper_ == std::this_thread::get_id()) {
+    throw InvalidArgument("A callback cannot step its own Decoder. Call step, next or wait after it has returned.");
+  }
+  if (stepper_ != std::thread::id()) {
+    if (blocks) step_ended_.wait(lock, [&, seen = ended_steps_] { return ended_steps_ != seen; });
+    return true;
+  }
+  stepper_ = std::this_thread::get_id();
+  const AtExit end_step([&] {
+    stepper_ = {};
+    ++ended_steps_;
+    step_ended_.notify_all();
+  });
+  const bool busy = advance(lock, blocks) || !scheduler_.news().empty();
+  while (!scheduler_.news().empty()) call_back(lock);
+  return busy;
+}
+
+bool DecodeLoop::advance(Lock& lock, bool blocks) {
+  try {
+    scheduler_.fill_queue();
+    const std::vector<Ticket>* tickets = scheduler_.oldest_tickets();
+    if (tickets == nullptr) return false;
+    if (have_completed(*tickets, lock, blocks)) scheduler_.land_oldest();
+  } catch (const std::exception&) {
+    scheduler_.fail_queued(std::current_exception());
+  }
+  return true;
+}
+
+// Makes one call for the oldest news, or removes it if there is nothing more to tell.
+void DecodeLoop::call_back(Lock& lock) {
+  // First, so that the handle and the callbacks, of which these may be the last copies, are gone before it locks.
+  const AtExit relock([&] { lock.lock(); });
+  Sequence& sequence = *scheduler_.news().front();
+  const std::shared_ptr<RequestState> state = sequence.listener.lock();
+  const std::shared_ptr<const Callbacks> callbacks = state ? state->callbacks : nullptr;
+
+  std::optional<Token> token;
+  std::optional<Finish> finish;
+  if (callbacks && callbacks->on_token) token = sequence.unread.pop();
+  if (!token) {
+    if (sequence.finish && !std::exchange(sequence.finish_told, true)) finish = sequence.finish;
+    sequence.has_news = false;
+    scheduler_.news().erase(scheduler_.news().begin());
+  }
+  lock.unlock();
+
+  Request request = RequestState::handle(state);
+  if (token) callbacks->on_token(request, *token);
+  if (finish && callbacks && callbacks->on_finish) callbacks->on_finish(request, *finish);
+}
+
+}  // namespace everkernel::detail

@@ -1,0 +1,97 @@
+#include "runtime/decode/page_pool.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+namespace everkernel::detail {
+namespace {
+
+std::span<const std::int32_t> ids_of(const PageContent& content) {
+  return content.items.ids().subspan(content.index * kPageTokens, kPageTokens);
+}
+
+bool same_bits(const Embedding& one, const Embedding& other) {
+  return one == other || std::memcmp(one->data(), other->data(), one->size() * sizeof(float)) == 0;
+}
+
+}  // namespace
+
+PagePool::PagePool(std::size_t pages) : pages_(pages + 1), buckets_(2 * pages + 1, kNone) {
+  pages_.back().before = pages_.back().after = ring_head();
+  for (std::int32_t page = 0; page < ring_head(); ++page) link_after(pages_.back().before, page);
+}
+
+std::int32_t PagePool::allocate() {
+  const std::int32_t page = pages_.back().after;
+  hold(page);
+  withdraw(page);
+  return page;
+}
+
+void PagePool::hold(std::int32_t page) {
+  Page& held = pages_[page];
+  if (held.holders++ > 0) return;
+  pages_[held.before].after = held.after;
+  pages_[held.after].before = held.before;
+  --free_pages_;
+}
+
+void PagePool::release(std::int32_t page) {
+  if (--pages_[page].holders == 0) link_after(prefix(page) == 0 ? ring_head() : pages_.back().before, page);
+}
+
+void PagePool::link_after(std::int32_t before, std::int32_t page) {
+  const std::int32_t after = pages_[before].after;
+  pages_[page].before = before;
+  pages_[page].after = after;
+  pages_[before].after = pages_[after].before = page;
+  ++free_pages_;
+}
+
+std::size_t PagePool::bucket(std::uint64_t parent, std::span<const std::int32_t> ids) const {
+  const std::string_view bytes(reinterpret_cast<const char*>(ids.data()), ids.size_bytes());
+  return (std::hash<std::string_view>()(bytes) + parent) % buckets_.size();
+}
+
+bool PagePool::has(const Page& page, const PageContent& content) {
+  if (page.parent != content.parent || !std::ranges::equal(page.ids, ids_of(content))) return false;
+  auto embedding = page.embeddings.begin();
+  for (int i = 0; i < kPageTokens; ++i) {
+    const int position = content.index * kPageTokens + i;
+    if (page.ids[i] < 0 && !same_bits(*embedding++, content.items.embedding(position))) return false;
+  }
+  return true;
+}
+
+std::int32_t PagePool::find(const PageContent& content) const {
+  std::int32_t page = buckets_[bucket(content.parent, ids_of(content))];
+  while (page != kNone && !has(pages_[page], content)) page = pages_[page].next_in_bucket;
+  return page;
+}
+
+std::uint64_t PagePool::publish(std::int32_t page, const PageContent& content, std::uint64_t step) {
+  Page& entry = pages_[page];
+  if (entry.prefix != 0) return entry.prefix;
+  if (const std::int32_t twin = find(content); twin != kNone) return prefix(twin);
+
+  std::ranges::copy(ids_of(content), entry.ids.begin());
+  for (int i = 0; i < kPageTokens; ++i) {
+    if (entry.ids[i] < 0) entry.embeddings.push_back(content.items.embedding(content.index * kPageTokens + i));
+  }
+  entry.parent = content.parent;
+  entry.step = step;
+  entry.next_in_bucket = std::exchange(buckets_[bucket(entry.parent, entry.ids)], page);
+  return entry.prefix = ++prefixes_;
+}
+
+void PagePool::withdraw(std::int32_t page) {
+  Page& entry = pages_[page];
+  if (entry.prefix == 0) return;
+  std::int32_t* link = &buckets_[bucket(entry.parent, entry.ids)];
+  while (*link != page) link = &pages_[*link].next_in_bucket;
+  *link = entry.next_in_bucket;
+  entry.prefix = 0;
+  entry.embeddings.clear();
+}
+
+}  // namespace everkernel::detail

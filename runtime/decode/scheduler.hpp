@@ -1,0 +1,78 @@
+// Scheduler: decides which rows each step computes, and gives the results to their sequences. It is not thread-safe.
+#pragma once
+
+#include <array>
+
+#include "runtime/decode/step_runner.hpp"
+
+namespace everkernel::detail {
+
+/// Sequences are served in the order in which they started, and an older one takes pages from the younger. So the
+/// oldest always advances, and none starves. One that waits for an Answer gives way to all.
+class Scheduler {
+ public:
+  using Sequences = std::vector<std::shared_ptr<Sequence>>;
+
+  Scheduler(const Model& model, const DecoderOptions& options);
+
+  [[nodiscard]] std::size_t cache_tokens() const { return runner_.pages() * kPageTokens; }
+  [[nodiscard]] DecoderStatistics statistics() const;
+
+  // What happens to a request: scheduler.cpp.
+
+  /// Ends what the sequence was generating, appends `input` and puts it in line.
+  void start(Sequence& sequence, const Items& input, Settings settings);
+  /// Does nothing if it has finished already.
+  void finish(Sequence& sequence, Finish reason, std::exception_ptr error = {});
+  void rewind(Sequence& sequence, int length);
+  /// Makes `copy`, which is new, a finished copy of `original`.
+  void clone(const Sequence& original, Sequence& copy);
+  /// The sequence must wait for an Answer.
+  void answer(Sequence& sequence, const Answer& answer);
+
+  /// The commands of the oldest queued flight, if there is one.
+  [[nodiscard]] const std::vector<Ticket>* oldest_tickets() const;
+  /// Hands out the results of that flight, which has completed.
+  void land_oldest();
+  /// Fails every sequence that a queued flight has a row of. The others will be computed again.
+  void fail_queued(const std::exception_ptr& error);
+
+  /// Sequences with a listener that have something to tell, oldest news first. The caller removes them.
+  Sequences& news() { return news_; }
+
+  // What goes into a step: planning.cpp.
+
+  /// Submits what can be computed, up to one step beyond the oldest. Throws DeviceError; then call `fail_queued`.
+  void fill_queue();
+
+ private:
+  Flight& queued(int index) { return flights_[(oldest_ + index) % kMaxFlights]; }
+  void pop_oldest();
+  void accept(Sequence& sequence, const SamplingResult& result);
+  void append(Sequence& sequence, Token token);
+  void announce(Sequence& sequence);
+  void release_slot(Sequence& sequence);
+
+  void plan_draws(Flight& flight);
+  void plan_step(Flight& flight);
+  bool plan_row(Flight& flight, std::size_t rank);
+  void plan_choice(Row& row, int index);
+  bool claim_slot(Sequence& sequence);
+  bool take_page(std::size_t rank);
+  [[nodiscard]] bool gives_way(const Sequence& sequence) const;
+
+  StepRunner runner_;
+  KvCache cache_;
+  Sequences running_;  // By rank: the oldest first.
+  Sequences resting_;  // Finished, with pages to give up: the oldest first.
+  Sequences news_;
+  std::array<Sequence*, kStepRows> slots_{};
+  std::array<Flight, kMaxFlights> flights_;
+  int oldest_ = 0;
+  int queued_ = 0;
+  std::uint64_t steps_ = 0;
+  std::uint64_t rows_ = 0;
+  std::uint64_t pages_taken_ = 0;
+};
+
+}  // namespace everkernel::detail
