@@ -1,0 +1,69 @@
+#include "kernels/embedding/embedding.hpp"
+
+#include <array>
+#include <climits>
+
+#include "tests/support/executors.hpp"
+#include "tests/support/numeric.hpp"
+
+namespace everkernel::test {
+namespace {
+
+EVERKERNEL_SUITE(EmbeddingTask);
+
+constexpr int kVocabulary = 37;
+// The table's last strip has room for ids up to 47.
+constexpr std::array<std::int32_t, 11> kTokens{0, 36, 7, 8, -1, 16, 37, 7, INT_MAX, 31, INT_MIN};
+
+struct Lookup {
+  Lookup(const Runtime& runtime, int columns, DataType type, std::mt19937& engine)
+      : values(random_values(engine, kVocabulary * columns, 4, type)),
+        source(runtime, values, type),
+        packed(runtime, packed_bytes(kVocabulary, columns) / 2, type, 16),
+        output(runtime, kTokens.size() * columns),
+        table{packed.bytes(), kVocabulary, columns, type} {}
+
+  [[nodiscard]] std::vector<Expected> expected() const {
+    std::vector<Expected> rows;
+    for (const std::int32_t token : kTokens) {
+      for (int i = 0; i < table.columns; ++i) {
+        rows.push_back(token >= 0 && token < kVocabulary ? Expected{values[token * table.columns + i], 0} : Expected{});
+      }
+    }
+    return rows;
+  }
+
+  Values values;
+  Guarded source, packed, output;
+  PackedMatrix table;
+};
+
+TEST_P(EmbeddingTask, CopiesRowsExactlyAndLeavesThoseOfUnknownIdsAlone) {
+  Runtime runtime = make_runtime();
+  std::mt19937 engine(1);
+  const auto tokens = runtime.upload(kTokens);
+  std::vector<Lookup> lookups;
+  std::vector<Task> tasks;
+  for (const DataType type : {DataType::bf16, DataType::fp16}) {
+    for (const int columns : {8, 40, 576, 4104}) {
+      const Lookup& lookup = lookups.emplace_back(runtime, columns, type, engine);
+      tasks.push_back(pack(lookup.table, lookup.source.input()));
+      tasks.push_back(detail::embedding(lookup.table, tokens, lookup.output.floats()));
+    }
+  }
+  runtime.prepare(tasks);
+  for (const Task& task : tasks) runtime.submit(task).wait();
+  for (Lookup& lookup : lookups) EXPECT_TRUE(matches(lookup.output.read(), lookup.expected())) << lookup.table.columns;
+}
+
+TEST(EmbeddingRefusal, NamesAnOutputThatIsTooShort) {
+  Runtime runtime({.device = Device::cpu, .sms = 1});
+  std::mt19937 engine(1);
+  const Lookup lookup(runtime, 8, DataType::bf16, engine);
+  const auto tokens = runtime.upload(kTokens);
+  EXPECT_THAT([&] { detail::embedding(lookup.table, tokens, lookup.output.floats().slice(1)); },
+              refuses<InvalidArgument>("output of the embedding"));
+}
+
+}  // namespace
+}  // namespace everkernel::test
