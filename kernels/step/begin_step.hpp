@@ -14,7 +14,7 @@ inline constexpr int kStepRows = 32;
 inline constexpr int kDeviceStopIds = 14;
 
 /// What stays the same while a request runs. It fills one cache line.
-struct alignas(128) Slot {
+struct alignas(128) RequestSlot {
   SamplingRow sampling;
   std::uint64_t tag;
   std::int32_t stop_ids[kDeviceStopIds];
@@ -22,7 +22,7 @@ struct alignas(128) Slot {
 
 /// What the other tasks of a step read.
 struct StepDescriptor {
-  Slot slots[kStepRows];
+  RequestSlot slots[kStepRows];
   SamplingRow sampling[kStepRows];
   LogitsRow logits[kStepRows];
   AttentionRow sequences[kStepRows];
