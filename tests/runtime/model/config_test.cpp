@@ -1,0 +1,134 @@
+#include "runtime/model/config.hpp"
+
+#include <everkernel/error.hpp>
+
+#include "tests/support/checkpoint.hpp"
+#include "tests/support/executors.hpp"
+
+namespace everkernel::test {
+namespace {
+
+using ::testing::ElementsAre;
+
+detail::Config edited(const std::string& members, const std::vector<std::string>& removed = {}) {
+  const TinyCheckpoint checkpoint({.layers = 1});
+  checkpoint.edit_config(members, removed);
+  return detail::read_config(checkpoint.folder());
+}
+
+void expect_refused(const std::string& members, const std::string& text) {
+  EXPECT_THAT([&] { edited(members); }, refuses<CheckpointError>(text)) << members;
+}
+
+// The values are those of transformers' LlamaRotaryEmbedding, for heads of 12, a theta of 1000 and a context of 256.
+void expect_rope(const std::string& settings, const std::vector<double>& frequencies, double gain) {
+  for (const detail::Config& config :
+       {edited(R"({"rope_scaling": {)" + settings + "}}"),
+        edited(R"({"rope_parameters": {"rope_theta": 1e3, )" + settings + "}}", {"rope_theta"})}) {
+    const std::vector<float> actual = detail::rope_frequencies(config.rope, config.info.head_dim);
+    ASSERT_EQ(actual.size(), frequencies.size());
+    for (std::size_t i = 0; i < actual.size(); ++i) EXPECT_NEAR(actual[i] / frequencies[i], 1, 1e-6) << settings;
+    EXPECT_NEAR(config.rope.gain, gain, 1e-6) << settings;
+  }
+}
+
+TEST(ModelConfig, EveryKindOfRopeAgreesWithTransformersInBothSpellings) {
+  expect_rope(R"("rope_type": "default")", {1, 0.3162278, 0.1, 0.03162278, 0.01, 0.003162278}, 1);
+  expect_rope(R"("type": "linear", "factor": 4)", {0.25, 0.07905694, 0.025, 0.007905695, 0.0025, 0.0007905695}, 1);
+  expect_rope(R"("rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
+                 "original_max_position_embeddings": 128)",
+              {1, 0.3162278, 0.04275117, 0.003952847, 0.00125, 0.0003952848}, 1);
+  expect_rope(R"("rope_type": "yarn", "factor": null, "original_max_position_embeddings": 64)",
+              {1, 0.2371708, 0.05, 0.007905695, 0.0025, 0.0007905695}, 1.1386294);
+  expect_rope(R"("rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64, "beta_fast": 4,
+                 "beta_slow": 0.5, "truncate": false, "mscale": 2, "mscale_all_dim": 0.5)",
+              {1, 0.2915256, 0.05066439, 0.007905695, 0.0025, 0.0007905695}, 1.1944649);
+  expect_rope(R"("rope_type": "yarn", "factor": 2, "attention_factor": 1.5)",
+              {1, 0.2766993, 0.075, 0.01976424, 0.005, 0.001581139}, 1.5);
+}
+
+TEST(ModelConfig, AbsentAndNullSettingsTakeTheDefaultsOfTransformers) {
+  const std::vector<std::string> keys{"head_dim",   "num_key_value_heads",     "rope_theta",   "rope_scaling",
+                                      "hidden_act", "max_position_embeddings", "rms_norm_eps", "tie_word_embeddings",
+                                      "mlp_bias",   "quantization_config",     "eos_token_id", "architectures"};
+  std::string nulls;
+  for (const std::string& key : keys) nulls += '"' + key + "\": null, ";
+  const std::string size = R"("hidden_size": 48.0})";
+  for (const detail::Config& config : {edited('{' + nulls + size), edited('{' + size, keys)}) {
+    EXPECT_EQ(config.info.head_dim, 8);
+    EXPECT_EQ(config.info.kv_heads, 6);
+    EXPECT_EQ(config.info.context, 2048);
+    EXPECT_EQ(config.rope.theta, 10000);
+    EXPECT_EQ(config.norm_epsilon, 1e-6F);
+    EXPECT_FALSE(config.tied || config.mlp_bias);
+    EXPECT_THAT(config.info.eos_ids, ElementsAre());
+  }
+}
+
+TEST(ModelConfig, EndIdsAreMergedWithThoseOfTheGenerationConfig) {
+  const TinyCheckpoint checkpoint;
+  checkpoint.edit_config(R"({"eos_token_id": 2})");
+  EXPECT_THAT(Model::inspect(checkpoint.folder()).eos_ids, ElementsAre(2));
+  checkpoint.write("generation_config.json", R"({"eos_token_id": [7, 2, 128001]})");
+  EXPECT_THAT(Model::inspect(checkpoint.folder()).eos_ids, ElementsAre(2, 7));
+}
+
+TEST(ModelConfig, TakesMistralAndQwen2WhileTheirWindowCoversTheContext) {
+  const std::string mistral = R"({"model_type": "mistral", "architectures": ["MistralForCausalLM"], )";
+  EXPECT_EQ(edited(mistral + R"("sliding_window": 256})").info.context, 256);
+  EXPECT_EQ(edited(mistral + R"("sliding_window": null, "max_position_embeddings": 8192})").info.context, 8192);
+  expect_refused(mistral + R"("sliding_window": 255})", "sliding window of 255");
+  expect_refused(mistral + R"("max_position_embeddings": 8192})", "sliding window of 4096");
+
+  const std::string qwen = R"({"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "sliding_window": 16)";
+  const detail::Config config = edited(qwen + '}');
+  EXPECT_TRUE(config.qkv_bias && !config.output_bias);
+  expect_refused(qwen + R"(, "use_sliding_window": true})", "sliding window of 16");
+}
+
+TEST(ModelConfig, RefusesByNameWhatWouldBeComputedWrongly) {
+  expect_refused(R"({"model_type": "gemma2"})", R"("model_type" is "gemma2")");
+  expect_refused(R"({"architectures": ["LlamaForSequenceClassification"]})", "LlamaForSequenceClassification");
+  expect_refused(R"({"hidden_act": "gelu"})", R"("hidden_act" is "gelu")");
+  expect_refused(R"({"quantization_config": {"quant_method": "awq"}})", "quantised");
+  expect_refused(R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor");
+  expect_refused(R"({"rope_parameters": {"partial_rotary_factor": 0.5}})", "partial_rotary_factor");
+  expect_refused(R"({"rope_scaling": {"type": "dynamic", "factor": 2}})", R"("rope_scaling.type" is "dynamic")");
+  expect_refused(R"({"rope_parameters": {"rope_type": "longrope"}})", "longrope");
+  expect_refused(R"({"rope_parameters": {"full_attention": {"rope_theta": 5}}})", "each kind of layer");
+}
+
+TEST(ModelConfig, RefusesByNameAValueThatMakesNoSense) {
+  expect_refused(R"({"hidden_size": null})", R"("hidden_size" is null)");
+  expect_refused(R"({"hidden_size": "40"})", R"("hidden_size" is "40")");
+  expect_refused(R"({"hidden_size": 44})", "multiples of 8");
+  expect_refused(R"({"num_hidden_layers": 4294967298})", "from 1 to 1024");
+  expect_refused(R"({"num_attention_heads": 0})", R"("num_attention_heads" is 0)");
+  expect_refused(R"({"num_key_value_heads": 4})", "must divide");
+  expect_refused(R"({"head_dim": 512})", "size 512");
+  expect_refused(R"({"head_dim": 10})", "multiple of 8");
+  expect_refused(R"({"vocab_size": 100.5})", "whole number");
+  expect_refused(R"({"rms_norm_eps": -1})", "rms_norm_eps");
+  expect_refused(R"({"tie_word_embeddings": "false"})", "true or false");
+  expect_refused(R"({"eos_token_id": [2, "</s>"]})", "eos_token_id[1]");
+  expect_refused(R"({"rope_scaling": 2})", "must be an object");
+  expect_refused(R"({"rope_scaling": {"type": "linear"}})", R"("rope_scaling.factor" is missing)");
+}
+
+TEST(ModelConfig, PresetsHaveTheSizesOfTheirNamesakes) {
+  // The real models' numbers of parameters. Qwen3's lack the query and key norms.
+  const std::map<std::string, double> parameters{{"smollm2-135m", 134.5e6},  {"qwen2.5-0.5b", 494.0e6},
+                                                 {"qwen3-0.6b", 596.0e6},    {"llama-3.2-1b", 1235.8e6},
+                                                 {"llama-3.1-8b", 8030.3e6}, {"qwen3-8b", 8190.7e6}};
+  EXPECT_EQ(Model::presets().size(), parameters.size());
+  for (const auto& [name, count] : parameters) {
+    const ModelInfo info = Model::inspect(name);
+    EXPECT_TRUE(info.random_weights);
+    const double looked_up = name.ends_with("-8b") ? 1.0 * info.vocabulary * info.hidden : 0;
+    EXPECT_NEAR((info.step_weight_bytes / 2.0 + looked_up) / count, 1, 5e-4) << name;
+  }
+  EXPECT_EQ(Model::inspect("llama-3.2-1b").kv_bytes_per_token, 32768);
+}
+
+}  // namespace
+}  // namespace everkernel::test
