@@ -99,7 +99,7 @@ RowOrder StepRunner::send_row(const Flight& flight, int index) {
 
 void StepRunner::send_slot(const Sequence& sequence) {
   const Settings& settings = sequence.settings;
-  Slot slot{.sampling = settings.sampling, .tag = settings.tag};
+  RequestSlot slot{.sampling = settings.sampling, .tag = settings.tag};
   slot.sampling.slot = sequence.slot;
   std::ranges::fill(slot.stop_ids, -1);
   std::copy_n(settings.stop_ids.begin(), std::min<std::size_t>(settings.stop_ids.size(), kDeviceStopIds),
