@@ -47,7 +47,7 @@ EVERKERNEL_PORTABLE Split split(float value) {
           static_cast<float>(static_cast<std::int32_t>(offset) >> 23)};
 }
 
-/// Within 3e-7 of the result. Zero gives -127.
+/// Within 4e-7 of the result. Zero gives -127.
 EVERKERNEL_PORTABLE float log2_of(Split value) {
   const float slope = polynomial(value.fraction, -0.14275974F, 0.232652575F, -0.249271825F, 0.287288874F, -0.360225171F,
                                  0.480916709F, -0.721352935F, 1.44269502F);

@@ -1,6 +1,8 @@
 // One thread's share of a row of logits.
 #pragma once
 
+#include <everkernel/streaming.cuh>
+
 #include <kernels/sampling/rules.hpp>
 #include <kernels/sampling/scratch.hpp>
 
