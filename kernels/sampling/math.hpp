@@ -71,7 +71,7 @@ class Noise {
   EVERKERNEL_PORTABLE Noise(std::uint64_t seed, std::int32_t position)
       : stream_(random(random(seed, 0), static_cast<std::uint32_t>(position))) {}
 
-  /// Between -4 and 64.
+  /// Between -5 and 64.
   EVERKERNEL_PORTABLE float operator()(std::uint32_t token) const {
     const float uniform = multiply(static_cast<float>(random(stream_, token) | 1U), 0x1.fffffep-65F);
     // Winners come from the smallest values, whose digits 1 - uniform would lose.

@@ -74,18 +74,20 @@ class Adjustments {
   Adjustments() = default;
 
   EVERKERNEL_PORTABLE Adjustments(const SamplingRow& row, const SamplingArguments& arguments)
-      : bias_(row.use_bias ? &arguments.bias[slot_start(row, arguments)] : nullptr),
-        counts_(row.use_counts ? &arguments.counts[slot_start(row, arguments)] : nullptr),
-        mask_(row.use_mask ? &arguments.masks[row.slot * mask_words(arguments.vocabulary)] : nullptr),
+      : bias_(arguments.bias.data() + (row.use_bias ? slot_start(row, arguments) : 0)),
+        counts_(arguments.counts.data() + (row.use_counts ? slot_start(row, arguments) : 0)),
+        mask_(arguments.masks.data() + (row.use_mask ? row.slot * mask_words(arguments.vocabulary) : 0)),
         repetition_(row.parameters.repetition_penalty),
         presence_(row.parameters.presence_penalty),
-        frequency_(row.parameters.frequency_penalty) {}
+        frequency_(row.parameters.frequency_penalty),
+        use_bias_(row.use_bias),
+        use_counts_(row.use_counts),
+        use_mask_(row.use_mask) {}
 
-  EVERKERNEL_PORTABLE bool any() const { return bias_ != nullptr || counts_ != nullptr || mask_ != nullptr; }
+  EVERKERNEL_PORTABLE bool any() const { return use_bias_ || use_counts_ || use_mask_; }
 
   EVERKERNEL_PORTABLE Entry look_up(std::uint32_t token) const {
-    return {bias_ != nullptr ? bias_[token] : 0, counts_ != nullptr ? counts_[token] : 0,
-            mask_ != nullptr ? mask_[token / 32] : ~0U};
+    return {use_bias_ ? bias_[token] : 0, use_counts_ ? counts_[token] : 0, use_mask_ ? mask_[token / 32] : ~0U};
   }
 
   /// NaN and +infinity stay as they are even under the mask: they mean that something went wrong earlier.
@@ -110,6 +112,9 @@ class Adjustments {
   float repetition_ = 1;
   float presence_ = 0;
   float frequency_ = 0;
+  bool use_bias_ = false;
+  bool use_counts_ = false;
+  bool use_mask_ = false;
 };
 
 /// A token's probability relative to the best token's, in fixed point, so that sums do not depend on their order.

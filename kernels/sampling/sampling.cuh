@@ -20,9 +20,10 @@ class RowSampler {
         team_(tile, block_, arguments.scratch.as<RowScratch>()[row], member, team_size) {}
 
   __device__ void run() {
-    if (request_.skip) return;
     Verdict verdict{.token = request_.forced_token};
-    if (!is_valid(request_, arguments_)) {
+    // Were `skip` tested first, the rest of the request would be loaded only after it had arrived.
+    if (!is_valid(request_, arguments_) || request_.skip) {
+      if (request_.skip) return;
       verdict = {.error = SamplingError::bad_row};
     } else {
       if (request_.forced_token < 0) verdict = choose();

@@ -52,12 +52,10 @@ class Share {
   }
 
   __device__ void adjust(const Adjustments& adjustments, std::uint32_t token, Batch& batch) const {
-    // All loads first, so that they wait together.
+    // All loads first, so that they wait together. Past the end, the last token's entry leaves -infinity as it is.
     Adjustments::Entry entries[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      entries[i] = token + i * stride_ < vocabulary_ ? adjustments.look_up(token + i * stride_) : Adjustments::Entry{};
-    }
+    for (int i = 0; i < kBatch; ++i) entries[i] = adjustments.look_up(min(token + i * stride_, vocabulary_ - 1));
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
       batch.values[i] = adjustments.score(batch.values[i], entries[i], token + i * stride_);

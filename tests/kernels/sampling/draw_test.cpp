@@ -154,7 +154,7 @@ TEST(SamplingMath, LogarithmAndExponentialAreAccurate) {
 TEST(SamplingMath, NeighbouringSeedsPositionsAndTokensAreUncorrelated) {
   using detail::sampling::Noise;
   constexpr int kSamples = 40000;
-  const auto centred = [](float noise) { return std::exp(-std::exp2(-noise)) - 0.5; };
+  const auto centred = [](float noise) { return std::exp2(-std::exp2(-noise)) - 0.5; };
   std::array<double, 4> sums{};
   for (int i = 0; i < kSamples; ++i) {
     const int seed = i % 200;
