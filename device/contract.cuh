@@ -55,8 +55,7 @@ __device__ __forceinline__ const typename Type::Arguments& arguments_of(const Wo
   if constexpr (sizeof(Arguments) <= kStagedArgumentBytes) {
     return *reinterpret_cast<const Arguments*>(work.staged);
   } else {
-    __builtin_assume(__isGlobal(work.arguments));
-    return *reinterpret_cast<const Arguments*>(work.arguments);
+    return *reinterpret_cast<const Arguments*>(in_global_memory(work.arguments));
   }
 }
 

@@ -3,7 +3,7 @@
 
 #include <cuda/atomic>
 
-#include <everkernel/portable.hpp>
+#include <everkernel/view.hpp>
 
 namespace everkernel::detail {
 
@@ -12,10 +12,7 @@ inline constexpr cuda::thread_scope kDevice = cuda::thread_scope_device;
 
 template <cuda::thread_scope kScope, class T>
 EVERKERNEL_PORTABLE cuda::atomic_ref<T, kScope> atomic(const T& word) {
-#ifdef __CUDA_ARCH__
-  __builtin_assume(__isGlobal(&word));
-#endif
-  return cuda::atomic_ref<T, kScope>(const_cast<T&>(word));
+  return cuda::atomic_ref<T, kScope>(*in_global_memory(const_cast<T*>(&word)));
 }
 
 template <cuda::thread_scope kScope = kDevice, class T>

@@ -33,7 +33,7 @@ template <int kBatch = 1>
 EVERKERNEL_PORTABLE void copy_together(void* to, const void* from, std::uint32_t bytes) {
 #pragma unroll 1
   for (std::uint32_t first = lane(); first * 16 < bytes; first += kBatch * kLanes) {
-    uint4 pieces[kBatch];
+    uint4 pieces[kBatch] = {};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if ((first + i * kLanes) * 16 < bytes) pieces[i] = static_cast<const uint4*>(from)[first + i * kLanes];

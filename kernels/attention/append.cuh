@@ -21,7 +21,7 @@ struct AppendKv {
     const Activations<const float> qkv(arguments.qkv);
 
 #pragma unroll 1
-    for (int first = threadIdx.x; first < kElements; first += kBatch * kStreamingThreads) {
+    for (int first = tile.thread; first < kElements; first += kBatch * kStreamingThreads) {
       RopeElement<kHeadDim> elements[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {

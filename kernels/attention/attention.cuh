@@ -38,7 +38,7 @@ struct PagedAttention {
       int pages = 0;
 #pragma unroll 1
       for (int i = 0; item.first_page + i < item.end_page; ++i) {
-        const int ahead = item.first_page + i + threadIdx.x % 32;
+        const int ahead = item.first_page + i + lane();
         if (i % 32 == 0 && ahead < item.end_page) pages = arguments.page_table[row.first_page + ahead];
         const int page = __shfl_sync(0xFFFFFFFF, pages, i % 32);
         tile.copy(arguments.cache.as<const T>() + layout().leaf(page, item.kv_head), Item::kLeafBytes);
@@ -55,12 +55,12 @@ struct PagedAttention {
       if (!prepare_vectors(arguments, item, position, tile, shared)) continue;
 
       uint2 queries[kBlocks];
-      const int head = threadIdx.x % 32 / 4;
+      const int head = tile.thread % 32 / 4;
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         const auto* words =
             reinterpret_cast<const std::uint32_t*>(&shared.vectors[min(head, kQueries - 1)][block * kBlockSide]);
-        queries[block] = {words[threadIdx.x % 4], words[threadIdx.x % 4 + 4]};
+        queries[block] = {words[tile.thread % 4], words[tile.thread % 4 + 4]};
       }
 
       RunningAttention<T, kBlocks> running;
@@ -69,12 +69,13 @@ struct PagedAttention {
 #pragma unroll 1
       for (int first = item.first_page; first < item.end_page; first += Item::kStageLeaves) {
         const Stage stage = tile.acquire();
-        const int mine = (threadIdx.x / 32 - (first - item.first_page)) % kWarps;
+        const int mine = (tile.thread / 32 - (first - item.first_page)) % kWarps;
         if (mine < Item::kStageLeaves && first + mine < item.end_page) {
           T* leaf = static_cast<T*>(stage.data) + mine * layout().leaf_elements();
           const int tokens = position + 1 - (first + mine) * kPageTokens;
-          if (kAppends && tokens <= kPageTokens) append(arguments, item, stage, leaf, tokens - 1, shared);
-          running.add(reinterpret_cast<const uint4*>(leaf), queries, tokens, scale);
+          if (kAppends && tokens <= kPageTokens)
+            append(arguments, item, stage, leaf, tokens - 1, tile.thread % 32, shared);
+          running.add(reinterpret_cast<const uint4*>(leaf), queries, tokens, scale, tile.thread % 32);
         }
         tile.release(stage);
       }
@@ -89,7 +90,7 @@ struct PagedAttention {
     RopeElement<kHeadDim> elements[kEach];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      const int at = threadIdx.x + i * kStreamingThreads, vector = at / kPadded;
+      const int at = tile.thread + i * kStreamingThreads, vector = at / kPadded;
       if (vector >= kVectors || at % kPadded >= kHeadDim) continue;
       const int head = vector < kQueries ? item.first_head() + min(vector, item.heads() - 1)
                                          : kHeads + (vector - kQueries) * kKvHeads + item.kv_head;
@@ -99,7 +100,7 @@ struct PagedAttention {
     // Even for an idle item, or the compiler would hold the loads above back until the position has come.
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      const int at = threadIdx.x + i * kStreamingThreads;
+      const int at = tile.thread + i * kStreamingThreads;
       if (at / kPadded < kVectors) shared.vectors[at / kPadded][at % kPadded] = T(elements[i].at(position));
     }
     tile.sync();
@@ -108,10 +109,10 @@ struct PagedAttention {
 
   /// One warp puts the new token into its loaded copy of the last leaf, and into the cache.
   static __device__ void append(const Arguments& arguments, const Item& item, const Stage& stage, T* leaf, int token,
-                                const Shared& shared) {
+                                int lane, const Shared& shared) {
     T* cached = arguments.appended.as<T>() + layout().leaf(stage.note, item.kv_head);
 #pragma unroll
-    for (int at = threadIdx.x % 32, i = 0; i < kBlocks; ++i, at += 32) {
+    for (int at = lane, i = 0; i < kBlocks; ++i, at += 32) {
       const int index = layout().index(at >= kPadded, token, at % kPadded);
       leaf[index] = shared.vectors[(kVectors - 2) + at / kPadded][at % kPadded];
       if (stage.valid && item.first_in_group == 0) cached[index] = leaf[index];

@@ -46,7 +46,7 @@ class AttentionMerge {
       return;
 
 #pragma unroll 1
-    for (int at = threadIdx.x; at < item.heads() * kHeadDim; at += kStreamingThreads) {
+    for (int at = tile.thread; at < item.heads() * kHeadDim; at += kStreamingThreads) {
       const float* first = partials + at / kHeadDim * (kHeadDim + 1);
       constexpr int kMost = larger(1, smaller(kMaxSplits, kMaxSplitItems / Item::kUnits));
       float values[kMost];
@@ -79,7 +79,7 @@ class AttentionMerge {
   template <class Emit>
   static __device__ void merge_warps(const RunningAttention<T, kBlocks>& running, int heads, StreamingTile& tile,
                                      Shared& shared, Emit emit) {
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    const int warp = tile.thread / 32, lane = tile.thread % 32;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const float weight = sum_across_lanes<4, 16>(running.weight[i]);
@@ -95,13 +95,13 @@ class AttentionMerge {
       }
       tile.sync();
 
-      const int head = threadIdx.x / kPassDims, dimension = first * kBlockSide + threadIdx.x % kPassDims;
+      const int head = tile.thread / kPassDims, dimension = first * kBlockSide + tile.thread % kPassDims;
       if (head >= heads || dimension >= kHeadDim) continue;
       float sums[kWarps];
       float2 weights[kWarps];
 #pragma unroll
       for (int i = 0; i < kWarps; ++i) {
-        sums[i] = shared.output[i][head][threadIdx.x % kPassDims];
+        sums[i] = shared.output[i][head][tile.thread % kPassDims];
         weights[i] = shared.peak_and_weight[i][head];
       }
       const float2 blended = blend(sums, weights);
@@ -112,7 +112,7 @@ class AttentionMerge {
   /// Whether all other splits have stored their partials. The last leaves the count at zero.
   static __device__ bool is_last(std::uint32_t& count, int splits, StreamingTile& tile, Shared& shared) {
     tile.sync();
-    if (threadIdx.x == 0) {
+    if (tile.thread == 0) {
       shared.is_last = atomic<kDevice>(count).fetch_add(1, cuda::memory_order_acq_rel) + 1 == splits;
       if (shared.is_last) store_relaxed(count, 0U);
     }

@@ -22,8 +22,7 @@ struct RunningAttention {
   float weight[2] = {};  // Of this lane's tokens only.
 
   /// `queries` is this lane's B operands, `tokens` how many of the leaf's count.
-  __device__ void add(const uint4* leaf, const uint2 (&queries)[kBlocks], int tokens, float scale) {
-    const int lane = threadIdx.x % 32;
+  __device__ void add(const uint4* leaf, const uint2 (&queries)[kBlocks], int tokens, float scale, unsigned lane) {
     float scores[4] = {};
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block)
@@ -32,8 +31,8 @@ struct RunningAttention {
     float shrink[2];
 #pragma unroll
     for (int head = 0; head < 2; ++head) {
-      const float upper = lane / 4 < tokens ? scores[head] * scale : minus_infinity();
-      const float lower = lane / 4 + 8 < tokens ? scores[head + 2] * scale : minus_infinity();
+      const float upper = static_cast<int>(lane / 4) < tokens ? scores[head] * scale : minus_infinity();
+      const float lower = static_cast<int>(lane / 4) + 8 < tokens ? scores[head + 2] * scale : minus_infinity();
       const float highest =
           fmaxf(peak[head], across_lanes<4, 16>(fmaxf(upper, lower), [](float a, float b) { return fmaxf(a, b); }));
       shrink[head] = power_of_two(peak[head] - highest);

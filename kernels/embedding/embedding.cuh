@@ -21,7 +21,7 @@ struct Embedding {
     // The row comes from DRAM, so a thread asks for several pieces before it uses one.
     constexpr int kBatch = 4, kStride = 2 * kStreamingThreads;
 #pragma unroll 1
-    for (int first = 2 * threadIdx.x; first < layout.columns; first += kBatch * kStride) {
+    for (int first = 2 * tile.thread; first < layout.columns; first += kBatch * kStride) {
       std::uint32_t words[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {

@@ -59,7 +59,7 @@ struct StreamingGemm {
   static __device__ void run(const Arguments& arguments, StreamingTile& tile, Shared& shared) {
     const int rows = arguments.live_rows.empty() ? arguments.rows : min(arguments.live_rows[0], arguments.rows);
     Slice input(arguments, rows, shared.squares, tile);
-    OutputStage<Output, Slice::kFolded, kBias, kGated, kResidual> output(arguments, rows, shared.sums);
+    OutputStage<Output, Slice::kFolded, kBias, kGated, kResidual> output(arguments, rows, tile.thread, shared.sums);
     const Range share = tile.share(arguments.strips);
     const int end = share.end;
 
@@ -93,7 +93,7 @@ struct StreamingGemm {
 
   /// One strip by one slice.
   static __device__ void multiply(float (&sums)[kRowTiles][4], const Slice& input, int slice, StreamingTile& tile) {
-    const int warp = threadIdx.x / 32;
+    const int warp = tile.thread / 32;
 #pragma unroll
     for (int i = 0; i < kSliceStages; ++i) {
       const int blocks = blocks_in(slice * kSliceStages + i);
@@ -105,7 +105,7 @@ struct StreamingGemm {
       for (int step = 0; step < kStageSteps; ++step) {
         const bool loaded = blocks == kStageBlocks || step * kGemmWarps + warp < blocks;
         weights[step] =
-            loaded ? static_cast<const uint4*>(stage.data)[step * kStreamingThreads + threadIdx.x] : uint4{};
+            loaded ? static_cast<const uint4*>(stage.data)[step * kStreamingThreads + tile.thread] : uint4{};
       }
       tile.release(stage);
 #pragma unroll

@@ -25,7 +25,7 @@ class InputSlice {
   /// `sums` is shared memory for 32 floats.
   template <class Arguments>
   __device__ InputSlice(const Arguments& arguments, int rows, float* sums, StreamingTile& tile)
-      : input_(arguments.input), gains_(arguments.norm.data()), rows_(rows) {
+      : input_(arguments.input), gains_(arguments.norm.data()), rows_(rows), thread_(tile.thread) {
     if constexpr (kFolded && kWhole) {
       // These are all of the row, so the norm needs no loads of its own.
       fetch(0);
@@ -55,8 +55,8 @@ class InputSlice {
   static constexpr bool kWhole = kInputs <= kSliceInputs;
   static constexpr int kHeld = kFolded ? ceil_div(kWarpSteps, 8) : kWarpSteps;
 
-  static __device__ int warp() { return threadIdx.x / 32; }
-  static __device__ int column() { return threadIdx.x % 32 / 4; }
+  __device__ int warp() const { return thread_ / 32; }
+  __device__ int column() const { return thread_ % 32 / 4; }
   static __device__ float squares(Pair<Input> pair) {
     return static_cast<float>(pair.low) * static_cast<float>(pair.low) +
            static_cast<float>(pair.high) * static_cast<float>(pair.high);
@@ -68,7 +68,7 @@ class InputSlice {
       const int step = (kFolded ? 8 * i + column() : i) * kGemmWarps + warp();
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int at = slice * kSliceInputs + step * kBlockSide + half * 8 + threadIdx.x % 4 * 2;
+        const int at = slice * kSliceInputs + step * kBlockSide + half * 8 + thread_ % 4 * 2;
         const bool inside = kInputs % kSliceInputs == 0 && kWarpSteps % 8 == 0 || at < kInputs;
         if constexpr (kNorm) gain_[i][half] = inside ? *reinterpret_cast<const float2*>(gains_ + at) : float2{};
 #pragma unroll
@@ -110,12 +110,12 @@ class InputSlice {
       float sum = fetched;
       if constexpr (!(kFolded && kWhole)) {
 #pragma unroll 16
-        for (int at = threadIdx.x % kThreads * 2; at < kInputs; at += 2 * kThreads) {
+        for (int at = thread_ % kThreads * 2; at < kInputs; at += 2 * kThreads) {
           sum += squares(input_.load_pair((kFolded ? 0 : part * kInputs) + at));
         }
       }
       sum = sum_across_lanes<1, 16>(sum);
-      if (threadIdx.x % 32 == 0) sums[part] = sum;
+      if (thread_ % 32 == 0) sums[part] = sum;
     }
     tile.sync();
 #pragma unroll
@@ -134,6 +134,7 @@ class InputSlice {
   Activations<const Input> input_;
   const float* gains_;
   int rows_;
+  std::uint32_t thread_;
   float scale_[kRowTiles];
   float2 gain_[kHeld][2];
   Pair<Input> raw_[kRowTiles][kHeld][2];

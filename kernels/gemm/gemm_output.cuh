@@ -15,12 +15,13 @@ template <class Output, bool kFolded, bool kBias, bool kGated, bool kResidual>
 class OutputStage {
  public:
   template <class Arguments>
-  __device__ OutputStage(const Arguments& arguments, int rows, WarpSums& shared)
+  __device__ OutputStage(const Arguments& arguments, int rows, std::uint32_t thread, WarpSums& shared)
       : output_(arguments.output),
         residual_(arguments.residual),
         bias_(arguments.bias.data()),
         outputs_(arguments.outputs),
         rows_(rows),
+        thread_(thread),
         shared_(shared) {}
 
   /// Called before the strip is multiplied, which hides the load.
@@ -36,7 +37,7 @@ class OutputStage {
       fragment.z = sum_across_lanes<1, 2>(sums[2] + sums[3]);
     }
     turn_ ^= 1;
-    shared_.fragments[turn_][threadIdx.x / 32][threadIdx.x % 32] = fragment;
+    shared_.fragments[turn_][thread_ / 32][thread_ % 32] = fragment;
     tile.sync();
     if (!is_mine(strip, row_tile)) return;
 
@@ -53,8 +54,8 @@ class OutputStage {
  private:
   static constexpr int kWidth = kGated ? 8 : kBlockSide;
 
-  static __device__ int within() { return threadIdx.x % kWidth; }
-  static __device__ int row() { return threadIdx.x / kWidth; }
+  __device__ int within() const { return thread_ % kWidth; }
+  __device__ int row() const { return thread_ / kWidth; }
 
   __device__ bool is_mine(int strip, int row_tile) const {
     return row() < 8 && 8 * row_tile + row() < rows_ && strip * kWidth + within() < outputs_;
@@ -77,6 +78,7 @@ class OutputStage {
   const float* bias_;
   int outputs_;
   int rows_;
+  std::uint32_t thread_;
   WarpSums& shared_;
   int turn_ = 0;
 };

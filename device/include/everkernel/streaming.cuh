@@ -39,7 +39,14 @@ struct Stage {
 /// Given to `run`, which kStreamingThreads threads enter. Every warp acquires and releases every stage, in order.
 class StreamingTile : public Tile {
  public:
-  __device__ StreamingTile(Tile tile, detail::RingReader& ring) : Tile(tile), ring_(ring) {}
+  __device__ StreamingTile(Tile tile, detail::RingReader& ring) : Tile(tile), thread(threadIdx.x), ring_(ring) {
+    asm volatile("" : "+r"(thread));
+    __builtin_assume(thread < kStreamingThreads);
+  }
+
+  /// threadIdx.x, but new for each tile as far as the compiler knows. What a task derives from threadIdx.x it may
+  /// compute once for the kernel's whole life, in registers that all other tasks then lack.
+  std::uint32_t thread;
 
   /// Waits for the next stage. Release it before acquiring another.
   __device__ Stage acquire() {

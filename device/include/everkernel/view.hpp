@@ -14,7 +14,18 @@ template <>
 inline constexpr std::size_t kElementBytes<const void> = 1;
 
 template <class From, class To>
-concept PointerConverts = requires(From* from, void (*take)(To*)) { take(from); };
+concept PointerConverts = requires(From* from, void (*take)(To*)) {
+  take(from);
+};
+
+/// The same pointer. The device's compiler then uses the faster instructions that reach global memory alone.
+template <class T>
+EVERKERNEL_PORTABLE T* in_global_memory(T* pointer) {
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(pointer));
+#endif
+  return pointer;
+}
 
 // A view's last two bytes hold this mark plus its Access, which is how the host finds views inside a struct.
 inline constexpr std::uint64_t kViewMark = 0xE7A0;
@@ -68,12 +79,7 @@ class View {
   template <detail::PointerConverts<T> U>
   EVERKERNEL_PORTABLE constexpr View(const Span<U>& span) : data_(span.data()), word_(kMark | span.bytes()) {}
 
-  EVERKERNEL_PORTABLE T* data() const {
-#ifdef __CUDA_ARCH__
-    __builtin_assume(data_ == nullptr || __isGlobal(data_));
-#endif
-    return data_;
-  }
+  EVERKERNEL_PORTABLE T* data() const { return detail::in_global_memory(data_); }
   EVERKERNEL_PORTABLE constexpr std::size_t bytes() const { return word_ ^ kMark; }
   EVERKERNEL_PORTABLE constexpr std::size_t size() const { return bytes() / detail::kElementBytes<T>; }
   EVERKERNEL_PORTABLE constexpr bool empty() const { return word_ == kMark; }
