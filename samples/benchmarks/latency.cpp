@@ -1,0 +1,61 @@
+// Times an empty task from submit to completion, as the host sees it, with the kernel resident and with it parked.
+#include <everkernel/runtime.hpp>
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <chrono>
+
+namespace {
+
+struct Nothing {
+  std::uint32_t tiles;
+};
+
+constexpr const char* kSource = R"(
+struct Empty {
+  struct Arguments { unsigned tiles; };
+  static __device__ void run(const Arguments&, const everkernel::Tile&) {}
+};)";
+
+everkernel::TaskType<Nothing> empty_type(everkernel::Scope scope) {
+  everkernel::TypeDefinition<Nothing> definition{
+      .name = "Empty", .source = kSource, .scope = scope, .cpu = [](const Nothing&, everkernel::Tile) {}};
+  if (scope != everkernel::Scope::grid) definition.tiles = [](const Nothing& arguments, int) { return arguments.tiles; };
+  return everkernel::TaskType<Nothing>(definition);
+}
+
+void measure(everkernel::Runtime& runtime, const char* name, const everkernel::Task& task, bool parked) {
+  std::vector<double> times(parked ? 1000 : 20000);
+  for (double& time : times) {
+    if (parked) runtime.park();
+    const auto start = std::chrono::steady_clock::now();
+    runtime.submit(task).wait();
+    time = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
+  }
+  std::ranges::sort(times);
+  fmt::print("{:<34}{:>8.2f}{:>8.2f}\n", name, times[times.size() / 2], times[times.size() * 99 / 100]);
+}
+
+}  // namespace
+
+int main() try {
+  using everkernel::Scope;
+  everkernel::Runtime runtime;
+  const auto sms = static_cast<std::uint32_t>(runtime.device().sms);
+  const auto block = empty_type(Scope::block);
+  const std::vector<everkernel::Task> tasks{block({1}), block({sms}), empty_type(Scope::streaming)({1}),
+                                            empty_type(Scope::grid)({})};
+  runtime.prepare(tasks);
+
+  fmt::print("{}, {} SMs\n{:<34}{:>8}{:>8}\n", runtime.device().name, sms, "microseconds", "median", "p99");
+  measure(runtime, "block task, one tile", tasks[0], false);
+  measure(runtime, "block task, a tile on each SM", tasks[1], false);
+  measure(runtime, "streaming task, one tile", tasks[2], false);
+  measure(runtime, "grid task", tasks[3], false);
+  measure(runtime, "block task, one tile, when parked", tasks[0], true);
+  return 0;
+} catch (const std::exception& error) {
+  fmt::print(stderr, "latency: {}\n", error.what());
+  return 1;
+}
