@@ -6,8 +6,11 @@
 #include <CLI/CLI.hpp>
 #include <nlohmann/json.hpp>
 
+#include <charconv>
+#include <cstring>
 #include <fstream>
 #include <random>
+#include <sstream>
 
 #include "support/bandwidth.hpp"
 #include "support/timed_decode.hpp"
@@ -20,7 +23,7 @@ using Json = nlohmann::ordered_json;
 struct Arguments {
   std::string model = "smollm2-135m";
   std::string device = "auto";
-  std::vector<std::int32_t> prompt_ids;
+  std::optional<std::string> prompt_ids;
   int prompt_length = 32;
   int new_tokens = 128;
   bool ignore_eos = false;
@@ -35,12 +38,14 @@ struct Arguments {
 
 void declare(CLI::App& app, Arguments& to) {
   const CLI::Range positive(1, std::numeric_limits<int>::max());
+  const auto no_minus = [](const std::string& text) { return text.starts_with('-') ? "It must be 0 or more." : ""; };
   app.option_defaults()->always_capture_default();
   app.add_option("--model", to.model,
                  fmt::format("A Hugging Face folder, or a preset with random weights: {}",
                              fmt::join(everkernel::Model::presets(), ", ")));
   app.add_option("--device", to.device)->check(CLI::IsMember({"auto", "gpu", "cpu"}));
-  auto* ids = app.add_option("--prompt-ids", to.prompt_ids, "The prompt, as in 1,2,3")->delimiter(',');
+  auto* ids = app.add_option_function<std::string>(
+      "--prompt-ids", [&](const std::string& list) { to.prompt_ids = list; }, "The prompt, as in 1,2,3");
   app.add_option("--prompt-length", to.prompt_length, "A prompt of so many random ids")->check(positive)->excludes(ids);
   app.add_option("--new-tokens", to.new_tokens, "The most tokens to generate")->check(positive);
   app.add_flag("--ignore-eos", to.ignore_eos, "Goes on after the model's end-of-sequence token");
@@ -49,7 +54,7 @@ void declare(CLI::App& app, Arguments& to) {
   app.add_option("--top-p", to.sampling.top_p, "Keeps the best tokens that have this probability together");
   app.add_option("--min-p", to.sampling.min_p, "Keeps tokens at least this share as probable as the best");
   app.add_option("--repetition-penalty", to.sampling.repetition_penalty, "Above 1, discourages tokens seen before");
-  app.add_option("--seed", to.seed, "Of the draws; each further request of a batch adds one");
+  app.add_option("--seed", to.seed, "Of the draws; each further request of a batch adds one")->check(no_minus);
   app.add_option("--batch", to.batch, "So many continuations of the prompt at once")->check(CLI::Range(1, 1024));
   app.add_option("--lock-step", to.lock_step, "Answers at each token: plainly, with a mask, or on seeing the logits")
       ->expected(0, 1)
@@ -59,8 +64,23 @@ void declare(CLI::App& app, Arguments& to) {
   app.add_flag("--json", to.json, "Prints one JSON object");
 }
 
+// CLI11's own lists take an empty entry for 0, and 010 for 8.
+std::vector<std::int32_t> parse_ids(const std::string& list) {
+  std::vector<std::int32_t> ids;
+  std::istringstream entries(list + ',');
+  for (std::string entry; std::getline(entries >> std::ws, entry, ',');) {
+    const char* end = entry.data() + entry.size();
+    const std::from_chars_result parsed = std::from_chars(entry.data(), end, ids.emplace_back());
+    if (parsed.ec != std::errc() || parsed.ptr != end) {
+      throw InvalidArgument(fmt::format("'{}' in --prompt-ids is no token id. Give a list like 1,2,3.", entry));
+    }
+  }
+  return ids;
+}
+
 std::vector<std::int32_t> make_prompt(const Arguments& arguments, const everkernel::ModelInfo& model) {
-  std::vector<std::int32_t> prompt = arguments.prompt_ids;
+  std::vector<std::int32_t> prompt;
+  if (arguments.prompt_ids) prompt = parse_ids(*arguments.prompt_ids);
   const std::size_t length = prompt.empty() ? arguments.prompt_length : prompt.size();
   if (length + arguments.new_tokens > static_cast<std::size_t>(model.context)) {
     throw InvalidArgument(
