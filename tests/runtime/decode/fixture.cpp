@@ -1,0 +1,215 @@
+#include "tests/runtime/decode/fixture.hpp"
+
+#include <everkernel/sampling.hpp>
+
+#include <cmath>
+#include <numeric>
+#include <random>
+
+namespace everkernel::test {
+namespace {
+
+constexpr int kHidden = CheckpointShape{}.hidden;
+constexpr int kPages = CheckpointShape{}.context / kPageTokens;
+constexpr int kRows = 32;
+
+/// Steps of different row counts add in different orders, which now and then moves an activation by one place of
+/// bf16, 2^-8 of its size. A wrong token or page moves the logits by most of their size.
+constexpr double kGpuTolerance = 0x1p-5;
+
+bool agree(const std::vector<float>& actual, const std::vector<float>& expected, double tolerance) {
+  if (actual.size() != expected.size()) return false;
+  double error = 0;
+  double size = 0;
+  for (std::size_t i = 0; i < actual.size(); ++i) {
+    error += std::pow(actual[i] - expected[i], 2);
+    size += std::pow(expected[i], 2);
+  }
+  return std::sqrt(error) <= tolerance * std::sqrt(size);
+}
+
+bool has_probabilities(const Token& token, const SamplingResult& result) {
+  const auto near = [](float one, float other) { return std::abs(one - other) <= 1e-4F; };
+  const auto same = [&](const TopToken& one, const TopToken& other) {
+    return one.token == other.token && near(one.log_probability, other.log_probability);
+  };
+  return near(token.log_probability, result.log_probability) &&
+         std::ranges::equal(token.top, std::span(result.top, result.top_count), same);
+}
+
+}  // namespace
+
+Ids random_ids(std::size_t count, std::uint32_t seed) {
+  std::mt19937 random(seed);
+  Ids ids(count);
+  for (std::int32_t& id : ids) id = static_cast<std::int32_t>(random() % kVocabulary);
+  return ids;
+}
+
+Ids join(Ids first, const Ids& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+Ids ids_of(const std::vector<Token>& tokens) { return {tokens.begin(), tokens.end()}; }
+
+Mask mask_of(const Ids& allowed) {
+  Mask mask(mask_words(kVocabulary));
+  for (const std::int32_t id : allowed) mask[id / 32] |= 1U << id % 32;
+  return mask;
+}
+
+std::vector<Token> read_all(Request request) {
+  std::vector<Token> tokens;
+  for (const Token& token : request) tokens.push_back(token);
+  return tokens;
+}
+
+std::vector<float> embedding_for(std::int32_t id) {
+  std::vector<float> row(kHidden);
+  for (int i = 0; i < kHidden; ++i) row[i] = std::sin(static_cast<float>(id * (i * i + 1)));
+  return row;
+}
+
+Input input_of(const Ids& items) {
+  Input input;
+  for (const std::int32_t& id : items) id < 0 ? input.add_embeddings(embedding_for(id)) : input.add_ids({&id, 1});
+  return input;
+}
+
+Oracle::Oracle(const Model& model) : runtime_(model.runtime()) {
+  const auto allocate = [&]<class T>(Buffer<T>& buffer, std::size_t size) { buffer = runtime_.allocate<T>(size); };
+  Ids pages(kPages);
+  std::iota(pages.begin(), pages.end(), 0);
+  page_table_ = runtime_.upload(pages);
+  allocate(tokens_, kRows);
+  allocate(live_rows_, 1);
+  allocate(rows_, kRows);
+  allocate(cache_, model.cache_bytes(kPages));
+  allocate(workspace_, model.workspace_bytes(kRows));
+  allocate(scratch_, sampling_scratch_bytes());
+  allocate(hidden_, kRows * kHidden);
+  allocate(final_hidden_, kRows * kHidden);
+  allocate(logits_, kRows * kVocabulary);
+  allocate(bias_, kRows * kVocabulary);
+  allocate(counts_, kRows * kVocabulary);
+  allocate(mask_, kRows * mask_words(kVocabulary));
+  allocate(request_, kRows);
+  allocate(result_, kRows);
+
+  std::array<Graph, 2> graphs;
+  model.embed(graphs[0], tokens_, hidden_);
+  model.forward(graphs[0],
+                {kRows, hidden_, rows_, page_table_, cache_, workspace_, live_rows_, logits_, final_hidden_});
+  graphs[1].add(sample({kRows, kVocabulary, logits_, request_, result_, scratch_, counts_, bias_, mask_}));
+  const std::vector<Program> programs = runtime_.compile(graphs);
+  forward_ = programs[0];
+  choose_ = programs[1];
+}
+
+std::vector<Token> Oracle::forward(const Ids& items, std::size_t first) {
+  std::vector<Token> outputs;
+  for (std::size_t start = 0; start < items.size(); start += kRows) {
+    const std::span chunk = std::span(items).subspan(start, std::min<std::size_t>(kRows, items.size() - start));
+    std::vector<AttentionRow> rows(kRows, {-1, 0});
+    for (std::size_t i = 0; i < chunk.size(); ++i) {
+      rows[i].position = static_cast<std::int32_t>(start + i);
+      if (chunk[i] < 0) runtime_.upload(hidden_.slice(i * kHidden), embedding_for(chunk[i]));
+    }
+    runtime_.upload(tokens_, join({chunk.begin(), chunk.end()}, Ids(kRows - chunk.size(), -1)));
+    runtime_.upload(rows_, rows);
+    runtime_.upload(live_rows_, Ids{static_cast<std::int32_t>(chunk.size())});
+    runtime_.submit(forward_).wait();
+    for (std::size_t i = std::max(first, start) - start; i < chunk.size(); ++i) {
+      outputs.push_back({.logits = runtime_.download(logits_.slice(i * kVocabulary, kVocabulary)),
+                         .hidden = runtime_.download(final_hidden_.slice(i * kHidden, kHidden))});
+    }
+  }
+  return outputs;
+}
+
+void Oracle::write_row(int row, const Choice& choice, std::size_t prompt_length, const RequestOptions& options) {
+  const auto& [logits, items, answer] = choice;
+  std::vector<std::uint32_t> counts(kVocabulary);
+  for (std::size_t i = 0; i < items.size(); ++i) {
+    if (items[i] >= 0) counts[items[i]] = i < prompt_length ? kInPrompt : counts[items[i]] + 1;
+  }
+  std::vector<float> bias(kVocabulary);
+  for (const auto& [id, value] : options.logit_bias) bias[id] = value;
+  Mask mask = options.allowed.empty() ? Mask(mask_words(kVocabulary), ~0U) : options.allowed;
+  for (std::size_t i = 0; i < answer.allowed.size(); ++i) mask[i] &= answer.allowed[i];
+
+  const SamplingRow request{
+      .parameters = {options.temperature, options.top_k, options.top_p, options.min_p, options.repetition_penalty,
+                     options.presence_penalty, options.frequency_penalty},
+      .position = static_cast<std::int32_t>(items.size()),
+      .seed = options.seed,
+      .forced_token = answer.token.value_or(-1),
+      .top_count = options.top_count,
+      .slot = row,
+      .use_counts = true,
+      .use_bias = true,
+      .use_mask = true,
+      .log_probability = options.log_probability};
+  runtime_.upload(request_.slice(row), std::span(&request, 1));
+  runtime_.upload(logits_.slice(row * logits.size()), logits);
+  runtime_.upload(counts_.slice(row * counts.size()), counts);
+  runtime_.upload(bias_.slice(row * bias.size()), bias);
+  runtime_.upload(mask_.slice(row * mask.size()), mask);
+}
+
+std::vector<SamplingResult> Oracle::choose(std::span<const Choice> choices, std::size_t prompt_length,
+                                           const RequestOptions& options) {
+  std::vector<SamplingResult> results;
+  while (results.size() < choices.size()) {
+    const int rows = std::min(kRows, static_cast<int>(choices.size() - results.size()));
+    runtime_.upload(request_, std::vector<SamplingRow>(kRows, {.skip = true}));
+    for (int row = 0; row < rows; ++row) write_row(row, choices[results.size() + row], prompt_length, options);
+    runtime_.submit(choose_).wait();
+    std::ranges::copy(runtime_.download(result_.slice(0, rows)), std::back_inserter(results));
+  }
+  return results;
+}
+
+void DecoderTest::SetUp() {
+  OnBothExecutors::SetUp();
+  if (!IsSkipped()) model = Model::load(make_runtime(on_gpu() ? 0 : 2), TinyCheckpoint().folder());
+}
+
+Decoder DecoderTest::make_decoder(DecoderOptions options) const {
+  options.final_hidden = true;
+  return Decoder(*model, options);
+}
+
+::testing::AssertionResult DecoderTest::as_if_alone(const Ids& prompt, const RequestOptions& options,
+                                                    const std::vector<Token>& tokens,
+                                                    const std::vector<Answer>& answers) {
+  if (tokens.empty()) return ::testing::AssertionFailure() << "There are no tokens";
+  if (!oracle_) oracle_.emplace(*model);
+  const std::vector<Token> alone = oracle_->forward(join(prompt, ids_of(tokens)), prompt.size() - 1);
+  std::vector<Oracle::Choice> choices;
+  for (Ids items = prompt; const Token& token : tokens) {
+    const std::size_t i = choices.size();
+    choices.push_back(
+        {options.keep_logits ? token.logits : alone[i].logits, items, answers.empty() ? Answer{} : answers[i]});
+    items.push_back(token);
+  }
+  const std::vector<SamplingResult> results = oracle_->choose(choices, prompt.size(), options);
+
+  const double tolerance = on_gpu() ? kGpuTolerance : 0;
+  for (std::size_t i = 0; i < tokens.size(); ++i) {
+    const Token& token = tokens[i];
+    const auto wrong = [&](const char* what) {
+      return ::testing::AssertionFailure() << "New token " << i << ", after " << prompt.size() << ", has " << what;
+    };
+    if (options.keep_logits && !agree(token.logits, alone[i].logits, tolerance)) return wrong("other logits");
+    if (options.keep_hidden && !agree(token.hidden, alone[i].hidden, tolerance)) return wrong("another hidden state");
+    if (on_gpu() && !options.keep_logits) continue;
+    const SamplingResult& result = results[i];
+    if (token.id != result.token) return wrong("the id ") << token.id << " instead of " << result.token;
+    if (!has_probabilities(token, result)) return wrong("other log-probabilities");
+  }
+  return ::testing::AssertionSuccess();
+}
+
+}  // namespace everkernel::test

@@ -1,0 +1,177 @@
+// Seeded traffic of every kind at once, on a pool that is too small for it.
+#include <list>
+#include <random>
+
+#include "tests/runtime/decode/fixture.hpp"
+
+namespace everkernel::test {
+namespace {
+
+constexpr std::size_t kLongestPrompt = 70;
+constexpr int kMostTokens = 25;
+
+/// A caller's own record of its request.
+struct Client {
+  [[nodiscard]] Ids items() const { return join(prompt, ids_of(tokens)); }
+
+  Request request;
+  Ids prompt;
+  RequestOptions options;
+  std::vector<Token> tokens{};
+  std::vector<Answer> answers{};
+  bool cancelled = false;
+};
+
+class Simulation : public DecoderTest {
+ protected:
+  /// `crowd` clients at most, until `arrivals` have come and gone.
+  void run(const DecoderOptions& options, std::size_t crowd, int arrivals) {
+    Decoder decoder = make_decoder(options);
+    while ((arrivals > 0 || !clients_.empty()) && !HasFailure()) {
+      for (int burst = below(4); burst > 0 && arrivals > 0 && clients_.size() < crowd; --burst, --arrivals) {
+        arrive(decoder);
+      }
+      const bool busy = decoder.step();
+      ASSERT_TRUE(busy || clients_.empty() || std::ranges::any_of(clients_, is_the_callers_turn)) << "It is stuck.";
+      clients_.remove_if([&](Client& client) { return !attend(client, arrivals > 0); });
+    }
+    EXPECT_GT(decoder.statistics().pages_taken, 0);
+    EXPECT_EQ(decoder.statistics().requests, 0);
+    EXPECT_EQ(decoder.statistics().free_pages, decoder.statistics().pages);
+  }
+
+  std::map<std::string, int> events;
+
+ private:
+  static bool is_the_callers_turn(const Client& client) { return client.request.waiting() || client.request.finish(); }
+
+  int below(std::size_t bound) { return static_cast<int>(random_() % bound); }
+  bool one_in(int cases) { return below(cases) == 0; }
+
+  /// From few beginnings, so that prefixes meet, and with an embedding now and then.
+  Ids draw_prompt() {
+    Ids prompt = join(random_ids(below(50), below(3)), random_ids(1 + below(6), random_()));
+    if (one_in(4)) prompt[below(std::min<std::size_t>(prompt.size(), 2))] = -1 - below(2);
+    return prompt;
+  }
+
+  RequestOptions draw_options() {
+    RequestOptions options{.max_tokens = below(kMostTokens + 1), .seed = random_()};
+    if (one_in(2)) options.temperature = 1;
+    if (one_in(4)) options.top_p = 0.8F;
+    if (one_in(5)) options.repetition_penalty = options.frequency_penalty = 1.5F;
+    if (one_in(3)) options.stop_ids = random_ids(below(20), random_());
+    if (one_in(6)) options.logit_bias[below(kVocabulary)] = 3;
+    if (one_in(6)) options.allowed = masks_[below(masks_.size())];
+    if (one_in(6)) options.top_count = 2;
+    options.keep_logits = on_gpu() ? !one_in(5) : one_in(3);
+    options.keep_hidden = one_in(6);
+    if (one_in(3)) options.lock_step = one_in(2) ? LockStep::tokens : LockStep::logits;
+    return options;
+  }
+
+  void arrive(Decoder& decoder) {
+    const Ids prompt = draw_prompt();
+    const RequestOptions options = draw_options();
+    clients_.push_back({decoder.generate(input_of(prompt), options), prompt, options});
+  }
+
+  static void read(Client& client) {
+    while (auto token = client.request.poll()) client.tokens.push_back(std::move(*token));
+  }
+
+  void answer(Client& client) {
+    Answer answer;
+    if (one_in(4)) answer.allowed = masks_[below(masks_.size())];
+    if (one_in(5)) answer.token = below(kVocabulary);
+    client.request.resume(answer);
+    client.answers.push_back(answer);
+    ++events["answer"];
+  }
+
+  /// One turn of a client. Returns whether it stays.
+  bool attend(Client& client, bool may_grow) {
+    if (client.request.waiting() && !one_in(3)) answer(client);
+    read(client);
+    const bool finished = client.request.finish().has_value();
+    if (!one_in(finished ? 2 : 40)) return true;
+
+    const int action = below(may_grow ? 7 : 2);
+    const bool has_room = client.request.length() < kLongestPrompt;
+    if (action == 1) {
+      client.request.cancel();
+      client.cancelled |= !finished;
+      events["cancel"] += finished ? 0 : 1;
+    } else if (action == 2 && has_room) {
+      const Ids more = random_ids(below(3), random_());
+      const RequestOptions options = draw_options();
+      clients_.push_back({client.request.fork(more, options), join(client.items(), more), options});
+      ++events["fork"];
+    } else if (action == 3) {
+      check(client);
+      restart(client, one_in(2) && has_room ? client.request.length() : below(client.prompt.size() / 2 + 1) * 2);
+    } else if (finished || action == 0) {
+      check(client);
+      return false;
+    }
+    return true;
+  }
+
+  void restart(Client& client, std::size_t length) {
+    Ids kept = client.items();
+    length = std::min(length, kLongestPrompt);
+    if (length < kept.size()) client.request.rewind(length);
+    ++events[length < kept.size() ? "rewind" : "extend"];
+    kept.resize(length);
+    const Ids more = one_in(5) ? Ids{-1 - below(2)} : random_ids(below(4) + (length == 0 ? 1 : 0), random_());
+    const RequestOptions options = draw_options();
+    client.request.extend(input_of(more), options);
+    client = {client.request, join(kept, more), options};
+  }
+
+  void check(const Client& client) {
+    if (!client.tokens.empty()) {
+      EXPECT_TRUE(as_if_alone(client.prompt, client.options, client.tokens, client.answers));
+    }
+    Ids items = client.items();
+    for (std::int32_t& id : items) id = std::max(id, -1);
+    EXPECT_EQ(client.request.tokens(), items);
+
+    const Ids ids = ids_of(client.tokens);
+    const auto stop = std::ranges::find_first_of(ids, client.options.stop_ids);
+    std::optional<Finish> finish;
+    if (std::ssize(ids) == client.options.max_tokens && client.request.finish()) finish = Finish::length;
+    if (stop != ids.end()) finish = Finish::stop;
+    if (client.cancelled) finish = Finish::cancelled;
+    EXPECT_EQ(client.request.finish(), finish);
+    EXPECT_LE(ids.end() - stop, 1);
+    EXPECT_LE(std::ssize(ids), *client.options.max_tokens);
+    events["token"] += static_cast<int>(ids.size());
+  }
+
+  std::mt19937 random_{2024};
+  std::list<Client> clients_;
+  // All allow token 0, so any two allow something together.
+  std::array<Mask, 3> masks_{mask_of(join({0}, random_ids(10, 1))), mask_of(join({0}, random_ids(40, 2))),
+                             mask_of(join({0}, random_ids(90, 3)))};
+};
+INSTANTIATE_TEST_SUITE_P(On, Simulation, ::testing::Values(Device::cpu, Device::gpu),
+                         [](const auto& info) { return info.param == Device::gpu ? "gpu" : "cpu"; });
+
+TEST_P(Simulation, EveryRequestGetsWhatItGetsAloneAndNoPageLeaks) {
+  // The CPU needs no kernel, so it can have a still smaller model, and one thread that waits for no other.
+  const CheckpointShape smallest{.heads = 1, .kv_heads = 1, .head_dim = 8, .ffn = 8};
+  if (!on_gpu()) model = Model::load(make_runtime(1), TinyCheckpoint(smallest).folder());
+  const int scale = on_gpu() ? 1 : 5;
+  run({.cache_tokens = 7 * kPageTokens}, 4, 20 * scale);
+  run({.cache_tokens = 20 * kPageTokens}, 16, 60 * scale);
+  run({.cache_tokens = 20 * kPageTokens, .share_prefixes = false}, 16, 40 * scale);
+  run({.cache_tokens = 64 * kPageTokens}, 60, 280 * scale);
+  for (const char* event : {"answer", "cancel", "fork", "rewind", "extend", "token"}) {
+    EXPECT_GT(events[event], 50 * scale) << event;
+    RecordProperty(event, events[event]);
+  }
+}
+
+}  // namespace
+}  // namespace everkernel::test

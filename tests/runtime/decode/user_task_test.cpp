@@ -1,0 +1,93 @@
+// A task of the user's between the logits and the sampler, and what happens when it fails its command.
+#include <thread>
+
+#include "tests/runtime/decode/fixture.hpp"
+
+namespace everkernel::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+EVERKERNEL_DECODER_SUITE(BeforeSampling);
+
+struct CountArguments {
+  In<LogitsRow> rows;
+  InOut<float> logits;
+};
+
+// With the tag 1 a request hangs. With a larger one it counts on from its last token, in steps of the tag.
+constexpr const char* kCountSource = R"(
+#include <everkernel/logits_row.hpp>
+#include <everkernel/streaming.cuh>
+
+struct Count {
+  struct Arguments {
+    everkernel::In<everkernel::LogitsRow> rows;
+    everkernel::InOut<float> logits;
+  };
+
+  static __device__ void run(const Arguments& arguments, everkernel::StreamingTile& tile) {
+    const everkernel::LogitsRow row = arguments.rows[tile.index];
+    if (row.position < 0 || row.tag == 0) return;
+    if (row.tag == 1) tile.wait_until([] { return false; });
+    if (threadIdx.x == 0) arguments.logits[tile.index * 101 + (row.previous_token + int(row.tag)) % 101] = 1000;
+  }
+};
+)";
+
+constexpr auto kDeadline = 500ms;
+
+void count_on_cpu(const CountArguments& arguments, Tile tile) {
+  const LogitsRow row = arguments.rows[tile.index];
+  if (row.position < 0 || row.tag == 0) return;
+  if (row.tag == 1) std::this_thread::sleep_for(kDeadline * 3 / 2);
+  arguments.logits[tile.index * kVocabulary + (row.previous_token + row.tag) % kVocabulary] = 1000;
+}
+
+void add_count(Graph& graph, const StepLogits& step) {
+  const TaskType<CountArguments> count({.name = "Count",
+                                        .source = kCountSource,
+                                        .scope = Scope::streaming,
+                                        .tiles = [](const CountArguments& task, int) { return task.rows.size(); },
+                                        .cpu = count_on_cpu,
+                                        .identity = "Count"});
+  graph.add(count, {.rows = step.rows, .logits = step.logits});
+}
+
+TEST_P(BeforeSampling, ATaskKnowsEachRowsRequestAndChangesItsLogits) {
+  Decoder decoder = make_decoder({.before_sampling = add_count});
+  const RequestOptions untouched{.max_tokens = 4, .keep_logits = true};
+  const Request twos = decoder.generate(join(random_ids(40), {10}), {.max_tokens = 4, .tag = 2});
+  const Request plain = decoder.generate({10}, untouched);
+  const Request fives = decoder.generate({10}, {.max_tokens = 6, .tag = 5});
+  EXPECT_EQ(ids_of(read_all(twos)), Ids({12, 14, 16, 18}));
+  EXPECT_EQ(ids_of(read_all(fives)), Ids({15, 20, 25, 30, 35, 40}));
+  EXPECT_TRUE(as_if_alone({10}, untouched, read_all(plain)));
+}
+
+TEST_P(BeforeSampling, AFailedCommandFailsItsRequestsAndTheDecoderGoesOn) {
+  RuntimeOptions impatient = options(on_gpu() ? 0 : 2);
+  impatient.deadline = kDeadline;
+  model = Model::load(Runtime(impatient), TinyCheckpoint().folder());
+  Decoder decoder = make_decoder({.before_sampling = add_count});
+
+  const RequestOptions options{.max_tokens = 5, .keep_logits = true};
+  RequestOptions in_lock_step = options;
+  in_lock_step.lock_step = LockStep::tokens;
+  Request bystander = decoder.generate(random_ids(20, 2), in_lock_step);
+  while (decoder.step()) continue;
+
+  Request hanging = decoder.generate(random_ids(20), {.max_tokens = 1, .tag = 1});
+  EXPECT_THROW(hanging.next(), Timeout);
+  EXPECT_EQ(hanging.finish(), Finish::failed);
+
+  while (bystander.wait()) bystander.resume();
+  EXPECT_EQ(bystander.length(), 25);
+  EXPECT_TRUE(as_if_alone(random_ids(20, 2), options, read_all(bystander)));
+  hanging.extend({}, options);
+  EXPECT_TRUE(as_if_alone(random_ids(20), options, read_all(hanging)));
+  EXPECT_EQ(hanging.finish(), Finish::length);
+}
+
+}  // namespace
+}  // namespace everkernel::test

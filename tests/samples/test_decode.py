@@ -1,0 +1,155 @@
+"""The decode sample, run as a user would run it."""
+
+import json
+import math
+import struct
+import subprocess
+from array import array
+from random import Random
+
+import pytest
+
+HIDDEN, FFN, VOCABULARY, CONTEXT, EOS = 32, 48, 67, 200, 5
+PROMPT = ("--prompt-ids", "1,2,3")
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    """A random model of one layer, which needs no other package to write."""
+    layer = {f"self_attn.{name}_proj": (HIDDEN, HIDDEN) for name in "qkvo"}
+    layer |= {"mlp.gate_proj": (FFN, HIDDEN), "mlp.up_proj": (FFN, HIDDEN), "mlp.down_proj": (HIDDEN, FFN)}
+    layer |= {"input_layernorm": (HIDDEN,), "post_attention_layernorm": (HIDDEN,)}
+    shapes = {f"model.layers.0.{name}": shape for name, shape in layer.items()}
+    shapes |= {"model.embed_tokens": (VOCABULARY, HIDDEN), "model.norm": (HIDDEN,), "lm_head": (VOCABULARY, HIDDEN)}
+
+    random, header, data = Random(1), {}, b""
+    for name, shape in shapes.items():
+        values = array("f", (random.gauss(1 if len(shape) == 1 else 0, 0.3) for _ in range(math.prod(shape)))).tobytes()
+        offsets = [len(data), len(data) + len(values)]
+        header[f"{name}.weight"] = {"dtype": "F32", "shape": shape, "data_offsets": offsets}
+        data += values
+    folder = tmp_path_factory.mktemp("checkpoint")
+    text = json.dumps(header).encode()
+    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + data)
+    config = {
+        "model_type": "llama",
+        "hidden_size": HIDDEN,
+        "intermediate_size": FFN,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "vocab_size": VOCABULARY,
+        "max_position_embeddings": CONTEXT,
+        "eos_token_id": EOS,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def run(sample, model, *arguments):
+    command = [sample, "--model", model, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+
+
+@pytest.fixture
+def report(decode_sample, checkpoint, device):
+    def make(*arguments):
+        result = run(decode_sample, checkpoint, "--device", device, "--json", *arguments)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    return make
+
+
+def test_greedy_tokens_are_the_best_of_the_dumped_logits(report, device, tmp_path):
+    result = report("--prompt-length", 32, "--new-tokens", 128, "--ignore-eos", "--dump-logits", tmp_path / "logits")
+    logits = array("f", (tmp_path / "logits").read_bytes())
+    rows = [logits[at : at + VOCABULARY] for at in range(0, len(logits), VOCABULARY)]
+    assert len(logits) == 128 * VOCABULARY
+    assert all(map(math.isfinite, logits))
+    assert result["tokens"] == [row.index(max(row)) for row in rows]
+
+    assert result["device"] == device
+    assert result["kernel_launches"] in (1, 2)  # A busy machine can keep the host away until the kernel parks.
+    assert result["first_token_us"] > 0
+    assert 0 < result["median_us_per_token"] <= result["p99_us_per_token"]
+    assert result["efficiency"] == pytest.approx(result["floor_us"] / result["median_us_per_token"])
+
+
+def test_each_sampling_option_changes_the_tokens(report):
+    def tokens(*arguments):
+        return tuple(report(*PROMPT, "--new-tokens", 40, "--ignore-eos", *arguments)["tokens"])
+
+    options = [(), ("--repetition-penalty", 2), ("--temperature", 1), ("--temperature", 1, "--seed", 1)]
+    options += [("--top-k", 3), ("--top-p", 0.7), ("--min-p", 0.2)]
+    assert len({tokens(*option) for option in options}) == len(options)
+
+
+@pytest.mark.parametrize("mode", [(), ("masks",), ("logits",)])
+def test_lock_step_leaves_the_tokens_as_they_are(report, mode):
+    arguments = (*PROMPT, "--new-tokens", 20, "--ignore-eos", "--temperature", 1)
+    assert report("--lock-step", *mode, *arguments)["tokens"] == report(*arguments)["tokens"]
+
+
+def test_each_request_of_a_batch_has_its_own_seed_and_ends_at_eos(report):
+    batch = report(*PROMPT, "--new-tokens", 60, "--temperature", 5, "--batch", 40)["batch_tokens"]
+    assert len(batch) == 40
+    assert len({tuple(tokens) for tokens in batch}) > 30
+    assert any(len(tokens) < 60 for tokens in batch)
+    for tokens in batch:
+        assert EOS not in tokens[:-1]
+        assert len(tokens) == 60 or tokens[-1] == EOS
+
+
+def test_the_plain_report_is_short(decode_sample, checkpoint):
+    result = run(decode_sample, checkpoint, "--device", "cpu", *PROMPT, "--new-tokens", 4, "--ignore-eos")
+    assert result.returncode == 0, result.stderr
+    assert "3 in, 4 out" in result.stdout
+    assert "efficiency" in result.stdout
+    assert len(result.stdout.splitlines()) < 10
+
+
+def assert_refused(result, cause):
+    assert result.returncode > 0
+    assert result.stdout == ""
+    assert cause in result.stderr
+    assert len(result.stderr.splitlines()) <= 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (("--prompt-ids", f"1,{VOCABULARY}"), f"Token id {VOCABULARY}"),
+        (("--prompt-ids=1,-2",), "Token id -2"),
+        (("--prompt-ids", "1,x"), "--prompt-ids"),
+        (("--prompt-ids", ""), "--prompt-ids"),
+        (("--prompt-ids", "1,,2"), "--prompt-ids"),
+        (("--prompt-ids", "1,4294967297"), "--prompt-ids"),
+        ((*PROMPT, "--prompt-length", 3), "excludes"),
+        (("--prompt-length", CONTEXT + 1), "context"),
+        (("--prompt-length", 2**31 - 1, "--new-tokens", 2**31 - 1), "context"),
+        (("--new-tokens", 0), "--new-tokens"),
+        (("--temperature", "nan"), "temperature"),
+        (("--top-p", 2), "top_p"),
+        (("--seed", -1), "--seed"),
+        (("--batch", 0), "--batch"),
+        (("--device", "tpu"), "--device"),
+        (("--lock-step", "sideways"), "--lock-step"),
+    ],
+)
+def test_a_bad_argument_gets_one_message(decode_sample, checkpoint, arguments, cause):
+    assert_refused(run(decode_sample, checkpoint, *arguments), cause)
+
+
+def test_a_bad_file_gets_one_message(decode_sample, checkpoint, tmp_path):
+    assert_refused(run(decode_sample, tmp_path / "nowhere"), "nowhere")
+    assert_refused(run(decode_sample, checkpoint, "--dump-logits", tmp_path / "no/folder"), "no/folder")
+
+    (tmp_path / "config.json").write_text((checkpoint / "config.json").read_text())
+    (tmp_path / "model.safetensors").write_bytes((checkpoint / "model.safetensors").read_bytes()[:-100])
+    assert_refused(run(decode_sample, tmp_path, "--device", "cpu"), "model.safetensors")
+
+
+def test_too_little_memory_gets_one_message(decode_sample):
+    limited = ["sh", "-c", 'ulimit -v 2000000 && exec "$@"', "sh", decode_sample]
+    command = [*limited, "--model", "llama-3.1-8b", "--device", "cpu"]
+    assert_refused(subprocess.run(command, capture_output=True, text=True, timeout=300, check=False), "memory")
