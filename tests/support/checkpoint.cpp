@@ -32,7 +32,7 @@ std::map<std::string, StoredTensor> random_tensors(const CheckpointShape& shape)
     detail::with_type(shape.type, [&]<class T>(T /*element*/) {
       for (float& value : values) {
         const double uniform = static_cast<double>(engine()) * 0x1p-31 - 1;
-        value = static_cast<float>(T(static_cast<float>(centre + limit * uniform)));
+        value = static_cast<float>(T{static_cast<float>(centre + limit * uniform)});
       }
     });
     tensors[name] = {sizes, std::move(values), shape.type};

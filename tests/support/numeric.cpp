@@ -14,7 +14,7 @@ constexpr std::uint8_t kPoison = 0xFF;
 }  // namespace
 
 double rounded(double value, DataType type) {
-  detail::with_type(type, [&]<class T>(T /*element*/) { value = static_cast<float>(T(static_cast<float>(value))); });
+  detail::with_type(type, [&]<class T>(T /*element*/) { value = static_cast<float>(T{static_cast<float>(value)}); });
   return value;
 }
 
@@ -66,7 +66,7 @@ void Guarded::poison() { runtime_.upload(memory_, std::vector(memory_.size(), kP
 void Guarded::write(const Values& values) {
   detail::with_type(type_, [&]<class T>(T /*element*/) {
     std::vector<T> elements(values.size());
-    std::ranges::transform(values, elements.begin(), [](double value) { return T(static_cast<float>(value)); });
+    std::ranges::transform(values, elements.begin(), [](double value) { return T{static_cast<float>(value)}; });
     runtime_.upload(inside_, elements);
   });
 }

@@ -16,7 +16,7 @@ detail::Config edited(const std::string& members, const std::vector<std::string>
   return detail::read_config(checkpoint.folder());
 }
 
-void expect_refused(const std::string& members, const std::string& text) {
+void expect_bad_config(const std::string& members, const std::string& text) {
   EXPECT_THAT([&] { edited(members); }, refuses<CheckpointError>(text)) << members;
 }
 
@@ -52,7 +52,7 @@ TEST(ModelConfig, AbsentAndNullSettingsTakeTheDefaultsOfTransformers) {
                                       "hidden_act", "max_position_embeddings", "rms_norm_eps", "tie_word_embeddings",
                                       "mlp_bias",   "quantization_config",     "eos_token_id", "architectures"};
   std::string nulls;
-  for (const std::string& key : keys) nulls += '"' + key + "\": null, ";
+  for (const std::string& key : keys) nulls.append("\"").append(key).append("\": null, ");
   const std::string size = R"("hidden_size": 48.0})";
   for (const detail::Config& config : {edited('{' + nulls + size), edited('{' + size, keys)}) {
     EXPECT_EQ(config.info.head_dim, 8);
@@ -77,42 +77,42 @@ TEST(ModelConfig, TakesMistralAndQwen2WhileTheirWindowCoversTheContext) {
   const std::string mistral = R"({"model_type": "mistral", "architectures": ["MistralForCausalLM"], )";
   EXPECT_EQ(edited(mistral + R"("sliding_window": 256})").info.context, 256);
   EXPECT_EQ(edited(mistral + R"("sliding_window": null, "max_position_embeddings": 8192})").info.context, 8192);
-  expect_refused(mistral + R"("sliding_window": 255})", "sliding window of 255");
-  expect_refused(mistral + R"("max_position_embeddings": 8192})", "sliding window of 4096");
+  expect_bad_config(mistral + R"("sliding_window": 255})", "sliding window of 255");
+  expect_bad_config(mistral + R"("max_position_embeddings": 8192})", "sliding window of 4096");
 
   const std::string qwen = R"({"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "sliding_window": 16)";
   const detail::Config config = edited(qwen + '}');
   EXPECT_TRUE(config.qkv_bias && !config.output_bias);
-  expect_refused(qwen + R"(, "use_sliding_window": true})", "sliding window of 16");
+  expect_bad_config(qwen + R"(, "use_sliding_window": true})", "sliding window of 16");
 }
 
 TEST(ModelConfig, RefusesByNameWhatWouldBeComputedWrongly) {
-  expect_refused(R"({"model_type": "gemma2"})", R"("model_type" is "gemma2")");
-  expect_refused(R"({"architectures": ["LlamaForSequenceClassification"]})", "LlamaForSequenceClassification");
-  expect_refused(R"({"hidden_act": "gelu"})", R"("hidden_act" is "gelu")");
-  expect_refused(R"({"quantization_config": {"quant_method": "awq"}})", "quantised");
-  expect_refused(R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor");
-  expect_refused(R"({"rope_parameters": {"partial_rotary_factor": 0.5}})", "partial_rotary_factor");
-  expect_refused(R"({"rope_scaling": {"type": "dynamic", "factor": 2}})", R"("rope_scaling.type" is "dynamic")");
-  expect_refused(R"({"rope_parameters": {"rope_type": "longrope"}})", "longrope");
-  expect_refused(R"({"rope_parameters": {"full_attention": {"rope_theta": 5}}})", "each kind of layer");
+  expect_bad_config(R"({"model_type": "gemma2"})", R"("model_type" is "gemma2")");
+  expect_bad_config(R"({"architectures": ["LlamaForSequenceClassification"]})", "LlamaForSequenceClassification");
+  expect_bad_config(R"({"hidden_act": "gelu"})", R"("hidden_act" is "gelu")");
+  expect_bad_config(R"({"quantization_config": {"quant_method": "awq"}})", "quantised");
+  expect_bad_config(R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor");
+  expect_bad_config(R"({"rope_parameters": {"partial_rotary_factor": 0.5}})", "partial_rotary_factor");
+  expect_bad_config(R"({"rope_scaling": {"type": "dynamic", "factor": 2}})", R"("rope_scaling.type" is "dynamic")");
+  expect_bad_config(R"({"rope_parameters": {"rope_type": "longrope"}})", "longrope");
+  expect_bad_config(R"({"rope_parameters": {"full_attention": {"rope_theta": 5}}})", "each kind of layer");
 }
 
 TEST(ModelConfig, RefusesByNameAValueThatMakesNoSense) {
-  expect_refused(R"({"hidden_size": null})", R"("hidden_size" is null)");
-  expect_refused(R"({"hidden_size": "40"})", R"("hidden_size" is "40")");
-  expect_refused(R"({"hidden_size": 44})", "multiples of 8");
-  expect_refused(R"({"num_hidden_layers": 4294967298})", "from 1 to 1024");
-  expect_refused(R"({"num_attention_heads": 0})", R"("num_attention_heads" is 0)");
-  expect_refused(R"({"num_key_value_heads": 4})", "must divide");
-  expect_refused(R"({"head_dim": 512})", "size 512");
-  expect_refused(R"({"head_dim": 10})", "multiple of 8");
-  expect_refused(R"({"vocab_size": 100.5})", "whole number");
-  expect_refused(R"({"rms_norm_eps": -1})", "rms_norm_eps");
-  expect_refused(R"({"tie_word_embeddings": "false"})", "true or false");
-  expect_refused(R"({"eos_token_id": [2, "</s>"]})", "eos_token_id[1]");
-  expect_refused(R"({"rope_scaling": 2})", "must be an object");
-  expect_refused(R"({"rope_scaling": {"type": "linear"}})", R"("rope_scaling.factor" is missing)");
+  expect_bad_config(R"({"hidden_size": null})", R"("hidden_size" is null)");
+  expect_bad_config(R"({"hidden_size": "40"})", R"("hidden_size" is "40")");
+  expect_bad_config(R"({"hidden_size": 44})", "multiples of 8");
+  expect_bad_config(R"({"num_hidden_layers": 4294967298})", "from 1 to 1024");
+  expect_bad_config(R"({"num_attention_heads": 0})", R"("num_attention_heads" is 0)");
+  expect_bad_config(R"({"num_key_value_heads": 4})", "must divide");
+  expect_bad_config(R"({"head_dim": 512})", "size 512");
+  expect_bad_config(R"({"head_dim": 10})", "multiple of 8");
+  expect_bad_config(R"({"vocab_size": 100.5})", "whole number");
+  expect_bad_config(R"({"rms_norm_eps": -1})", "rms_norm_eps");
+  expect_bad_config(R"({"tie_word_embeddings": "false"})", "true or false");
+  expect_bad_config(R"({"eos_token_id": [2, "</s>"]})", "eos_token_id[1]");
+  expect_bad_config(R"({"rope_scaling": 2})", "must be an object");
+  expect_bad_config(R"({"rope_scaling": {"type": "linear"}})", R"("rope_scaling.factor" is missing)");
 }
 
 TEST(ModelConfig, PresetsHaveTheSizesOfTheirNamesakes) {
