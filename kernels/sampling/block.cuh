@@ -35,7 +35,10 @@ class Block {
     std::uint64_t total;
   };
 
-  __device__ Block(StreamingTile& tile, Shared& shared) : tile_(tile), shared_(shared) {}
+  __device__ Block(StreamingTile& tile, Shared& shared, std::uint32_t thread)
+      : tile_(tile), shared_(shared), thread_(thread) {}
+
+  __device__ std::uint32_t thread() const { return thread_; }
 
   __device__ void sync() { tile_.sync(); }
 
@@ -43,12 +46,12 @@ class Block {
   __device__ Tally reduce_by_class(Tally mine, std::uint32_t classes) {
     store(reduce_in_warp(mine, classes));
     tile_.sync();
-    if (threadIdx.x < classes) {
+    if (thread_ < classes) {
       const std::uint32_t step = max(classes, 32U);
       mine = {};
 #pragma unroll
       for (std::uint32_t i = 0; i < kWarps; ++i) {
-        if (i * step < kThreads) mine.add(load(threadIdx.x + i * step));
+        if (i * step < kThreads) mine.add(load(thread_ + i * step));
       }
     }
     tile_.sync();
@@ -72,7 +75,7 @@ class Block {
 #pragma unroll 1
     for (std::uint32_t distance = 1; distance < 32; distance *= 2) {
       const std::uint64_t earlier = __shfl_up_sync(~0U, through, distance);
-      if (threadIdx.x % 32 >= distance) through += earlier;
+      if (thread_ % 32 >= distance) through += earlier;
     }
     store({.sum = through});
     tile_.sync();
@@ -80,7 +83,7 @@ class Block {
 #pragma unroll
     for (std::uint32_t last = 31; last < kThreads; last += 32) {
       sums.total += load(last).sum;
-      if (last < threadIdx.x) sums.before += load(last).sum;
+      if (last < thread_) sums.before += load(last).sum;
     }
     tile_.sync();
     return sums;
@@ -88,9 +91,9 @@ class Block {
 
   /// Sorts the keys of the first `count` threads, where the others give 0. Read them with `sorted`.
   __device__ void sort(Key mine, std::uint32_t count) {
-    shared_.unsorted[threadIdx.x] = mine;
+    shared_.unsorted[thread_] = mine;
     tile_.sync();
-    shared_.sorted[threadIdx.x] = 0;
+    shared_.sorted[thread_] = 0;
     std::uint32_t rank = 0;
     if (mine != 0) {
 #pragma unroll 1
@@ -117,14 +120,15 @@ class Block {
   }
 
   __device__ void store(Tally mine) {
-    shared_.pairs[threadIdx.x][0] = mine.best;
-    shared_.pairs[threadIdx.x][1] = mine.sum;
+    shared_.pairs[thread_][0] = mine.best;
+    shared_.pairs[thread_][1] = mine.sum;
   }
 
   __device__ Tally load(std::uint32_t thread) const { return {shared_.pairs[thread][0], shared_.pairs[thread][1]}; }
 
   StreamingTile& tile_;
   Shared& shared_;
+  std::uint32_t thread_;
 };
 
 }  // namespace everkernel::detail::sampling

@@ -10,13 +10,13 @@ namespace sampling {
 class RowSampler {
  public:
   __device__ RowSampler(const SamplingArguments& arguments, StreamingTile& tile, Search::Shared& shared,
-                        std::uint32_t row, std::uint32_t member, std::uint32_t team_size)
+                        std::uint32_t row, std::uint32_t member, std::uint32_t team_size, std::uint32_t thread)
       : arguments_(arguments),
         shared_(shared),
         row_(row),
         request_(arguments.requests[row]),
-        share_(&arguments.logits[row * arguments.vocabulary], arguments.vocabulary, member, team_size),
-        block_(tile, shared.block),
+        share_(&arguments.logits[row * arguments.vocabulary], arguments.vocabulary, member, team_size, thread),
+        block_(tile, shared.block, thread),
         team_(tile, block_, arguments.scratch.as<RowScratch>()[row], member, team_size) {}
 
   __device__ void run() {
@@ -32,7 +32,7 @@ class RowSampler {
       }
     }
 
-    const bool writes = team_.leads() && threadIdx.x == 0;
+    const bool writes = team_.leads() && block_.thread() == 0;
     if (writes) {
       write(verdict, arguments_.results[row_]);
       if (!arguments_.results_copy.empty()) write(verdict, arguments_.results_copy[row_]);
@@ -77,11 +77,11 @@ class RowSampler {
     const Mass total = search.mass(weights);
     if (!team_.leads()) return {};
 
-    const Key key = threadIdx.x < request_.top_count ? block_.sorted(threadIdx.x) : 0;
+    const Key key = block_.thread() < request_.top_count ? block_.sorted(block_.thread()) : 0;
     if (key != 0) {
       const TopToken entry{static_cast<std::int32_t>(token_of(key)), weights.log_probability(score_of(key), total)};
-      arguments_.results[row_].top[threadIdx.x] = entry;
-      if (!arguments_.results_copy.empty()) arguments_.results_copy[row_].top[threadIdx.x] = entry;
+      arguments_.results[row_].top[block_.thread()] = entry;
+      if (!arguments_.results_copy.empty()) arguments_.results_copy[row_].top[block_.thread()] = entry;
     }
     // The list fits in the first warp, whose first thread writes the verdict.
     static_assert(kMaxTopTokens <= 32);
@@ -110,7 +110,10 @@ struct SampleTokens {
     const std::uint32_t team_size = 1U << team_bits;
 #pragma unroll 1
     for (std::uint32_t row = tile.index >> team_bits; row < rows; row += tile.count) {
-      sampling::RowSampler(arguments, tile, shared, row, tile.index & (team_size - 1), team_size).run();
+      // The second term is 0. It keeps the compiler from working out all that follows from the thread's number ahead of
+      // the kernel's main loop, where it would hold registers through every other task.
+      const std::uint32_t thread = threadIdx.x + row / sampling::kMaxSamplingRows;
+      sampling::RowSampler(arguments, tile, shared, row, tile.index & (team_size - 1), team_size, thread).run();
     }
   }
 };

@@ -52,7 +52,7 @@ class Search {
 
   /// The winning ticket among the sorted leaders that top-k and top-p keep. For the leader alone.
   __device__ Key draw_from_sorted(const Lottery& lottery, std::uint32_t top_k, float top_p) {
-    const Key key = block_.sorted(threadIdx.x);
+    const Key key = block_.sorted(block_.thread());
     const bool in_top_k = key >= with_ties(block_.sorted(top_k - 1));
     const Key ticket = lottery.ticket(key);
     const auto [above, total] = block_.scan(in_top_k ? lottery.weights().mass(key) : 0);
@@ -108,7 +108,7 @@ class Search {
 #pragma unroll 1
     for (int shift = kKeyBits - 8; shift >= last_bit; shift -= 8) {
       // Thread 0 has the greatest digit, so the scan gives the keys above each bin.
-      const std::uint32_t digit = kBins - 1 - threadIdx.x;
+      const std::uint32_t digit = kBins - 1 - block_.thread();
       shared_.bins[digit] = 0;
       block_.sync();
       share_.each(adjustments_, [&](Key key) {

@@ -12,10 +12,11 @@ class Share {
  public:
   /// Runs of eight tokens, a memory sector each, are dealt round the team. A tokenizer's likely tokens have
   /// neighbouring ids, and the shortlist is short only if they fall into different parts.
-  __device__ Share(const float* logits, std::uint32_t vocabulary, std::uint32_t member, std::uint32_t team_size)
+  __device__ Share(const float* logits, std::uint32_t vocabulary, std::uint32_t member, std::uint32_t team_size,
+                   std::uint32_t thread)
       : logits_(logits),
         vocabulary_(vocabulary),
-        start_((threadIdx.x / 8 * team_size + member) * 8 + threadIdx.x % 8),
+        start_((thread / 8 * team_size + member) * 8 + thread % 8),
         stride_(kStreamingThreads * team_size),
         first_(load(start_)) {}
 

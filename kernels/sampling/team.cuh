@@ -26,18 +26,18 @@ class Team {
     auto& board = scratch_.boards[exchanges_ % 2];
     const std::uint64_t tag = exchanges_++ % 128 + 1;
     mine = block_.reduce_by_class(mine, parts);
-    if (threadIdx.x < parts) {
-      word(board[member_ * parts + threadIdx.x][0]).store(tag << kKeyBits | mine.best, kRelaxed);
-      word(board[member_ * parts + threadIdx.x][1]).store(tag << kKeyBits | mine.sum, kRelaxed);
+    if (block_.thread() < parts) {
+      word(board[member_ * parts + block_.thread()][0]).store(tag << kKeyBits | mine.best, kRelaxed);
+      word(board[member_ * parts + block_.thread()][1]).store(tag << kKeyBits | mine.sum, kRelaxed);
     }
     ended_ = last;
     if (last && !leads()) return {};
 
     Tally part;
-    if (threadIdx.x < kParts) {
+    if (block_.thread() < kParts) {
       const bool arrived = tile_.wait_until([&] {
-        part.best = word(board[threadIdx.x][0]).load(kRelaxed) ^ tag << kKeyBits;
-        part.sum = word(board[threadIdx.x][1]).load(kRelaxed) ^ tag << kKeyBits;
+        part.best = word(board[block_.thread()][0]).load(kRelaxed) ^ tag << kKeyBits;
+        part.sum = word(board[block_.thread()][1]).load(kRelaxed) ^ tag << kKeyBits;
         return (part.best | part.sum) >> kKeyBits == 0;
       });
       if (!arrived) part = {};
@@ -52,7 +52,7 @@ class Team {
   /// Thread t gets the total of the members' counts for bin t.
   __device__ std::uint32_t add_histograms(std::uint32_t mine) {
     // A bin's upper half counts arrivals. Bins only grow during a row, so what they held before is subtracted.
-    auto bin = word(scratch_.histograms[histograms_++ % 2][threadIdx.x]);
+    auto bin = word(scratch_.histograms[histograms_++ % 2][block_.thread()]);
     const std::uint32_t arrivals = (histograms_ + 1) / 2 * size_;
     bin.fetch_add(std::uint64_t{1} << 32 | mine, kRelaxed);
     std::uint64_t now = 0;
@@ -71,9 +71,9 @@ class Team {
 
   /// Closes the list, to which `count` keys were appended in all. The leader's thread t gets key t, or 0.
   __device__ Key take_list(std::uint64_t count) {
-    auto entry = word(scratch_.lists[lists_++][threadIdx.x]);
+    auto entry = word(scratch_.lists[lists_++][block_.thread()]);
     Key key = 0;
-    if (leads() && threadIdx.x < count) tile_.wait_until([&] { return (key = entry.load(kRelaxed)) != 0; });
+    if (leads() && block_.thread() < count) tile_.wait_until([&] { return (key = entry.load(kRelaxed)) != 0; });
     return key;
   }
 
@@ -81,9 +81,9 @@ class Team {
   __device__ void disband() {
     if (exchanges_ == 0) return;
     if (!ended_) {
-      if (threadIdx.x == 0) word(scratch_.gone[member_]).store(1, kRelaxed);
-      if (leads() && threadIdx.x < size_) {
-        tile_.wait_until([&] { return word(scratch_.gone[threadIdx.x]).load(kRelaxed) != 0; });
+      if (block_.thread() == 0) word(scratch_.gone[member_]).store(1, kRelaxed);
+      if (leads() && block_.thread() < size_) {
+        tile_.wait_until([&] { return word(scratch_.gone[block_.thread()]).load(kRelaxed) != 0; });
       }
       tile_.sync();
     }
@@ -91,7 +91,7 @@ class Team {
     // The leader has seen every write to the scratch arrive, so none can land after these.
     const std::uint32_t used = exchanges_ == 1 && ended_ ? sizeof(scratch_.boards[0]) : sizeof(scratch_);
 #pragma unroll 1
-    for (std::uint32_t i = threadIdx.x; i < used / sizeof(uint4); i += Block::kThreads) {
+    for (std::uint32_t i = block_.thread(); i < used / sizeof(uint4); i += Block::kThreads) {
       reinterpret_cast<uint4*>(&scratch_)[i] = uint4{};
     }
   }
