@@ -26,9 +26,13 @@ class RowSampler {
       if (request_.skip) return;
       verdict = {.error = SamplingError::bad_row};
     } else {
-      if (request_.forced_token < 0) verdict = choose();
-      if (verdict.error == SamplingError::none && wants_log_probabilities(request_)) {
-        verdict = add_log_probabilities(verdict.token);
+      // One search of the adjusted scores for the token, then one of the plain logits for its log-probability. As a
+      // loop they share their code.
+      const int stages = wants_log_probabilities(request_) ? 2 : 1;
+#pragma unroll 1
+      for (int stage = request_.forced_token < 0 ? 0 : 1; stage < stages; ++stage) {
+        verdict = search_row(stage == 0, stage == stages - 1, verdict.token);
+        if (verdict.error != SamplingError::none) break;
       }
     }
 
@@ -45,35 +49,33 @@ class RowSampler {
   }
 
  private:
-  /// Only the leader's token is right. All members agree on the error if more work follows.
-  __device__ Verdict choose() {
+  /// Only the leader's verdict is right, but all members agree on its error unless this is the `last` search.
+  __device__ Verdict search_row(bool choosing, bool last, std::int32_t chosen) {
     const SamplingParameters& parameters = request_.parameters;
-    Search search(team_, block_, shared_, share_, Adjustments(request_, arguments_));
-    Key winner = search.best(is_greedy(parameters) && !wants_log_probabilities(request_));
-    if (error_of(winner) != SamplingError::none) return {.error = error_of(winner)};
+    const bool greedy = choosing && is_greedy(parameters);
+    Search search(team_, block_, shared_, share_, choosing ? Adjustments(request_, arguments_) : Adjustments{});
+    const Key best = search.best(greedy && last);
+    if (error_of(best) != SamplingError::none) return {.error = error_of(best)};
+    if (greedy) return {.token = static_cast<std::int32_t>(token_of(best))};
 
-    if (!is_greedy(parameters)) {
-      const Lottery lottery(request_, winner);
-      Search::Leaders top_k{false, kLowestKey};
-      if (parameters.top_k > 0 && parameters.top_k < arguments_.vocabulary) {
-        top_k = search.leaders(parameters.top_k, true);
-      }
-      if (!top_k.sorted) {
-        winner = search.draw(lottery, top_k.floor, parameters.top_p, !wants_log_probabilities(request_));
-      } else if (team_.leads()) {
-        winner = search.draw_from_sorted(lottery, parameters.top_k, parameters.top_p);
-      }
+    const std::int32_t k = choosing ? parameters.top_k : request_.top_count;
+    Search::Leaders leaders{false, kLowestKey};
+    if (k > 0 && (k < arguments_.vocabulary || !choosing)) leaders = search.leaders(k, choosing);
+    if (!choosing) return report(search, Weights(best, 1), chosen);
+
+    const Lottery lottery(request_, best);
+    Key winner = 0;
+    if (!leaders.sorted) {
+      winner = search.draw(lottery, leaders.floor, parameters.top_p, last);
+    } else if (team_.leads()) {
+      winner = search.draw_from_sorted(lottery, k, parameters.top_p);
     }
     return {.token = static_cast<std::int32_t>(token_of(winner))};
   }
 
-  __device__ Verdict add_log_probabilities(std::int32_t token) {
+  /// Adds the log-probabilities of the token and of the sorted leaders.
+  __device__ Verdict report(Search& search, const Weights& weights, std::int32_t token) {
     const float logit = share_.logit(token);
-    Search search(team_, block_, shared_, share_, Adjustments{});
-    const Key best = search.best(false);
-    if (error_of(best) != SamplingError::none) return {.error = error_of(best)};
-    if (request_.top_count > 0) search.leaders(request_.top_count, false);
-    const Weights weights(best, 1);
     const Mass total = search.mass(weights);
     if (!team_.leads()) return {};
 

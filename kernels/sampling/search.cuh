@@ -44,9 +44,10 @@ class Search {
     }
   }
 
+  /// The mass of the logits as given. It is the row's last exchange.
   __device__ Mass mass(const Weights& weights) {
     Tally mine;
-    share_.each(adjustments_, [&](Key key) { mine.sum += key != 0 ? weights.mass(key) : 0; });
+    share_.each(Adjustments{}, [&](Key key) { mine.sum += key != 0 ? weights.mass(key) : 0; });
     return team_.exchange(mine, true).sum;
   }
 
