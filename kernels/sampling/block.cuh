@@ -35,23 +35,23 @@ class Block {
     std::uint64_t total;
   };
 
-  __device__ Block(StreamingTile& tile, Shared& shared, std::uint32_t thread)
-      : tile_(tile), shared_(shared), thread_(thread) {}
+  __device__ Block(StreamingTile& tile, Shared& shared) : tile_(tile), shared_(shared) {}
 
-  __device__ std::uint32_t thread() const { return thread_; }
+  __device__ std::uint32_t thread() const { return tile_.thread; }
 
   __device__ void sync() { tile_.sync(); }
 
   /// Thread t below `classes`, a power of two, gets the total of all threads that equal t modulo `classes`.
   __device__ Tally reduce_by_class(Tally mine, std::uint32_t classes) {
-    store(reduce_in_warp(mine, classes));
+    store(classes == 1 ? reduce_warp(mine) : reduce_warp_by_class(mine, classes));
     tile_.sync();
-    if (thread_ < classes) {
+    if (thread() < classes) {
       const std::uint32_t step = max(classes, 32U);
       mine = {};
 #pragma unroll
       for (std::uint32_t i = 0; i < kWarps; ++i) {
-        if (i * step < kThreads) mine.add(load(thread_ + i * step));
+        const Tally other = load((thread() + i * step) % kThreads);
+        mine.add(i * step < kThreads ? other : Tally{});
       }
     }
     tile_.sync();
@@ -61,7 +61,7 @@ class Block {
   /// Every thread gets the total of the first `kUsed` threads.
   template <int kUsed = kThreads>
   __device__ Tally reduce(Tally mine) {
-    store(reduce_in_warp(mine, 1));
+    store(reduce_warp(mine));
     tile_.sync();
     Tally total;
 #pragma unroll
@@ -75,7 +75,7 @@ class Block {
 #pragma unroll 1
     for (std::uint32_t distance = 1; distance < 32; distance *= 2) {
       const std::uint64_t earlier = __shfl_up_sync(~0U, through, distance);
-      if (thread_ % 32 >= distance) through += earlier;
+      if (thread() % 32 >= distance) through += earlier;
     }
     store({.sum = through});
     tile_.sync();
@@ -83,7 +83,7 @@ class Block {
 #pragma unroll
     for (std::uint32_t last = 31; last < kThreads; last += 32) {
       sums.total += load(last).sum;
-      if (last < thread_) sums.before += load(last).sum;
+      if (last < thread()) sums.before += load(last).sum;
     }
     tile_.sync();
     return sums;
@@ -91,9 +91,9 @@ class Block {
 
   /// Sorts the keys of the first `count` threads, where the others give 0. Read them with `sorted`.
   __device__ void sort(Key mine, std::uint32_t count) {
-    shared_.unsorted[thread_] = mine;
+    shared_.unsorted[thread()] = mine;
     tile_.sync();
-    shared_.sorted[thread_] = 0;
+    shared_.sorted[thread()] = 0;
     std::uint32_t rank = 0;
     if (mine != 0) {
 #pragma unroll 1
@@ -111,7 +111,21 @@ class Block {
   __device__ Key sorted(std::uint32_t rank) const { return shared_.sorted[rank]; }
 
  private:
-  static __device__ Tally reduce_in_warp(Tally mine, std::uint32_t classes) {
+  /// The hardware reduces 32 bits at a time.
+  static __device__ Tally reduce_warp(Tally mine) {
+    const auto score = static_cast<std::uint32_t>(mine.best >> kTokenBits);
+    const std::uint32_t best_score = __reduce_max_sync(~0U, score);
+    const auto token = static_cast<std::uint32_t>(score == best_score ? mine.best & kTokenMask : 0);
+    Tally total{.best = Key{best_score} << kTokenBits | __reduce_max_sync(~0U, token)};
+#pragma unroll
+    for (int shift = 0; shift < 64; shift += 24) {
+      total.sum += std::uint64_t{__reduce_add_sync(~0U, static_cast<std::uint32_t>(mine.sum >> shift) & 0xFFFFFFU)}
+                   << shift;
+    }
+    return total;
+  }
+
+  static __device__ Tally reduce_warp_by_class(Tally mine, std::uint32_t classes) {
 #pragma unroll 1
     for (std::uint32_t distance = 16; distance >= classes; distance /= 2) {
       mine.add({__shfl_xor_sync(~0U, mine.best, distance), __shfl_xor_sync(~0U, mine.sum, distance)});
@@ -120,15 +134,14 @@ class Block {
   }
 
   __device__ void store(Tally mine) {
-    shared_.pairs[thread_][0] = mine.best;
-    shared_.pairs[thread_][1] = mine.sum;
+    shared_.pairs[thread()][0] = mine.best;
+    shared_.pairs[thread()][1] = mine.sum;
   }
 
-  __device__ Tally load(std::uint32_t thread) const { return {shared_.pairs[thread][0], shared_.pairs[thread][1]}; }
+  __device__ Tally load(std::uint32_t owner) const { return {shared_.pairs[owner][0], shared_.pairs[owner][1]}; }
 
   StreamingTile& tile_;
   Shared& shared_;
-  std::uint32_t thread_;
 };
 
 }  // namespace everkernel::detail::sampling

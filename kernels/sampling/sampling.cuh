@@ -10,13 +10,13 @@ namespace sampling {
 class RowSampler {
  public:
   __device__ RowSampler(const SamplingArguments& arguments, StreamingTile& tile, Search::Shared& shared,
-                        std::uint32_t row, std::uint32_t member, std::uint32_t team_size, std::uint32_t thread)
+                        std::uint32_t row, std::uint32_t member, std::uint32_t team_size)
       : arguments_(arguments),
         shared_(shared),
         row_(row),
         request_(arguments.requests[row]),
-        share_(&arguments.logits[row * arguments.vocabulary], arguments.vocabulary, member, team_size, thread),
-        block_(tile, shared.block, thread),
+        share_(&arguments.logits[row * arguments.vocabulary], arguments.vocabulary, member, team_size, tile.thread),
+        block_(tile, shared.block),
         team_(tile, block_, arguments.scratch.as<RowScratch>()[row], member, team_size) {}
 
   __device__ void run() {
@@ -112,10 +112,7 @@ struct SampleTokens {
     const std::uint32_t team_size = 1U << team_bits;
 #pragma unroll 1
     for (std::uint32_t row = tile.index >> team_bits; row < rows; row += tile.count) {
-      // The second term is 0. It keeps the compiler from working out all that follows from the thread's number ahead of
-      // the kernel's main loop, where it would hold registers through every other task.
-      const std::uint32_t thread = threadIdx.x + row / sampling::kMaxSamplingRows;
-      sampling::RowSampler(arguments, tile, shared, row, tile.index & (team_size - 1), team_size, thread).run();
+      sampling::RowSampler(arguments, tile, shared, row, tile.index & (team_size - 1), team_size).run();
     }
   }
 };

@@ -19,7 +19,7 @@ struct alignas(16) RowScratch {
   std::uint64_t boards[2][kParts][2];
   std::uint64_t histograms[2][kBins];
   std::uint64_t lists[kLists][kListKeys];
-  std::uint64_t gone[kParts];
+  std::uint32_t gone[kParts];
   std::uint32_t list_sizes[64];  ///< kLists are used; the rest keeps rows on separate cache lines.
 };
 

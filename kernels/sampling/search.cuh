@@ -53,6 +53,7 @@ class Search {
 
   /// The winning ticket among the sorted leaders that top-k and top-p keep. For the leader alone.
   __device__ Key draw_from_sorted(const Lottery& lottery, std::uint32_t top_k, float top_p) {
+    team_.look_for_leavers();
     const Key key = block_.sorted(block_.thread());
     const bool in_top_k = key >= with_ties(block_.sorted(top_k - 1));
     const Key ticket = lottery.ticket(key);

@@ -26,18 +26,18 @@ class Team {
     auto& board = scratch_.boards[exchanges_ % 2];
     const std::uint64_t tag = exchanges_++ % 128 + 1;
     mine = block_.reduce_by_class(mine, parts);
-    if (block_.thread() < parts) {
-      word(board[member_ * parts + block_.thread()][0]).store(tag << kKeyBits | mine.best, kRelaxed);
-      word(board[member_ * parts + block_.thread()][1]).store(tag << kKeyBits | mine.sum, kRelaxed);
+    if (tile_.thread < parts) {
+      word(board[member_ * parts + tile_.thread][0]).store(tag << kKeyBits | mine.best, kRelaxed);
+      word(board[member_ * parts + tile_.thread][1]).store(tag << kKeyBits | mine.sum, kRelaxed);
     }
     ended_ = last;
     if (last && !leads()) return {};
 
     Tally part;
-    if (block_.thread() < kParts) {
+    if (tile_.thread < kParts) {
       const bool arrived = tile_.wait_until([&] {
-        part.best = word(board[block_.thread()][0]).load(kRelaxed) ^ tag << kKeyBits;
-        part.sum = word(board[block_.thread()][1]).load(kRelaxed) ^ tag << kKeyBits;
+        part.best = word(board[tile_.thread][0]).load(kRelaxed) ^ tag << kKeyBits;
+        part.sum = word(board[tile_.thread][1]).load(kRelaxed) ^ tag << kKeyBits;
         return (part.best | part.sum) >> kKeyBits == 0;
       });
       if (!arrived) part = {};
@@ -52,7 +52,7 @@ class Team {
   /// Thread t gets the total of the members' counts for bin t.
   __device__ std::uint32_t add_histograms(std::uint32_t mine) {
     // A bin's upper half counts arrivals. Bins only grow during a row, so what they held before is subtracted.
-    auto bin = word(scratch_.histograms[histograms_++ % 2][block_.thread()]);
+    auto bin = word(scratch_.histograms[histograms_++ % 2][tile_.thread]);
     const std::uint32_t arrivals = (histograms_ + 1) / 2 * size_;
     bin.fetch_add(std::uint64_t{1} << 32 | mine, kRelaxed);
     std::uint64_t now = 0;
@@ -71,27 +71,32 @@ class Team {
 
   /// Closes the list, to which `count` keys were appended in all. The leader's thread t gets key t, or 0.
   __device__ Key take_list(std::uint64_t count) {
-    auto entry = word(scratch_.lists[lists_++][block_.thread()]);
+    auto entry = word(scratch_.lists[lists_++][tile_.thread]);
     Key key = 0;
-    if (leads() && block_.thread() < count) tile_.wait_until([&] { return (key = entry.load(kRelaxed)) != 0; });
+    if (leads() && tile_.thread < count) tile_.wait_until([&] { return (key = entry.load(kRelaxed)) != 0; });
     return key;
   }
+
+  /// Lets the leader see who has left while it is still at work, which saves `disband` a trip to memory.
+  __device__ void look_for_leavers() { seen_gone_ = word(scratch_.gone[tile_.thread % kParts]).load(kRelaxed); }
 
   /// Ends the row. When it returns in the leader, the others have read all that they will, and the scratch is zero.
   __device__ void disband() {
     if (exchanges_ == 0) return;
+    if (!leads()) {
+      if (!ended_ && tile_.thread == 0) word(scratch_.gone[member_]).store(1, kRelaxed);
+      return;
+    }
     if (!ended_) {
-      if (block_.thread() == 0) word(scratch_.gone[member_]).store(1, kRelaxed);
-      if (leads() && block_.thread() < size_) {
-        tile_.wait_until([&] { return word(scratch_.gone[block_.thread()]).load(kRelaxed) != 0; });
+      if (tile_.thread > 0 && tile_.thread < size_ && seen_gone_ == 0) {
+        tile_.wait_until([&] { return word(scratch_.gone[tile_.thread]).load(kRelaxed) != 0; });
       }
       tile_.sync();
     }
-    if (!leads()) return;
     // The leader has seen every write to the scratch arrive, so none can land after these.
     const std::uint32_t used = exchanges_ == 1 && ended_ ? sizeof(scratch_.boards[0]) : sizeof(scratch_);
 #pragma unroll 1
-    for (std::uint32_t i = block_.thread(); i < used / sizeof(uint4); i += Block::kThreads) {
+    for (std::uint32_t i = tile_.thread; i < used / sizeof(uint4); i += Block::kThreads) {
       reinterpret_cast<uint4*>(&scratch_)[i] = uint4{};
     }
   }
@@ -99,8 +104,9 @@ class Team {
  private:
   static constexpr auto kRelaxed = cuda::std::memory_order_relaxed;
 
-  static __device__ cuda::atomic_ref<std::uint64_t, cuda::thread_scope_device> word(std::uint64_t& place) {
-    return cuda::atomic_ref<std::uint64_t, cuda::thread_scope_device>(place);
+  template <class T>
+  static __device__ cuda::atomic_ref<T, cuda::thread_scope_device> word(T& place) {
+    return cuda::atomic_ref<T, cuda::thread_scope_device>(*in_global_memory(&place));
   }
 
   StreamingTile& tile_;
@@ -114,6 +120,7 @@ class Team {
   std::uint32_t held_in_this_ = 0;
   std::uint32_t held_in_other_ = 0;
   Key part_best_ = 0;
+  std::uint32_t seen_gone_ = 0;
   bool ended_ = false;
 };
 
