@@ -54,9 +54,17 @@ def _download(name: str, files: list[str], revision: str | None = None) -> Path:
     # Importing the Hub's client takes longer than loading a small model from a folder.
     import httpx
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
 
+    class Bar(tqdm):
+        """Stays away when the small files are in the cache already."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": 1 if revision is None else 0})  # type: ignore[no-untyped-call]
+
+    patterns = [glob.escape(file) for file in files]
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=[glob.escape(file) for file in files]))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=Bar))
     except errors.HFValidationError as error:
         raise UserError(f"'{name}' is neither a folder nor a Hugging Face id, which reads owner/model.") from error
     except errors.GatedRepoError as error:
