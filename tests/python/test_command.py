@@ -100,15 +100,15 @@ def test_damaged_file_is_named(command, tiny_model, name):
 OLD_DRIVER = """
 #include <cstring>
 extern "C" {
-int cuInit(unsigned) { return 0; }
+#define SUCCEEDS(name) int name() { return 0; }
+SUCCEEDS(cuInit) SUCCEEDS(cuDevicePrimaryCtxRetain) SUCCEEDS(cuDevicePrimaryCtxRelease_v2)
+SUCCEEDS(cuCtxPushCurrent_v2) SUCCEEDS(cuCtxPopCurrent_v2) SUCCEEDS(cuStreamCreate) SUCCEEDS(cuEventCreate)
 int cuDriverGetVersion(int* version) { *version = 13000; return 0; }
 int cuDeviceGetCount(int* count) { *count = 1; return 0; }
 int cuDeviceGet(int* device, int) { *device = 0; return 0; }
 int cuDeviceGetName(char* name, int, int) { std::strcpy(name, "Tesla T4"); return 0; }
 int cuDeviceTotalMem_v2(std::size_t* bytes, int) { *bytes = 1UL << 34; return 0; }
 int cuDeviceGetAttribute(int* value, int which, int) { *value = which == 75 ? 7 : which == 76 ? 5 : 1; return 0; }
-int cuDevicePrimaryCtxRetain(void** context, int) { *context = nullptr; return 0; }
-int cuDevicePrimaryCtxRelease_v2(int) { return 0; }
 }
 """
 
