@@ -30,7 +30,7 @@ using namespace std::chrono_literals;
 class Steady : public DecoderTest {
  protected:
   void SetUp() override {
-    OnBothExecutors::SetUp();
+    DecoderTest::SetUp();
     if (IsSkipped()) return;
     // So that a busy machine, which may leave this thread waiting, does not make the kernel park.
     RuntimeOptions patient = options(on_gpu() ? 0 : 2);
