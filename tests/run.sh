@@ -11,7 +11,7 @@ find_cuda
 install_python_packages requires dependencies || fail "pip could not install them. The first run needs a network."
 
 # PyTorch is the tests' oracle. It is several gigabytes, so it arrives while the compiler works.
-install_python_packages test &
+install_python_packages dependencies test &
 oracle=$!
 trap 'pkill -P $oracle 2>/dev/null || true' EXIT
 
