@@ -112,7 +112,7 @@ find_cuda() {
   version=$(requirements $list | grep '^cuda-toolkit')
   say "Found no CUDA toolkit that suits. Installing NVIDIA's wheels into .venv/cuda$driver: $version"
   rm -rf "$home.partial"
-  pip_install --target "$home.partial" "$version" ||
+  pip_install --no-warn-conflicts --target "$home.partial" "$version" ||
     fail "pip could not install them. The first run needs a network, or EVERKERNEL_CUDA_HOME set to a toolkit."
   mv "$home.partial" "$home"
 }
