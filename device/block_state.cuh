@@ -40,7 +40,8 @@ struct BlockState {
   enum Summons : std::uint32_t { kNone, kToRun, kToLeave };
   SharedWord summons;  // Calls the other warps away from their jobs.
   SharedWord aborted;
-  SharedWord stall;  // Why a streaming tile gave up.
+  SharedWord stall;          // Why a streaming tile gave up.
+  std::uint64_t last_words;  // The Status to report on leaving.
 
   Mbarrier full[kMaxStages];
   Mbarrier empty[kMaxStages];
@@ -57,6 +58,7 @@ struct BlockState {
   std::uint32_t watched_at;
   Command clerk_command;
   Command relay_command;
+  Desk desk;
   Command herald_command;
 };
 static_assert(sizeof(BlockState) <= kReservedSharedBytes);

@@ -8,8 +8,9 @@ namespace everkernel::detail {
 /// A release waits for the SM's stores, so it is not left to the warp that polls for the next instruction.
 inline constexpr int kSignallingThread = kStreamingThreads - 32;
 
-__device__ __forceinline__ void report(const Launch& launch, const Status& status) {
-  store_relaxed(launch.device->control.health.compute[blockIdx.x], status.word());
+/// Only the first report counts, since the later ones follow from it.
+__device__ __forceinline__ void report(const Status& status) {
+  if (block_state().last_words == 0) block_state().last_words = status.word();
 }
 
 /// The first warp calls it. Returns false if the launch is aborted first.
@@ -21,7 +22,7 @@ __device__ __forceinline__ bool await_work(const Launch& launch, std::uint32_t n
   Waits waits = Waits::to_run(launch, work);
   if (!warp_spin_until([&] { return waits.met(); })) {
     const Status status = waits.status(work);
-    if (lane() == 0) report(launch, status);
+    if (lane() == 0) report(status);
     return false;
   }
   if (!work.instruction.has(Instruction::kWholeGrid) || lane() != 0) return true;
@@ -29,15 +30,20 @@ __device__ __forceinline__ bool await_work(const Launch& launch, std::uint32_t n
   Gate gate(launch);
   spin_until([&] { return gate.decided(); });
   if (gate.settle()) return true;
-  report(launch, status_of(work, Stall::gate));
+  report(status_of(work, Stall::gate));
   return false;
 }
 
 /// The signalling thread calls it, when all that ran the instruction are done.
 __device__ __forceinline__ void retire(const Launch& launch, std::uint32_t number) {
   BlockState& state = block_state();
-  if (state.aborted.acquire() == 0) signal_done(launch, state.work[number % kWorkSlots]);
+  const Work& work = state.work[number % kWorkSlots];
+  const Signal signal(work);
+  const bool aborted = state.aborted.acquire() != 0;
+  if (aborted && work.instruction.tile < work.instruction.tiles) report(status_of(work, Stall::running));
+  // First, since a release after the signal would wait for it to land.
   state.retired.release(number + 1);
+  if (!aborted) signal.send(launch, state.desk);
 }
 
 /// Whether a streaming instruction ended in order: its waits were met, and it read just the stages loaded for it.
@@ -48,7 +54,7 @@ __device__ __forceinline__ bool check_streaming(const Launch& launch, std::uint3
   if (stall == Stall::none && !loaded) stall = Stall::loader;
   if (stall == Stall::none && state.ring_after[number % kWorkSlots] != position.word()) stall = Stall::unread_stages;
   if (stall == Stall::none) return true;
-  report(launch, status_of(state.work[number % kWorkSlots], stall));
+  report(status_of(state.work[number % kWorkSlots], stall));
   raise_fault(launch);
   return false;
 }
@@ -71,7 +77,7 @@ __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t n
     }
 
     std::uint32_t index = instruction.tile;
-    if (index < instruction.tiles && threadIdx.x == kSignallingThread) report(launch, status_of(work, Stall::running));
+
     for (; index < instruction.tiles; index += instruction.stride) {
       if (index != instruction.tile) {
         if (!all_compute_warps(state.aborted.acquire() == 0)) break;
@@ -82,10 +88,7 @@ __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t n
                           [&]<class Type>() { call_run<Type>(work, tile, stage_memory(kStages)); });
     }
     sync_compute_warps();
-    if (threadIdx.x == kSignallingThread && check_streaming(launch, number, ring.position())) {
-      retire(launch, number);
-      report(launch, {});
-    }
+    if (threadIdx.x == kSignallingThread && check_streaming(launch, number, ring.position())) retire(launch, number);
   }
 }
 

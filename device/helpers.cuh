@@ -10,6 +10,17 @@ __device__ __forceinline__ bool is_summoned() {
 }
 __device__ __forceinline__ bool has_aborted() { return all_lanes(block_state().aborted.acquire() != 0); }
 
+/// Tiles are dealt from the first SM on, so the last is the least likely to be kept waiting by its extra jobs.
+__device__ __forceinline__ bool faces_host(const Launch& launch) { return blockIdx.x + 1 == launch.sms; }
+
+/// True about twice a millisecond, for one thread at a time.
+__device__ __forceinline__ bool is_time_to_watch() {
+  constexpr std::uint32_t kWatchCycles = 1 << 20;
+  if (static_cast<std::uint32_t>(clock()) - block_state().watched_at <= kWatchCycles) return false;
+  block_state().watched_at = clock();
+  return true;
+}
+
 /// Aborts the launch because a task broke its contract.
 __device__ __forceinline__ void raise_fault(const Launch& launch) {
   abort_launch(launch);
@@ -61,31 +72,40 @@ __device__ __forceinline__ void be_loader(const Launch& launch, std::uint32_t nu
   }
 }
 
-/// Also keeps the deadline for the block.
-__device__ __forceinline__ void be_clerk(const Launch& launch) {
-  constexpr std::uint32_t kWatchCycles = 1 << 20;
+/// Also keeps the deadline for the block, and leaves word of the task that it is at, in case that never ends.
+__device__ __forceinline__ void be_clerk(const Launch& launch, std::uint32_t number) {
   BlockState& state = block_state();
   Clerk clerk = state.clerk;
+  const Desk* desk = faces_host(launch) ? &state.desk : nullptr;
   std::uint32_t fetched = state.fetched.acquire();
+  std::uint32_t reported = number - 1;
   bool before_block_task = false;
-  do {
-    if (lane() == 0 && static_cast<std::uint32_t>(clock()) - state.watched_at > kWatchCycles) {
-      state.watched_at = clock();
-      if (state.watchdog.expired(launch, now_ns())) state.aborted.release(1);
+  for (;;) {
+    const bool summoned = is_summoned();
+    // The last block task may not have been retired yet.
+    const std::uint32_t retired = from_first_lane(state.retired.acquire());
+    if (retired != fetched && !reached(reported, retired)) {
+      reported = retired;
+      const Status status = status_of(state.work[retired % kWorkSlots], Stall::running);
+      if (lane() == 0) store_relaxed(launch.device->control.health.compute[blockIdx.x], status.word());
     }
-    const std::uint32_t waiting = from_first_lane(fetched - state.retired.acquire());
-    if (waiting == kWorkSlots || has_aborted()) {
-      __nanosleep(100);
-    } else if (waiting == 1 && before_block_task) {
+    if (lane() == 0 && is_time_to_watch() && state.watchdog.expired(launch, now_ns())) state.aborted.release(1);
+    if (summoned) break;
+
+    if (fetched - retired == 1 && before_block_task) {
       // A poll for the next command would keep that task waiting for this warp.
-    } else if (Work& work = state.work[fetched % kWorkSlots]; clerk.next(launch, state.clerk_command, work)) {
+      for (int look = 0; look < 64 && !is_summoned(); ++look) {
+      }
+    } else if (fetched - retired == kWorkSlots || has_aborted()) {
+      __nanosleep(100);
+    } else if (Work& work = state.work[fetched % kWorkSlots]; clerk.next(launch, desk, state.clerk_command, work)) {
       __syncwarp();
-      before_block_task =
-          work.instruction.has(Instruction::kWholeBlock) && work.instruction.has(Instruction::kEndsRound);
       ++fetched;
       if (lane() == 0) state.fetched.release(fetched);
+      before_block_task = work.instruction.has(Instruction::kWholeBlock) &&
+                          work.instruction.has(Instruction::kEndsRound | Instruction::kSolo);
     }
-  } while (!is_summoned());
+  }
   if (lane() == 0) state.clerk = clerk;
 }
 
@@ -93,7 +113,7 @@ __device__ __forceinline__ void be_relay(const Launch& launch) {
   BlockState& state = block_state();
   Relay relay = state.relay;
   while (!is_summoned()) {
-    if (!has_aborted()) relay.step(launch, state.relay_command, now_ns());
+    if (!has_aborted()) relay.step(launch, state.desk, state.relay_command);
   }
   if (lane() == 0) state.relay = relay;
 }
@@ -106,7 +126,7 @@ __device__ __forceinline__ void be_herald(const Launch& launch) {
     return state.summons.acquire() == BlockState::kToLeave ||
            herald.has_seen(state.work[state.retired.acquire() % kWorkSlots].round);
   };
-  while (!is_summoned() || !may_go()) herald.step(launch, state.herald_command);
+  while (!is_summoned() || !may_go()) herald.step(launch, state.desk, state.herald_command);
   if (lane() == 0) state.herald = herald;
 }
 

@@ -7,9 +7,6 @@ namespace everkernel::detail {
 
 enum HelperWarp : int { kLoaderWarp = kComputeWarps, kClerkWarp, kRelayWarp, kHeraldWarp };
 
-/// Tiles are dealt from the first SM on, so the last is the least likely to be kept waiting by its extra jobs.
-__device__ __forceinline__ bool faces_host(const Launch& launch) { return blockIdx.x + 1 == launch.sms; }
-
 __device__ __forceinline__ void set_up_block(const Launch& launch) {
   BlockState& state = block_state();
   for (SharedWord* word :
@@ -21,11 +18,12 @@ __device__ __forceinline__ void set_up_block(const Launch& launch) {
     state.empty[stage].initialise(kComputeWarps);
   }
   fence_bulk_copies_to_shared();
+  state.last_words = 0;
   state.ring = {};
   state.clerk = Clerk(launch, blockIdx.x);
   state.watchdog = {};
   state.watched_at = clock();
-  if (faces_host(launch)) state.relay = Relay(launch, now_ns()), state.herald = Herald(launch);
+  if (faces_host(launch)) state.relay = Relay(launch, state.desk), state.herald = Herald(launch);
 }
 
 /// All threads call it. Its own state stays in shared memory, so the task has all registers.
@@ -33,16 +31,20 @@ template <class Variants>
 __device__ __forceinline__ void run_block_task(const Launch& launch, std::uint32_t number) {
   const Work& work = block_state().work[number % kWorkSlots];
   const Instruction& instruction = work.instruction;
-  if (threadIdx.x == kSignallingThread) report(launch, status_of(work, Stall::running));
+
   for (std::uint32_t index = instruction.tile; index < instruction.tiles; index += instruction.stride) {
     if (index != instruction.tile) {
-      __syncthreads();
+      if (__syncthreads_or(threadIdx.x == kSignallingThread && block_state().aborted.acquire() != 0)) break;
       if (threadIdx.x == 0) note_progress(launch);
     }
     Tile tile{index, instruction.tiles};
-    Variants::block(instruction.variant, [&]<class Type>() { call_run<Type>(work, tile, stage_memory(0)); });
+    Variants::block(instruction.variant, [&]<class Type>() {
+      call_run<Type>(work, tile, stage_memory(0));
+      if constexpr (HasShared<Type>) fence_bulk_copies_to_shared();  // It had the ring.
+    });
+    // The clerk, who would look, is in the task too.
+    if (threadIdx.x == kSignallingThread && is_time_to_watch() && is_aborted(launch)) block_state().aborted.release(1);
   }
-  fence_bulk_copies_to_shared();
 }
 
 template <class Variants>
@@ -60,12 +62,15 @@ __device__ __forceinline__ void main_loop(const Launch& launch) {
     } else if (warp == kLoaderWarp) {
       be_loader<Variants, kStages>(launch, number);
     } else if (warp == kClerkWarp) {
-      be_clerk(launch);
+      be_clerk(launch, number);
     } else if (faces_host(launch)) {
       warp == kRelayWarp ? be_relay(launch) : be_herald(launch);
     }
     __syncthreads();
-    if (state.summons.acquire() == BlockState::kToLeave) return;
+    if (state.summons.acquire() == BlockState::kToLeave) {
+      if (threadIdx.x == 0) store_relaxed(launch.device->control.health.compute[blockIdx.x], state.last_words);
+      return;
+    }
 
     number = state.retired.acquire();
     // Once all have read the summons, it can be taken back.
@@ -73,10 +78,7 @@ __device__ __forceinline__ void main_loop(const Launch& launch) {
     if (threadIdx.x == 0) state.summons.release(BlockState::kNone), state.ring = state.next_ring;
     run_block_task<Variants>(launch, number);
     __syncthreads();
-    if (threadIdx.x == kSignallingThread) {
-      retire(launch, number);
-      report(launch, {});
-    }
+    if (threadIdx.x == kSignallingThread) retire(launch, number);
   }
 }
 

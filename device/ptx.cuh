@@ -16,10 +16,8 @@ __device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-__device__ __forceinline__ std::uint64_t now_ns() {
-  std::uint64_t now;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  return now;
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 /// A word in shared memory through which one of the block's warps tells others.
@@ -53,14 +51,15 @@ __device__ __forceinline__ bool all_compute_warps(bool value) {
   return all != 0;
 }
 
-/// Orders this thread's earlier accesses, and those it has acquired, before later bulk copies.
+/// Orders the writes to global memory that this thread has acquired before its later bulk copies.
 __device__ __forceinline__ void fence_bulk_copies() {
 #if EVERKERNEL_BULK_COPY
-  asm volatile("fence.proxy.async;" ::: "memory");
+  asm volatile("fence.proxy.async.global;" ::: "memory");
 #endif
 }
 
-/// The same for shared memory alone.
+/// Orders this thread's use of shared memory before bulk copies into it. It waits for the warp's pending global
+/// accesses too, so tasks keep those out of their stage loops.
 __device__ __forceinline__ void fence_bulk_copies_to_shared() {
 #if EVERKERNEL_BULK_COPY
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

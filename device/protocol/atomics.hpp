@@ -3,16 +3,17 @@
 
 #include <cuda/atomic>
 
-#include <everkernel/view.hpp>
+#include <everkernel/portable.hpp>
 
 namespace everkernel::detail {
 
 inline constexpr cuda::thread_scope kSystem = cuda::thread_scope_system;
 inline constexpr cuda::thread_scope kDevice = cuda::thread_scope_device;
+inline constexpr cuda::thread_scope kBlock = cuda::thread_scope_block;
 
 template <cuda::thread_scope kScope, class T>
 EVERKERNEL_PORTABLE cuda::atomic_ref<T, kScope> atomic(const T& word) {
-  return cuda::atomic_ref<T, kScope>(*in_global_memory(const_cast<T*>(&word)));
+  return cuda::atomic_ref<T, kScope>(const_cast<T&>(word));
 }
 
 template <cuda::thread_scope kScope = kDevice, class T>
@@ -35,14 +36,22 @@ EVERKERNEL_PORTABLE void store_release(T& word, T value) {
   atomic<kScope>(word).store(value, cuda::memory_order_release);
 }
 
-template <class T>
-EVERKERNEL_PORTABLE void add_relaxed(T& word, T value) {
+// On the device, libcu++'s additions go through the generic address space and wait a round trip for their result.
+
+EVERKERNEL_PORTABLE void add_relaxed(std::uint64_t& word, std::uint64_t value) {
+#ifdef __CUDA_ARCH__
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(&word), "l"(value) : "memory");
+#else
   atomic<kDevice>(word).fetch_add(value, cuda::memory_order_relaxed);
+#endif
 }
 
-template <class T>
-EVERKERNEL_PORTABLE void add_release(T& word, T value) {
+EVERKERNEL_PORTABLE void add_release(std::uint32_t& word, std::uint32_t value) {
+#ifdef __CUDA_ARCH__
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(&word), "r"(value) : "memory");
+#else
   atomic<kDevice>(word).fetch_add(value, cuda::memory_order_release);
+#endif
 }
 
 /// Stores `value`, then reads `other`. Of two parties that do this crosswise, at least one sees the other's store.

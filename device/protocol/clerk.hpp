@@ -9,16 +9,20 @@ class Clerk {
  public:
   Clerk() = default;
 
-  EVERKERNEL_PORTABLE Clerk(const Launch& launch, std::uint32_t sm)
-      : sm_(sm), number_(launch.device->control.completed), rounds_(launch.device->control.rounds) {}
+  EVERKERNEL_PORTABLE Clerk(const Launch& launch, std::uint32_t sm) : sm_(sm) {
+    const Cursor cursor = Cursor::from(load_acquire(launch.device->control.cursor));
+    number_ = cursor.command;
+    rounds_ = cursor.rounds;
+  }
 
   /// Fills `work` and returns true, or polls once and returns false. `command` is a place to hold one, the same at
-  /// each call.
-  EVERKERNEL_PORTABLE bool next(const Launch& launch, Command& command, Work& work) {
+  /// each call. `desk` is null except on the SM that faces the host.
+  EVERKERNEL_PORTABLE bool next(const Launch& launch, const Desk* desk, Command& command, Work& work) {
     if (left_) return false;
     if (position_ == list_.count) {
-      const std::uint32_t leave = load_relaxed(launch.device->control.leave);
-      if (!begin_round(launch, command)) {
+      const std::uint32_t leave =
+          desk != nullptr ? load_relaxed<kBlock>(desk->leave) : load_relaxed(launch.device->control.leave);
+      if (!begin_round(launch, desk, command)) {
         left_ = all_lanes(leave == launch.number);
         if (left_ && lane() == 0) work.instruction = {.flags = Instruction::kLeave};
         return left_;
@@ -41,7 +45,7 @@ class Clerk {
   }
 
  private:
-  EVERKERNEL_PORTABLE bool begin_round(const Launch& launch, Command& command) {
+  EVERKERNEL_PORTABLE bool begin_round(const Launch& launch, const Desk* desk, Command& command) {
     if (runs_left_ > 0 && command.until != nullptr) {
       const std::uint32_t verdict = from_first_lane(load_relaxed(launch.device->control.verdict));
       if (verdict >> 1 != (rounds_ * 2) >> 1) return false;
@@ -49,8 +53,14 @@ class Clerk {
     }
     settled_ = false;
     if (runs_left_ == 0) {
-      if (!read_head<kDevice>(launch.device->slots[(number_ + 1) % kQueueSlots], number_ + 1, command)) return false;
+      const Found found = read_relayed(launch, desk, number_ + 1, command);
+      if (found == Found::not_yet) return false;
       ++number_;
+      // Only a solo command can complete without this SM, and so have its slot used again.
+      if (desk == nullptr && (found == Found::overwritten || command.is_solo())) {
+        ++rounds_;
+        return false;
+      }
       runs_left_ = command.runs;
       settled_ = command.settled != 0;
       list_ = command.program != nullptr ? command.program[sm_] : InstructionList{.count = 1};
@@ -83,7 +93,7 @@ class Clerk {
     work.instruction = {.variant = command.variant,
                         .flags = command.flags,
                         .argument_bytes = command.argument_bytes,
-                        .tile = sm_,
+                        .tile = command.is_solo() ? 0 : sm_,
                         .stride = launch.sms,
                         .tiles = command.tiles};
     work.arguments = command.body_bytes > 0 ? body : command.arguments;

@@ -9,39 +9,41 @@ class Herald {
  public:
   Herald() = default;
 
-  EVERKERNEL_PORTABLE explicit Herald(const Launch& launch)
-      : number_(launch.device->control.completed + 1), rounds_(launch.device->control.rounds) {}
+  EVERKERNEL_PORTABLE explicit Herald(const Launch& launch) : done_(Cursor::from(launch.device->control.cursor)) {}
 
   /// Polls once. `command` is a place to hold one, the same at each call.
-  EVERKERNEL_PORTABLE void step(const Launch& launch, Command& command) {
+  EVERKERNEL_PORTABLE void step(const Launch& launch, Desk& desk, Command& command) {
     Control& control = launch.device->control;
+    const std::uint32_t number = done_.command + 1;
     if (runs_left_ == 0) {
-      if (!read_head<kDevice>(launch.device->slots[number_ % kQueueSlots], number_, command)) return;
+      if (read_relayed(launch, &desk, number, command) != Found::whole) return;
       runs_left_ = command.runs;
     }
-    if (!all_lanes(reached(load_acquire(control.arrived), (rounds_ + 1) * launch.sms))) return;
+    const bool solo = command.is_solo();
+    const bool ended = solo ? reached(load_acquire<kBlock>(desk.ended), number)
+                            : reached(load_acquire(control.arrived), (done_.rounds + 1) * launch.sms);
+    if (!all_lanes(ended)) return;
 
-    ++rounds_;
+    ++done_.rounds;
     if (runs_left_ != kEndlessRuns) --runs_left_;
-    const bool stopped = command.until != nullptr && from_first_lane(load_acquire<kSystem>(*command.until)) != 0;
-    if (stopped) runs_left_ = 0;
-    if (lane() == 0) {
-      if (runs_left_ == 0) {
-        store_release<kSystem>(launch.host->completed, number_);
-        store_relaxed(control.completed, number_);
-      }
-      store_relaxed(control.rounds, rounds_);
-      store_relaxed(control.verdict, rounds_ * 2 + (runs_left_ > 0 ? 1 : 0));
+    if (command.until != nullptr && from_first_lane(load_acquire<kSystem>(*command.until)) != 0) runs_left_ = 0;
+    if (runs_left_ == 0) done_.command = number;
+    if (lane() != 0) return;
+
+    if (runs_left_ == 0) {
+      store_release<kSystem>(launch.host->completed, number);
+      store_relaxed<kBlock>(desk.completed, number);
+      store_relaxed(control.cursor, done_.word());
     }
-    if (runs_left_ == 0) ++number_;
+    store_relaxed(control.verdict, done_.rounds * 2 + (runs_left_ > 0 ? 1 : 0));
+    if (solo) add_release(control.arrived, launch.sms);
   }
 
   /// Whether it has dealt with the first `rounds` rounds.
-  EVERKERNEL_PORTABLE bool has_seen(std::uint32_t rounds) const { return reached(rounds_, rounds); }
+  EVERKERNEL_PORTABLE bool has_seen(std::uint32_t rounds) const { return reached(done_.rounds, rounds); }
 
  private:
-  std::uint32_t number_ = 0;
-  std::uint32_t rounds_ = 0;
+  Cursor done_{};
   std::uint32_t runs_left_ = 0;
 };
 

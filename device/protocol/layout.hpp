@@ -45,6 +45,7 @@ struct alignas(16) Instruction {
   static constexpr std::uint16_t kWholeBlock = 16;
   static constexpr std::uint16_t kWholeGrid = 32;
   static constexpr std::uint16_t kLeave = 64;
+  static constexpr std::uint16_t kSolo = 128;  // Its command is solo.
 
   std::uint16_t variant;
   std::uint16_t flags;
@@ -97,6 +98,10 @@ struct alignas(16) Command {
   std::uint16_t flags;
   std::uint16_t argument_bytes;
   alignas(16) Byte arguments[80];
+
+  /// One run of a single task with at most one tile. The SM that faces the host runs it and ends the round for all, so
+  /// nothing waits for a trip through device memory.
+  EVERKERNEL_PORTABLE bool is_solo() const { return (flags & Instruction::kSolo) != 0; }
 };
 static_assert(sizeof(Command) == 128);
 
@@ -104,9 +109,11 @@ inline constexpr int kQueueSlots = 64;
 inline constexpr int kHeadWords = sizeof(Command) / sizeof(std::uint32_t);
 inline constexpr std::size_t kBodyBytes = 17 * 1024;
 
-/// Each word of the head holds four bytes of the Command under its number, so one read both finds and fetches it.
+/// Each word holds four bytes of a Command under its number, so one read both finds and fetches it.
+using Head = std::uint64_t[kHeadWords];
+
 struct alignas(2 * kCacheLine) Slot {
-  std::uint64_t head[kHeadWords];
+  Head head;
   Byte body[kBodyBytes];
 };
 
@@ -161,12 +168,30 @@ struct Health {
   std::uint64_t loader[kMaxSms];
 };
 
+/// The last command completed, and the rounds ended until then. A launch starts from here.
+struct Cursor {
+  std::uint32_t command;
+  std::uint32_t rounds;
+
+  EVERKERNEL_PORTABLE std::uint64_t word() const { return std::uint64_t{command} << 32 | rounds; }
+  EVERKERNEL_PORTABLE static Cursor from(std::uint64_t word) {
+    return {static_cast<std::uint32_t>(word >> 32), static_cast<std::uint32_t>(word)};
+  }
+};
+
+/// What the jobs of the SM that faces the host tell each other, in its shared memory.
+struct Desk {
+  Head latest;              // The last command relayed.
+  std::uint32_t ended;      // The last solo command that has run.
+  std::uint32_t completed;  // The last command completed.
+  std::uint32_t leave;      // As in Control.
+};
+
 /// In device memory, and kept between launches.
 struct Control {
   alignas(kCacheLine) std::uint32_t arrived;  // Grows by one as each SM ends a round.
   alignas(kCacheLine) std::uint32_t verdict;  // Twice the rounds ended, plus one if the command runs again.
-  alignas(kCacheLine) std::uint32_t completed;
-  std::uint32_t rounds;
+  alignas(kCacheLine) std::uint64_t cursor;
   alignas(kCacheLine) std::uint32_t leave;  // The launch that is to exit now.
   alignas(kCacheLine) std::uint64_t gate;   // Twice the entries into grid tasks, plus one once it is shut.
   alignas(kCacheLine) Health health;

@@ -1,6 +1,7 @@
 // The relay: the one reader of the host's queue. It republishes commands in device memory, and decides when to park.
 #pragma once
 
+#include <device/protocol/clock.hpp>
 #include <device/protocol/slot.hpp>
 
 namespace everkernel::detail {
@@ -9,36 +10,42 @@ class Relay {
  public:
   Relay() = default;
 
-  EVERKERNEL_PORTABLE Relay(const Launch& launch, std::uint64_t now)
-      : began_(now), busy_at_(now), relayed_(launch.device->control.completed) {
+  /// Also sets the desk up.
+  EVERKERNEL_PORTABLE Relay(const Launch& launch, Desk& desk)
+      : began_(now_ns()), busy_at_(began_), relayed_(Cursor::from(launch.device->control.cursor).command) {
+    for (std::uint64_t& word : desk.latest) word = std::uint64_t{relayed_} << 32;
+    desk.ended = desk.completed = relayed_;
+    desk.leave = launch.number - 1;
     store_relaxed(launch.device->control.health.resident, std::uint64_t{1});
   }
 
   /// Polls once. `command` is a place to hold one.
-  EVERKERNEL_PORTABLE void step(const Launch& launch, Command& command, std::uint64_t now) {
+  EVERKERNEL_PORTABLE void step(const Launch& launch, Desk& desk, Command& command) {
     Control& control = launch.device->control;
+    const std::uint32_t unfinished = relayed_ - from_first_lane(load_relaxed<kBlock>(desk.completed));
     if (leaving_ && reached(relayed_, last_)) {
-      if (lane() == 0 && load_relaxed(control.completed) == relayed_) {
+      if (lane() == 0 && unfinished == 0) {
         store_relaxed(control.health.resident, std::uint64_t{0});
         store_relaxed(control.leave, launch.number);
+        store_relaxed<kBlock>(desk.leave, launch.number);
       }
       return;
     }
-    // With a command in hand beyond the one that runs, the bus can rest.
-    if (caught_up_ && unfinished_ > 1) {
-      unfinished_ = relayed_ - from_first_lane(load_relaxed(control.completed));
-      return;
-    }
+    // With a command in hand beyond the one that runs, the bus can rest. And one that found the queue empty gets a
+    // start, since a block task on this SM would have to wait for the next poll to come back.
+    constexpr std::uint64_t kStartNs = 3000;
+    if (caught_up_ && unfinished > 1) return;
+    if (came_alone_ && unfinished == 1 && from_first_lane(now_ns() - busy_at_ < kStartNs)) return;
 
-    // These loads overlap the poll's round trip.
-    const std::uint32_t completed = load_relaxed(control.completed);
+    // This load overlaps the poll's round trip.
     const std::uint32_t park = load_relaxed<kSystem>(launch.host->park);
-    const bool stamped = !pass_on(launch, command);
-    unfinished_ = relayed_ - from_first_lane(completed);
-
-    if (unfinished_ > 0) busy_at_ = now;
-    // Waiting for the host is no reason to time out.
-    if (unfinished_ == 0 && lane() == 0) add_relaxed(control.health.progress, std::uint64_t{1});
+    const bool stamped = !pass_on(launch, desk, command);
+    const std::uint64_t now = now_ns();
+    if (unfinished > 0 || !caught_up_) {
+      busy_at_ = now;
+    } else if (lane() == 0) {
+      add_relaxed(control.health.progress, 1);  // Waiting for the host is no reason to time out.
+    }
 
     const bool due = now - busy_at_ > launch.idle_ns || now - began_ > launch.longest_stay_ns;
     if (!leaving_ && from_first_lane(stamped || due || reached(park, launch.number))) {
@@ -51,16 +58,22 @@ class Relay {
 
  private:
   /// Republishes the next command if it is there. Returns false if it is meant for a later launch.
-  EVERKERNEL_PORTABLE bool pass_on(const Launch& launch, Command& command) {
+  EVERKERNEL_PORTABLE bool pass_on(const Launch& launch, Desk& desk, Command& command) {
     const std::uint32_t number = relayed_ + 1;
     const Slot& from = launch.host->slots[number % kQueueSlots];
-    caught_up_ = !read_head<kSystem>(from, number, command);
+    caught_up_ = read_head<kSystem>(from.head, number, command) != Found::whole;
+    came_alone_ = !caught_up_ && command.settled != 0;
     if (caught_up_) return true;
     if (!reached(launch.number, command.launch)) return false;
 
     Slot& to = launch.device->slots[number % kQueueSlots];
     copy_together<8>(to.body, from.body, command.body_bytes);
-    write_head<kDevice>(to, number, command);
+    write_head<kBlock>(desk.latest, number, command);
+    if (command.body_bytes == 0) {
+      write_plain_head(to.head, number, command);
+    } else {
+      write_head<kDevice>(to.head, number, command);
+    }
     relayed_ = number;
     return true;
   }
@@ -68,8 +81,8 @@ class Relay {
   std::uint64_t began_ = 0;
   std::uint64_t busy_at_ = 0;
   std::uint32_t relayed_ = 0;
-  std::uint32_t unfinished_ = 0;
   std::uint32_t last_ = 0;  // Once leaving, the last command that this launch must run.
+  bool came_alone_ = false;
   bool caught_up_ = false;
   bool leaving_ = false;
 };

@@ -72,15 +72,30 @@ EVERKERNEL_PORTABLE void note_progress(const Launch& launch) {
   add_relaxed(launch.device->control.health.progress, std::uint64_t{1});
 }
 
-/// One thread calls it, when all that ran the instruction are done.
-EVERKERNEL_PORTABLE void signal_done(const Launch& launch, const Work& work) {
-  const Instruction& instruction = work.instruction;
-  if (instruction.has(Instruction::kSignals)) {
-    add_release(work.counters[std::size_t{instruction.task} * kCounterStride], 1U);
+/// What an instruction tells the other SMs. One thread sends it, when all that ran the instruction are done.
+class Signal {
+ public:
+  EVERKERNEL_PORTABLE explicit Signal(const Work& work)
+      : counter_(work.instruction.has(Instruction::kSignals)
+                     ? work.counters + std::size_t{work.instruction.task} * kCounterStride
+                     : nullptr),
+        command_(work.command),
+        ends_round_(work.instruction.has(Instruction::kEndsRound)),
+        solo_(work.instruction.has(Instruction::kSolo)) {}
+
+  EVERKERNEL_PORTABLE void send(const Launch& launch, Desk& desk) const {
+    if (solo_) store_release<kBlock>(desk.ended, command_);
+    if (counter_ != nullptr) add_release(*counter_, 1);
+    if (ends_round_) add_release(launch.device->control.arrived, 1);
+    note_progress(launch);
   }
-  if (instruction.has(Instruction::kEndsRound)) add_release(launch.device->control.arrived, 1U);
-  note_progress(launch);
-}
+
+ private:
+  std::uint32_t* counter_;
+  std::uint32_t command_;
+  bool ends_round_;
+  bool solo_;
+};
 
 /// The way into a grid task: either every SM goes in, or none does. Since each SM comes here only when it has ended all
 /// earlier instructions, passing also meets all of the task's dependencies. One thread of each SM uses it.

@@ -8,11 +8,12 @@
 
 namespace everkernel::detail {
 
-/// Two neighbouring values, as they lie in memory.
-template <class T>
-struct alignas(2 * sizeof(T)) Pair {
-  T low;
-  T high;
+/// Neighbouring values, as they lie in memory.
+template <class T, int kCount>
+struct alignas(kCount * sizeof(T)) Several {
+  T values[kCount];
+
+  __device__ float operator[](int index) const { return static_cast<float>(values[index]); }
 };
 
 template <class T>
@@ -23,11 +24,11 @@ class Activations {
 
   __device__ float load(int index) const { return static_cast<float>(values_[index]); }
 
-  /// `index` is even.
-  __device__ auto load_pair(int index) const {
-    using Word = cuda::std::conditional_t<sizeof(T) == 2, std::uint32_t, uint2>;
+  /// `index` is a multiple of 4.
+  __device__ auto load_four(int index) const {
+    using Word = cuda::std::conditional_t<sizeof(T) == 2, uint2, uint4>;
     const Word word = *reinterpret_cast<const Word*>(values_ + index);
-    return reinterpret_cast<const Pair<cuda::std::remove_const_t<T>>&>(word);
+    return reinterpret_cast<const Several<cuda::std::remove_const_t<T>, 4>&>(word);
   }
 
   __device__ void store(int index, float value) const { values_[index] = T(value); }

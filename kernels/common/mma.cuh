@@ -33,6 +33,14 @@ __device__ __forceinline__ void mma(float (&sums)[4], uint4 a, std::uint32_t b0,
   }
 }
 
+/// Four lanes hold 16 numbers in order, and this one is number `place` of them. Returns its share as a B operand:
+/// pairs `place` and `place + 4`.
+__device__ __forceinline__ uint2 to_operand(uint2 pairs, unsigned place) {
+  const std::uint32_t a = __shfl_sync(0xFFFFFFFF, place < 2 ? pairs.x : pairs.y, place / 2 + place % 2 * 2, 4);
+  const std::uint32_t b = __shfl_sync(0xFFFFFFFF, place < 2 ? pairs.y : pairs.x, place / 2 + 2 - place % 2 * 2, 4);
+  return place % 2 == 0 ? uint2{a, b} : uint2{b, a};
+}
+
 /// Transposes an 8 x 8 matrix of 16-bit numbers that is spread over the warp.
 __device__ __forceinline__ std::uint32_t transpose(std::uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));

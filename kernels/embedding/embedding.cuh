@@ -32,9 +32,9 @@ struct Embedding {
       for (int i = 0; i < kBatch; ++i) {
         const int column = first + i * kStride;
         if (column >= layout.columns) break;
-        const Pair<Weight> pair = reinterpret_cast<const Pair<Weight>&>(words[i]);
-        output.store(tile.index * layout.columns + column, static_cast<float>(pair.low));
-        output.store(tile.index * layout.columns + column + 1, static_cast<float>(pair.high));
+        const auto pair = reinterpret_cast<const Several<Weight, 2>&>(words[i]);
+        output.store(tile.index * layout.columns + column, pair[0]);
+        output.store(tile.index * layout.columns + column + 1, pair[1]);
       }
     }
   }

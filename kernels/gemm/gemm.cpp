@@ -58,8 +58,8 @@ Task gemm(const Gemm& description) {
   const auto& [output, output_type] = description.output;
   const detail::GemmArguments<Span<const void>> arguments{
       .weights = matrix.data.slice(0, packed_bytes(matrix.rows, matrix.columns)),
-      .input = exactly("Gemm::input", input, rows * matrix.columns * size_of(input_type), 8),
-      .norm = optional("Gemm::norm", description.norm, matrix.columns, 8),
+      .input = exactly("Gemm::input", input, rows * matrix.columns * size_of(input_type), 4 * size_of(input_type)),
+      .norm = optional("Gemm::norm", description.norm, matrix.columns, 16),
       .bias = optional("Gemm::bias", description.bias, matrix.rows, 4),
       .residual = optional("Gemm::residual", description.residual, rows * outputs, 4),
       .live_rows = description.live_rows.slice(0, 1),

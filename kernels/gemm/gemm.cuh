@@ -16,8 +16,7 @@ struct StreamingGemm {
   };
 
   static constexpr int kBlocks = ceil_div(kInputs, kBlockSide);
-  static constexpr int kStageBlocks = kStageBytes / kBlockBytes;
-  static constexpr int kStageSteps = kStageBlocks / kGemmWarps;
+
   static constexpr int kStages = ceil_div(kBlocks, kStageBlocks);
 
   // Registers hold a slice of the input and the sums of a group of strips. More rows mean a shorter slice, and then a
@@ -39,6 +38,9 @@ struct StreamingGemm {
     const Range share = tile.share(arguments.strips);
     const int end = share.end;
     const char* weights = arguments.weights.template as<const char>();
+    // The gains were last used a step ago, and `run` needs them first of all. The first tiles fetch a line to a lane.
+    const std::uint32_t gain = (tile.index * 32 + lane()) * (kCacheLine / sizeof(float));
+    if (kNorm && gain < kInputs) prefetch_to_l2(&arguments.norm[gain]);
 #pragma unroll 1
     for (int first = share.begin; first < end; first += kGroup) {
 #pragma unroll 1
@@ -58,21 +60,15 @@ struct StreamingGemm {
 
   static __device__ void run(const Arguments& arguments, StreamingTile& tile, Shared& shared) {
     const int rows = arguments.live_rows.empty() ? arguments.rows : min(arguments.live_rows[0], arguments.rows);
-    Slice input(arguments, rows, shared.squares, tile);
-    OutputStage<Output, Slice::kFolded, kBias, kGated, kResidual> output(arguments, rows, tile.thread, shared.sums);
     const Range share = tile.share(arguments.strips);
     const int end = share.end;
+    OutputStage<Output, Slice::kFolded, kGroup, kRowTiles, kBias, kGated, kResidual> output(
+        arguments, rows, share.begin, end, tile.thread, shared.sums);
+    Slice input(arguments, rows, shared.squares, tile);
 
 #pragma unroll 1
     for (int first = share.begin; first < end; first += kGroup) {
       float sums[kGroup][kRowTiles][4] = {};
-      float residual[kGroup][kRowTiles];
-#pragma unroll
-      for (int i = 0; i < kGroup * kRowTiles; ++i) {
-        const int strip = first + i / kRowTiles;
-        residual[i / kRowTiles][i % kRowTiles] = strip < end ? output.fetch_residual(strip, i % kRowTiles) : 0;
-      }
-
 #pragma unroll 1
       for (int slice = 0; slice < kSlices; ++slice) {
         input.move_to(slice);
@@ -86,8 +82,9 @@ struct StreamingGemm {
       for (int i = 0; i < kGroup * kRowTiles; ++i) {
         const int member = i / kRowTiles, row_tile = i % kRowTiles;
         if (first + member >= end || 8 * row_tile >= rows) continue;
-        output.finish(first + member, row_tile, sums[member][row_tile], residual[member][row_tile], tile);
+        output.finish(first + member, member, row_tile, sums[member][row_tile], tile);
       }
+      output.advance_to(first + kGroup);
     }
   }
 
@@ -103,9 +100,10 @@ struct StreamingGemm {
       uint4 weights[kStageSteps];
 #pragma unroll
       for (int step = 0; step < kStageSteps; ++step) {
-        const bool loaded = blocks == kStageBlocks || step * kGemmWarps + warp < blocks;
-        weights[step] =
-            loaded ? static_cast<const uint4*>(stage.data)[step * kStreamingThreads + tile.thread] : uint4{};
+        const bool loaded = blocks == kStageBlocks || warp * kStageSteps + step < blocks;
+        weights[step] = loaded
+                            ? static_cast<const uint4*>(stage.data)[(warp * kStageSteps + step) * 32 + tile.thread % 32]
+                            : uint4{};
       }
       tile.release(stage);
 #pragma unroll

@@ -10,8 +10,10 @@
 namespace everkernel::detail {
 
 inline constexpr int kGemmWarps = kStreamingThreads / 32;
+inline constexpr int kStageBlocks = kStageBytes / kBlockBytes;
+inline constexpr int kStageSteps = kStageBlocks / kGemmWarps;
 
-/// A step is 16 inputs, one packed block. The warps take steps in turn, so each holds an eighth of the slice.
+/// A step is 16 inputs, one packed block. Each warp takes kStageSteps in a row from each stage.
 ///
 /// The 8 columns of B are 8 rows of input. A single row would leave 7 of them, and 28 lanes, idle, so it is folded:
 /// column c holds every eighth of the warp's steps, and is zero in the others. The columns then add up to the result.
@@ -25,7 +27,7 @@ class InputSlice {
   /// `sums` is shared memory for 32 floats.
   template <class Arguments>
   __device__ InputSlice(const Arguments& arguments, int rows, float* sums, StreamingTile& tile)
-      : input_(arguments.input), gains_(arguments.norm.data()), rows_(rows), thread_(tile.thread) {
+      : input_(arguments.input), gains_(arguments.norm), rows_(rows), thread_(tile.thread) {
     if constexpr (kFolded && kWhole) {
       // These are all of the row, so the norm needs no loads of its own.
       fetch(0);
@@ -45,9 +47,9 @@ class InputSlice {
   __device__ void accumulate(float (&sums)[kRowTiles][4], uint4 weights, int step) const {
 #pragma unroll
     for (int t = 0; t < kRowTiles; ++t) {
-      const std::uint32_t(&b)[2] = operands_[t][kFolded ? step / 8 : step];
+      const uint2 b = operands_[t][kFolded ? step / 8 : step];
       const bool mine = !kFolded || column() == step % 8;
-      mma<Weight>(sums[t], weights, mine ? b[0] : 0, mine ? b[1] : 0);
+      mma<Weight>(sums[t], weights, mine ? b.x : 0, mine ? b.y : 0);
     }
   }
 
@@ -57,40 +59,39 @@ class InputSlice {
 
   __device__ int warp() const { return thread_ / 32; }
   __device__ int column() const { return thread_ % 32 / 4; }
-  static __device__ float squares(Pair<Input> pair) {
-    return static_cast<float>(pair.low) * static_cast<float>(pair.low) +
-           static_cast<float>(pair.high) * static_cast<float>(pair.high);
+  static __device__ float squares(Several<Input, 4> four) {
+    return four[0] * four[0] + four[1] * four[1] + (four[2] * four[2] + four[3] * four[3]);
   }
 
+  /// Every SM reads the same few lines, and L2 serves a line one request at a time. So the loads are as wide as they
+  /// can be, and `convert` deals the values out.
   __device__ void fetch(int slice) {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      const int step = (kFolded ? 8 * i + column() : i) * kGemmWarps + warp();
+      const int step = kFolded ? 8 * i + column() : i;
+      const int block = step / kStageSteps * kStageBlocks + warp() * kStageSteps + step % kStageSteps;
+      const int at = slice * kSliceInputs + block * kBlockSide + thread_ % 4 * 4;
+      const bool inside = (kInputs % kSliceInputs == 0 && (!kFolded || kWarpSteps % 8 == 0)) || at < kInputs;
+      if constexpr (kNorm) gain_[i] = inside ? gains_.load_four(at) : Several<float, 4>{};
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int at = slice * kSliceInputs + step * kBlockSide + half * 8 + thread_ % 4 * 2;
-        const bool inside = kInputs % kSliceInputs == 0 && kWarpSteps % 8 == 0 || at < kInputs;
-        if constexpr (kNorm) gain_[i][half] = inside ? *reinterpret_cast<const float2*>(gains_ + at) : float2{};
-#pragma unroll
-        for (int t = 0; t < kRowTiles; ++t) {
-          const int row = kFolded ? 0 : 8 * t + column();
-          raw_[t][i][half] = inside && (kFolded || row < rows_) ? input_.load_pair(row * kInputs + at) : Pair<Input>{};
-        }
+      for (int t = 0; t < kRowTiles; ++t) {
+        const int row = kFolded ? 0 : 8 * t + column();
+        raw_[t][i] = inside && (kFolded || row < rows_) ? input_.load_four(row * kInputs + at) : Several<Input, 4>{};
       }
     }
   }
 
   __device__ void convert() {
 #pragma unroll
-    for (int i = 0; i < kRowTiles * kHeld * 2; ++i) {
-      const int t = i / (kHeld * 2), held = i / 2 % kHeld, half = i % 2;
-      const Pair<Input> pair = raw_[t][held][half];
+    for (int i = 0; i < kRowTiles * kHeld; ++i) {
+      const int t = i / kHeld, held = i % kHeld;
+      const Several<Input, 4> four = raw_[t][held];
+      const auto value = [&](int at) { return kNorm ? four[at] * scale_[t] * gain_[held][at] : four[at]; };
       if constexpr (!kNorm && cuda::std::is_same_v<Input, Weight>) {
-        operands_[t][held][half] = reinterpret_cast<const std::uint32_t&>(pair);
+        operands_[t][held] = to_operand(reinterpret_cast<const uint2&>(four), thread_ % 4);
       } else {
-        float low = static_cast<float>(pair.low), high = static_cast<float>(pair.high);
-        if constexpr (kNorm) low = low * scale_[t] * gain_[held][half].x, high = high * scale_[t] * gain_[held][half].y;
-        operands_[t][held][half] = pack_pair<Weight>(low, high);
+        operands_[t][held] =
+            to_operand({pack_pair<Weight>(value(0), value(1)), pack_pair<Weight>(value(2), value(3))}, thread_ % 4);
       }
     }
   }
@@ -98,7 +99,7 @@ class InputSlice {
   __device__ float fetched_squares() const {
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) sum += squares(raw_[0][i][0]) + squares(raw_[0][i][1]);
+    for (int i = 0; i < kHeld; ++i) sum += squares(raw_[0][i]);
     return sum;
   }
 
@@ -110,8 +111,8 @@ class InputSlice {
       float sum = fetched;
       if constexpr (!(kFolded && kWhole)) {
 #pragma unroll 16
-        for (int at = thread_ % kThreads * 2; at < kInputs; at += 2 * kThreads) {
-          sum += squares(input_.load_pair((kFolded ? 0 : part * kInputs) + at));
+        for (int at = thread_ % kThreads * 4; at < kInputs; at += 4 * kThreads) {
+          sum += squares(input_.load_four((kFolded ? 0 : part * kInputs) + at));
         }
       }
       sum = sum_across_lanes<1, 16>(sum);
@@ -132,13 +133,13 @@ class InputSlice {
   }
 
   Activations<const Input> input_;
-  const float* gains_;
+  Activations<const float> gains_;
   int rows_;
   std::uint32_t thread_;
   float scale_[kRowTiles];
-  float2 gain_[kHeld][2];
-  Pair<Input> raw_[kRowTiles][kHeld][2];
-  std::uint32_t operands_[kRowTiles][kHeld][2];
+  Several<float, 4> gain_[kHeld];
+  Several<Input, 4> raw_[kRowTiles][kHeld];
+  uint2 operands_[kRowTiles][kHeld];
 };
 
 }  // namespace everkernel::detail

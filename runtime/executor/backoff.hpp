@@ -5,12 +5,9 @@
 #include <cstdint>
 #include <thread>
 
-namespace everkernel::detail {
+#include "device/protocol/clock.hpp"
 
-inline std::uint64_t now_ns() {
-  return static_cast<std::uint64_t>(
-      std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count());
-}
+namespace everkernel::detail {
 
 /// Spins, then yields, then sleeps.
 class Backoff {

@@ -17,28 +17,29 @@ class CpuSm {
   CpuSm(const Launch& launch, std::uint32_t sm, std::span<const Variant> variants,
         const std::function<void(const char*)>& on_exception)
       : launch_(launch), sm_(sm), variants_(variants), on_exception_(on_exception), clerk_(launch, sm) {
-    if (sm + 1 == launch.sms) desk_.emplace(Desk{Relay(launch, now_ns()), Herald(launch)});
+    if (sm + 1 == launch.sms) front_.emplace(Front{Relay(launch, desk_), Herald(launch)});
   }
 
   void run() {
-    while (wait_until([&] { return clerk_.next(launch_, command_, work_); })) {
+    while (wait_until([&] { return clerk_.next(launch_, front_ ? &desk_ : nullptr, command_, work_); })) {
       if (work_.instruction.has(Instruction::kLeave) || !await_dependencies() || !run_tiles()) return;
-      signal_done(launch_, work_);
+      Signal(work_).send(launch_, desk_);
     }
   }
 
  private:
-  struct Desk {
+  /// The jobs of the SM that faces the host.
+  struct Front {
     Relay relay;
     Herald herald;
     Command relayed{};
     Command heralded{};
   };
 
-  void serve_desk() {
-    if (!desk_) return;
-    desk_->herald.step(launch_, desk_->heralded);
-    desk_->relay.step(launch_, desk_->relayed, now_ns());
+  void serve_host() {
+    if (!front_) return;
+    front_->herald.step(launch_, desk_, front_->heralded);
+    front_->relay.step(launch_, desk_, front_->relayed);
   }
 
   /// Returns false if the launch is aborted first.
@@ -47,7 +48,7 @@ class CpuSm {
     if (is_aborted(launch_)) return false;
     if (done()) return true;
     for (Backoff backoff = Backoff::polite(); !watchdog_.expired(launch_, now_ns()); backoff.pause()) {
-      serve_desk();
+      serve_host();
       if (done()) return true;
     }
     return false;
@@ -70,7 +71,7 @@ class CpuSm {
       }
     }
     // The host must hear of the last command before this thread disappears into a tile.
-    return !desk_ || wait_until([&] { return desk_->herald.has_seen(work_.round); });
+    return !front_ || wait_until([&] { return front_->herald.has_seen(work_.round); });
   }
 
   bool run_tiles() {
@@ -107,7 +108,8 @@ class CpuSm {
   Watchdog watchdog_;
   Command command_{};
   Work work_{};
-  std::optional<Desk> desk_;
+  Desk desk_{};
+  std::optional<Front> front_;
 };
 
 }  // namespace

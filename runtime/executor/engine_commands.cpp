@@ -128,7 +128,8 @@ Ticket Engine::submit(const Task& task, const SubmitOptions& options) {
   Command command = command_for(options);
   command.tiles = count_tiles(code_of(*variant), arguments.data(), device().sms);
   command.variant = *variant;
-  command.flags = flags_of(type) | Instruction::kEndsRound;
+  const bool solo = command.tiles <= 1 && command.runs == 1 && type.definition.scope != Scope::grid;
+  command.flags = flags_of(type) | (solo ? Instruction::kSolo : Instruction::kEndsRound);
   if (type.definition.scope != Scope::grid) command.flags |= Instruction::kAfterRound;
   command.argument_bytes = static_cast<std::uint16_t>(arguments.size());
   if (arguments.size() > sizeof(command.arguments)) command.body_bytes = command.argument_bytes;

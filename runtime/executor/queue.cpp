@@ -45,6 +45,11 @@ Queue::Queue(Executor& executor, std::recursive_mutex& mutex, const RuntimeOptio
   }
   launch_.host = static_cast<HostQueue*>(host_memory_.address);
   launch_.device = static_cast<DeviceQueue*>(device_memory_.address);
+  // A head must not seem to be from the future.
+  for (int slot = 0; origin != 0 && slot < kQueueSlots; ++slot) {
+    write_head<kSystem>(launch_.host->slots[slot].head, origin, {});
+    executor.copy(launch_.device->slots[slot].head, launch_.host->slots[slot].head, sizeof(Head));
+  }
   reset();
 }
 
@@ -56,7 +61,7 @@ Queue::~Queue() {
 void Queue::reset() {
   const auto last = static_cast<std::uint32_t>(tail_);
   const auto control = std::make_unique<Control>();
-  control->completed = control->rounds = last;
+  control->cursor = Cursor{last, last}.word();
   control->arrived = last * launch_.sms;
   control->verdict = last * 2;
   control->leave = launch_.number;
@@ -91,7 +96,7 @@ std::uint64_t Queue::submit(Command command, TaskNames names, const std::optiona
 
   const std::uint64_t number = ++tail_;
   HostQueue& host = *launch_.host;
-  write_head<kSystem>(host.slots[number % kQueueSlots], static_cast<std::uint32_t>(number), command);
+  write_head<kSystem>(host.slots[number % kQueueSlots].head, static_cast<std::uint32_t>(number), command);
   names_[number % kQueueSlots] = std::move(names);
   const std::uint32_t leaving = store_then_load(host.tail, static_cast<std::uint32_t>(number), host.leaving);
   if (after || leaving == launch_.number) launch();

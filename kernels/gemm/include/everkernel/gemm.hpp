@@ -9,7 +9,7 @@ namespace everkernel {
 /// The most rows that one GEMM or attention task takes.
 inline constexpr int kMaxRows = 32;
 
-/// Dense row-major numbers whose type is known at run time. Aligned to 8 bytes.
+/// Dense row-major numbers whose type is known at run time.
 template <class Void>
 struct Numbers {
   Numbers() = default;
@@ -46,9 +46,9 @@ Task pack(const PackedMatrix& matrix, const Numbers<const void>& source, int fir
 struct Gemm {
   PackedMatrix weights;
   int rows = 1;               ///< 1 to kMaxRows.
-  Numbers<const void> input;  ///< [rows][weights.columns]
+  Numbers<const void> input;  ///< [rows][weights.columns], aligned to four elements.
   Numbers<void> output;       ///< [rows][weights.rows], or half as wide if the weights are gated. Apart from `input`.
-  Span<const float> norm{};   ///< [weights.columns]: the gains of an RMSNorm.
+  Span<const float> norm{};   ///< [weights.columns]: the gains of an RMSNorm, aligned to 16 bytes.
   float norm_epsilon = 1e-5F;
   Span<const float> bias{};      ///< [weights.rows]
   Span<const float> residual{};  ///< Shaped like `output`, and may be the same memory.
