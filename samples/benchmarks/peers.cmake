@@ -1,0 +1,11 @@
+include(${CMAKE_CURRENT_LIST_DIR}/nvcc.cmake)
+if(EVERKERNEL_PEERS)
+  find_package(CUDAToolkit QUIET)
+endif()
+if(EVERKERNEL_PEERS AND CUDAToolkit_FOUND)
+  add_executable(benchmarks_sort benchmarks/sort/main.cpp)
+  everkernel_add_nvcc_sources(benchmarks_sort benchmarks/sort/cub_peer.cu)
+  target_link_libraries(benchmarks_sort PRIVATE everkernel_sample_support)
+  set_target_properties(benchmarks_sort PROPERTIES OUTPUT_NAME sort
+                        RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/benchmarks)
+endif()
