@@ -37,8 +37,9 @@ struct BlockState {
   SharedWord loaded;
   SharedWord retired;
 
-  enum Summons : std::uint32_t { kNone, kToRun, kToLeave };
-  SharedWord summons;  // Calls the other warps away from their jobs.
+  // Calls the other warps away from their jobs: one more than the number of the Work that needs the whole block.
+  SharedWord summons;
+  SharedWord leaving;  // They come to exit instead.
   SharedWord aborted;
   SharedWord stall;          // Why a streaming tile gave up.
   std::uint64_t last_words;  // The Status to report on leaving.
@@ -50,7 +51,6 @@ struct BlockState {
 
   // The jobs keep their state here while their warps are in a block task, which so has all registers.
   RingCursor ring;
-  RingCursor next_ring;
   Clerk clerk;
   Relay relay;
   Herald herald;

@@ -27,7 +27,7 @@ __device__ __forceinline__ bool await_work(const Launch& launch, std::uint32_t n
   }
   if (!work.instruction.has(Instruction::kWholeGrid) || lane() != 0) return true;
 
-  Gate gate(launch);
+  Gate gate(launch, blockIdx.x);
   spin_until([&] { return gate.decided(); });
   if (gate.settle()) return true;
   report(status_of(work, Stall::gate));
@@ -41,9 +41,9 @@ __device__ __forceinline__ void retire(const Launch& launch, std::uint32_t numbe
   const Signal signal(work);
   const bool aborted = state.aborted.acquire() != 0;
   if (aborted && work.instruction.tile < work.instruction.tiles) report(status_of(work, Stall::running));
-  // First, since a release after the signal would wait for it to land.
-  state.retired.release(number + 1);
   if (!aborted) signal.send(launch, state.desk);
+  // All reads of the slot have returned, and a release would wait for the signal to land.
+  state.retired.store(number + 1);
 }
 
 /// Whether a streaming instruction ended in order: its waits were met, and it read just the stages loaded for it.
@@ -70,9 +70,9 @@ __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t n
     const Instruction& instruction = work.instruction;
     if (!may_run || instruction.has(Instruction::kWholeBlock | Instruction::kLeave)) {
       if (threadIdx.x != 0) return;
-      state.next_ring = ring.position();
-      state.summons.release(may_run && !instruction.has(Instruction::kLeave) ? BlockState::kToRun
-                                                                             : BlockState::kToLeave);
+      state.ring = ring.position();
+      if (!may_run || instruction.has(Instruction::kLeave)) state.leaving.store(1);
+      state.summons.store(number + 1);
       return;
     }
 

@@ -5,8 +5,9 @@
 
 namespace everkernel::detail {
 
-__device__ __forceinline__ bool is_summoned() {
-  return all_lanes(block_state().summons.acquire() != BlockState::kNone);
+/// `first` is the number of the first Work since the last summons.
+__device__ __forceinline__ bool is_summoned(std::uint32_t first) {
+  return all_lanes(block_state().summons.acquire() != first);
 }
 __device__ __forceinline__ bool has_aborted() { return all_lanes(block_state().aborted.acquire() != 0); }
 
@@ -16,8 +17,8 @@ __device__ __forceinline__ bool faces_host(const Launch& launch) { return blockI
 /// True about twice a millisecond, for one thread at a time.
 __device__ __forceinline__ bool is_time_to_watch() {
   constexpr std::uint32_t kWatchCycles = 1 << 20;
-  if (static_cast<std::uint32_t>(clock()) - block_state().watched_at <= kWatchCycles) return false;
-  block_state().watched_at = clock();
+  if (now_cycles() - block_state().watched_at <= kWatchCycles) return false;
+  block_state().watched_at = now_cycles();
   return true;
 }
 
@@ -72,7 +73,13 @@ __device__ __forceinline__ void be_loader(const Launch& launch, std::uint32_t nu
   }
 }
 
-/// Also keeps the deadline for the block, and leaves word of the task that it is at, in case that never ends.
+/// Leaves word of the task that this SM is at, in case it never ends.
+__device__ __forceinline__ void report_running(const Launch& launch, const Work& work) {
+  if (lane() == 0)
+    store_relaxed(launch.device->control.health.compute[blockIdx.x], status_of(work, Stall::running).word());
+}
+
+/// Also keeps the deadline for the block.
 __device__ __forceinline__ void be_clerk(const Launch& launch, std::uint32_t number) {
   BlockState& state = block_state();
   Clerk clerk = state.clerk;
@@ -81,52 +88,68 @@ __device__ __forceinline__ void be_clerk(const Launch& launch, std::uint32_t num
   std::uint32_t reported = number - 1;
   bool before_block_task = false;
   for (;;) {
-    const bool summoned = is_summoned();
+    const bool summoned = is_summoned(number);
     // The last block task may not have been retired yet.
     const std::uint32_t retired = from_first_lane(state.retired.acquire());
     if (retired != fetched && !reached(reported, retired)) {
       reported = retired;
-      const Status status = status_of(state.work[retired % kWorkSlots], Stall::running);
-      if (lane() == 0) store_relaxed(launch.device->control.health.compute[blockIdx.x], status.word());
+      report_running(launch, state.work[retired % kWorkSlots]);
     }
     if (lane() == 0 && is_time_to_watch() && state.watchdog.expired(launch, now_ns())) state.aborted.release(1);
     if (summoned) break;
 
     if (fetched - retired == 1 && before_block_task) {
       // A poll for the next command would keep that task waiting for this warp.
-      for (int look = 0; look < 64 && !is_summoned(); ++look) {
+      for (int look = 0; look < 64 && !is_summoned(number); ++look) {
       }
     } else if (fetched - retired == kWorkSlots || has_aborted()) {
       __nanosleep(100);
-    } else if (Work& work = state.work[fetched % kWorkSlots]; clerk.next(launch, desk, state.clerk_command, work)) {
+    } else {
+      // While the SM has no work, nothing else needs this warp.
+      Work& work = state.work[fetched % kWorkSlots];
+      bool filled = false;
+#pragma unroll 1
+      for (int polls = fetched == retired ? 32 : 1; polls > 0 && !filled; --polls) {
+        filled = clerk.next(launch, desk, state.clerk_command, work);
+      }
+      if (!filled) continue;
       __syncwarp();
       ++fetched;
       if (lane() == 0) state.fetched.release(fetched);
-      before_block_task = work.instruction.has(Instruction::kWholeBlock) &&
-                          work.instruction.has(Instruction::kEndsRound | Instruction::kSolo);
+      const Instruction& instruction = work.instruction;
+      before_block_task =
+          instruction.has(Instruction::kWholeBlock) && instruction.has(Instruction::kEndsRound | Instruction::kSolo);
+
+      // If the next thing is a block task with nothing to wait for, no deadline needs keeping on the way there.
+      const bool waits = instruction.waits > 0 || instruction.has(Instruction::kAfterRound | Instruction::kWholeGrid);
+      if (before_block_task && !waits && fetched - retired == 1) {
+        if (lane() == 0) state.summons.store(fetched);
+        report_running(launch, work);
+        break;
+      }
     }
   }
   if (lane() == 0) state.clerk = clerk;
 }
 
-__device__ __forceinline__ void be_relay(const Launch& launch) {
+__device__ __forceinline__ void be_relay(const Launch& launch, std::uint32_t number) {
   BlockState& state = block_state();
   Relay relay = state.relay;
-  while (!is_summoned()) {
+  while (!is_summoned(number)) {
     if (!has_aborted()) relay.step(launch, state.desk, state.relay_command);
   }
   if (lane() == 0) state.relay = relay;
 }
 
-__device__ __forceinline__ void be_herald(const Launch& launch) {
+__device__ __forceinline__ void be_herald(const Launch& launch, std::uint32_t number) {
   BlockState& state = block_state();
   Herald herald = state.herald;
   // The host must hear of the last command before this warp disappears into a task.
   const auto may_go = [&] {
-    return state.summons.acquire() == BlockState::kToLeave ||
-           herald.has_seen(state.work[state.retired.acquire() % kWorkSlots].round);
+    return state.leaving.acquire() != 0 ||
+           herald.has_seen(state.work[(state.summons.acquire() - 1) % kWorkSlots].round);
   };
-  while (!is_summoned() || !may_go()) herald.step(launch, state.desk, state.herald_command);
+  while (!is_summoned(number) || !may_go()) herald.step(launch, state.desk, state.herald_command);
   if (lane() == 0) state.herald = herald;
 }
 

@@ -10,8 +10,8 @@ enum HelperWarp : int { kLoaderWarp = kComputeWarps, kClerkWarp, kRelayWarp, kHe
 __device__ __forceinline__ void set_up_block(const Launch& launch) {
   BlockState& state = block_state();
   for (SharedWord* word :
-       {&state.fetched, &state.loaded, &state.retired, &state.summons, &state.aborted, &state.stall}) {
-    word->release(0);
+       {&state.fetched, &state.loaded, &state.retired, &state.summons, &state.leaving, &state.aborted, &state.stall}) {
+    word->store(0);
   }
   for (int stage = 0; stage < kMaxStages; ++stage) {
     state.full[stage].initialise(Mbarrier::kCopyArrivals);
@@ -22,7 +22,7 @@ __device__ __forceinline__ void set_up_block(const Launch& launch) {
   state.ring = {};
   state.clerk = Clerk(launch, blockIdx.x);
   state.watchdog = {};
-  state.watched_at = clock();
+  state.watched_at = now_cycles();
   if (faces_host(launch)) state.relay = Relay(launch, state.desk), state.herald = Herald(launch);
 }
 
@@ -64,18 +64,15 @@ __device__ __forceinline__ void main_loop(const Launch& launch) {
     } else if (warp == kClerkWarp) {
       be_clerk(launch, number);
     } else if (faces_host(launch)) {
-      warp == kRelayWarp ? be_relay(launch) : be_herald(launch);
+      warp == kRelayWarp ? be_relay(launch, number) : be_herald(launch, number);
     }
     __syncthreads();
-    if (state.summons.acquire() == BlockState::kToLeave) {
+    if (state.leaving.acquire() != 0) {
       if (threadIdx.x == 0) store_relaxed(launch.device->control.health.compute[blockIdx.x], state.last_words);
       return;
     }
 
-    number = state.retired.acquire();
-    // Once all have read the summons, it can be taken back.
-    __syncthreads();
-    if (threadIdx.x == 0) state.summons.release(BlockState::kNone), state.ring = state.next_ring;
+    number = state.summons.acquire() - 1;
     run_block_task<Variants>(launch, number);
     __syncthreads();
     if (threadIdx.x == kSignallingThread) retire(launch, number);

@@ -33,6 +33,11 @@ class SharedWord {
     asm volatile("st.release.cta.shared.u32 [%0], %1;" ::"r"(shared_address(this)), "r"(value) : "memory");
   }
 
+  /// Orders nothing, and so does not wait.
+  __device__ void store(std::uint32_t value) {
+    asm volatile("st.relaxed.cta.shared.u32 [%0], %1;" ::"r"(shared_address(this)), "r"(value) : "memory");
+  }
+
  private:
   std::uint32_t value_;
 };

@@ -36,7 +36,8 @@ EVERKERNEL_PORTABLE void store_release(T& word, T value) {
   atomic<kScope>(word).store(value, cuda::memory_order_release);
 }
 
-// On the device, libcu++'s additions go through the generic address space and wait a round trip for their result.
+// On the device, libcu++'s read-modify-writes go through the generic address space: they wait a round trip even
+// when nobody wants the result, and ptxas may give them a stack.
 
 EVERKERNEL_PORTABLE void add_relaxed(std::uint64_t& word, std::uint64_t value) {
 #ifdef __CUDA_ARCH__
@@ -52,6 +53,34 @@ EVERKERNEL_PORTABLE void add_release(std::uint32_t& word, std::uint32_t value) {
 #else
   atomic<kDevice>(word).fetch_add(value, cuda::memory_order_release);
 #endif
+}
+
+/// Acquires and releases. Returns the value before.
+template <class T>
+EVERKERNEL_PORTABLE T fetch_add(T& word, T value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) {
+    asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %0;" : "+r"(value) : "l"(&word) : "memory");
+  } else {
+    asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %0;" : "+l"(value) : "l"(&word) : "memory");
+  }
+  return value;
+#else
+  return atomic<kDevice>(word).fetch_add(value, cuda::memory_order_acq_rel);
+#endif
+}
+
+/// Acquires and releases. Returns the value before, which is `expected` if the exchange took place.
+EVERKERNEL_PORTABLE std::uint64_t compare_exchange(std::uint64_t& word, std::uint64_t expected, std::uint64_t value) {
+#ifdef __CUDA_ARCH__
+  asm volatile("atom.acq_rel.gpu.global.cas.b64 %0, [%1], %0, %2;"
+               : "+l"(expected)
+               : "l"(&word), "l"(value)
+               : "memory");
+#else
+  atomic<kDevice>(word).compare_exchange_strong(expected, value, cuda::memory_order_acq_rel);
+#endif
+  return expected;
 }
 
 /// Stores `value`, then reads `other`. Of two parties that do this crosswise, at least one sees the other's store.

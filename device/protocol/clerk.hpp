@@ -32,14 +32,9 @@ class Clerk {
     const Byte* body = launch.device->slots[number_ % kQueueSlots].body;
     if (command.program != nullptr) {
       fetch_instruction(command, body, work);
-    } else if (lane() == 0) {
+    } else {
       make_instruction(launch, command, body, work);
     }
-    sync_lanes();
-    if (work.instruction.argument_bytes <= kStagedArgumentBytes) {
-      copy_together(work.staged, work.arguments, work.instruction.argument_bytes);
-    }
-    if (lane() == 0) complete(work);
     ++position_;
     return true;
   }
@@ -76,33 +71,46 @@ class Clerk {
 
   EVERKERNEL_PORTABLE void fetch_instruction(const Command& command, const Byte* body, Work& work) const {
     copy_together(&work.instruction, list_.instructions + position_, sizeof(Instruction));
-    if (lane() == 0) work.arguments = list_.arguments + work.instruction.argument_offset;
+    const Instruction& instruction = work.instruction;
+    if (lane() == 0) work.arguments = list_.arguments + instruction.argument_offset;
     sync_lanes();
     // An instruction without arguments only carries waits.
-    if (work.instruction.argument_bytes == 0) return;
-    for (int i = lane(); i < command.changes; i += kLanes) {
+    for (int i = lane(); i < command.changes && instruction.argument_bytes > 0; i += kLanes) {
       const ChangeEntry change = reinterpret_cast<const ChangeEntry*>(body)[i];
-      if (change.task != work.instruction.task) continue;
+      if (change.task != instruction.task) continue;
       work.arguments = body + change.offset;
       work.instruction.tiles = change.tiles;
     }
+    sync_lanes();
+    if (lane() == 0) complete(work, instruction.flags, instruction.tile < instruction.tiles);
+    stage_arguments(work, work.arguments, instruction.argument_bytes);
   }
 
   EVERKERNEL_PORTABLE void make_instruction(const Launch& launch, const Command& command, const Byte* body,
                                             Work& work) const {
-    work.instruction = {.variant = command.variant,
-                        .flags = command.flags,
-                        .argument_bytes = command.argument_bytes,
-                        .tile = command.is_solo() ? 0 : sm_,
-                        .stride = launch.sms,
-                        .tiles = command.tiles};
-    work.arguments = command.body_bytes > 0 ? body : command.arguments;
+    const Instruction instruction{.variant = command.variant,
+                                  .flags = command.flags,
+                                  .argument_bytes = command.argument_bytes,
+                                  .tile = command.is_solo() ? 0 : sm_,
+                                  .stride = launch.sms,
+                                  .tiles = command.tiles};
+    const Byte* arguments = command.body_bytes > 0 ? body : command.arguments;
+    if (lane() == 0) {
+      work.instruction = instruction;
+      work.arguments = arguments;
+      complete(work, instruction.flags, instruction.tile < instruction.tiles);
+    }
+    stage_arguments(work, arguments, instruction.argument_bytes);
   }
 
-  EVERKERNEL_PORTABLE void complete(Work& work) const {
-    Instruction& instruction = work.instruction;
-    if (settled_) instruction.flags &= ~(Instruction::kAfterRound | Instruction::kLoadsAfterRound);
-    if (instruction.tile >= instruction.tiles) instruction.flags &= ~Instruction::kWholeBlock;
+  EVERKERNEL_PORTABLE static void stage_arguments(Work& work, const Byte* arguments, std::uint32_t bytes) {
+    if (bytes <= kStagedArgumentBytes) copy_together(work.staged, arguments, bytes);
+  }
+
+  EVERKERNEL_PORTABLE void complete(Work& work, std::uint16_t flags, bool has_tiles) const {
+    if (settled_) flags &= ~(Instruction::kAfterRound | Instruction::kLoadsAfterRound);
+    if (!has_tiles) flags &= ~Instruction::kWholeBlock;
+    work.instruction.flags = flags;
     work.counters = list_.counters;
     work.command = number_;
     work.round = rounds_ - 1;

@@ -19,4 +19,15 @@ EVERKERNEL_PORTABLE std::uint64_t now_ns() {
 #endif
 }
 
+/// For short pauses: about two to a nanosecond, and quicker to read on the device. It wraps.
+EVERKERNEL_PORTABLE std::uint32_t now_cycles() {
+#ifdef __CUDA_ARCH__
+  std::uint32_t now;
+  asm volatile("mov.u32 %0, %%clock;" : "=r"(now));
+  return now;
+#else
+  return static_cast<std::uint32_t>(2 * now_ns());
+#endif
+}
+
 }  // namespace everkernel::detail

@@ -31,11 +31,7 @@ class Relay {
       }
       return;
     }
-    // With a command in hand beyond the one that runs, the bus can rest. And one that found the queue empty gets a
-    // start, since a block task on this SM would have to wait for the next poll to come back.
-    constexpr std::uint64_t kStartNs = 3000;
-    if (caught_up_ && unfinished > 1) return;
-    if (came_alone_ && unfinished == 1 && from_first_lane(now_ns() - busy_at_ < kStartNs)) return;
+    if (from_first_lane(should_rest(unfinished))) return;
 
     // This load overlaps the poll's round trip.
     const std::uint32_t park = load_relaxed<kSystem>(launch.host->park);
@@ -57,6 +53,21 @@ class Relay {
   }
 
  private:
+  /// A poll takes this warp, and the bus, for over a microsecond, so there are times when it is better left.
+  EVERKERNEL_PORTABLE bool should_rest(std::uint32_t unfinished) {
+    constexpr std::uint32_t kStartCycles = 12000;
+    constexpr std::uint32_t kAnswerCycles = 1500;
+    // A command is in hand beyond the one that runs.
+    if (!came_alone_) return caught_up_ && unfinished > 1;
+    // A command that found the queue empty gets a start, since a block task on this SM would wait for the poll.
+    if (unfinished > 0) {
+      running_at_ = now_cycles();
+      return running_at_ - relayed_at_ < kStartCycles;
+    }
+    // If it has ended already, a poll would reach the host before the host can have answered, and hold up the next.
+    return now_cycles() - running_at_ < kAnswerCycles;
+  }
+
   /// Republishes the next command if it is there. Returns false if it is meant for a later launch.
   EVERKERNEL_PORTABLE bool pass_on(const Launch& launch, Desk& desk, Command& command) {
     const std::uint32_t number = relayed_ + 1;
@@ -75,12 +86,15 @@ class Relay {
       write_head<kDevice>(to.head, number, command);
     }
     relayed_ = number;
+    running_at_ = relayed_at_ = now_cycles();
     return true;
   }
 
   std::uint64_t began_ = 0;
   std::uint64_t busy_at_ = 0;
   std::uint32_t relayed_ = 0;
+  std::uint32_t relayed_at_ = 0;
+  std::uint32_t running_at_ = 0;
   std::uint32_t last_ = 0;  // Once leaving, the last command that this launch must run.
   bool came_alone_ = false;
   bool caught_up_ = false;

@@ -101,9 +101,11 @@ class Signal {
 /// earlier instructions, passing also meets all of the task's dependencies. One thread of each SM uses it.
 class Gate {
  public:
-  EVERKERNEL_PORTABLE explicit Gate(const Launch& launch) : word_(launch.device->control.gate) {
-    seen_ = atomic<kDevice>(word_).fetch_add(2, cuda::memory_order_acq_rel) + 2;
-    target_ = round_up(seen_ / 2, launch.sms) * 2;
+  EVERKERNEL_PORTABLE Gate(const Launch& launch, std::uint32_t sm) : word_(launch.device->control.gate) {
+    // The first SM also counts for those that the device lacks, so each passage adds the same power of two.
+    const std::uint64_t mine = 2 * std::uint64_t{sm == 0 ? kMaxSms - launch.sms + 1 : 1};
+    seen_ = fetch_add(word_, mine) + mine;
+    target_ = round_up(seen_ / 2, kMaxSms) * 2;
   }
 
   /// Polls once.
@@ -115,7 +117,8 @@ class Gate {
   /// Shuts the gate unless all have come. Returns whether to go in.
   EVERKERNEL_PORTABLE bool settle() {
     while (!is_decided()) {
-      if (atomic<kDevice>(word_).compare_exchange_strong(seen_, seen_ | 1, cuda::memory_order_acq_rel)) seen_ |= 1;
+      const std::uint64_t before = compare_exchange(word_, seen_, seen_ | 1);
+      seen_ = before == seen_ ? seen_ | 1 : before;
     }
     return seen_ % 2 == 0;
   }

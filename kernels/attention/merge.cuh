@@ -113,7 +113,7 @@ class AttentionMerge {
   static __device__ bool is_last(std::uint32_t& count, int splits, StreamingTile& tile, Shared& shared) {
     tile.sync();
     if (tile.thread == 0) {
-      shared.is_last = atomic<kDevice>(count).fetch_add(1, cuda::memory_order_acq_rel) + 1 == splits;
+      shared.is_last = fetch_add(count, 1U) + 1 == splits;
       if (shared.is_last) store_relaxed(count, 0U);
     }
     tile.sync();

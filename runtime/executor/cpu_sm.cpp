@@ -63,7 +63,7 @@ class CpuSm {
       return false;
     }
     if (work_.instruction.has(Instruction::kWholeGrid)) {
-      Gate gate(launch_);
+      Gate gate(launch_, sm_);
       wait_until([&] { return gate.decided(); });
       if (!gate.settle()) {
         report(status_of(work_, Stall::gate));

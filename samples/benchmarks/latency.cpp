@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <random>
 
 namespace {
 
@@ -21,20 +22,28 @@ struct Empty {
 everkernel::TaskType<Nothing> empty_type(everkernel::Scope scope) {
   everkernel::TypeDefinition<Nothing> definition{
       .name = "Empty", .source = kSource, .scope = scope, .cpu = [](const Nothing&, everkernel::Tile) {}};
-  if (scope != everkernel::Scope::grid) definition.tiles = [](const Nothing& arguments, int) { return arguments.tiles; };
+  if (scope != everkernel::Scope::grid)
+    definition.tiles = [](const Nothing& arguments, int) { return arguments.tiles; };
   return everkernel::TaskType<Nothing>(definition);
 }
 
-void measure(everkernel::Runtime& runtime, const char* name, const everkernel::Task& task, bool parked) {
-  std::vector<double> times(parked ? 1000 : 20000);
+enum class Pace : std::uint8_t { at_once, after_a_pause, parked };
+
+void measure(everkernel::Runtime& runtime, const char* name, const everkernel::Task& task, Pace pace = Pace::at_once) {
+  std::minstd_rand random;
+  std::vector<double> times(pace == Pace::parked ? 1000 : 20000);
   for (double& time : times) {
-    if (parked) runtime.park();
+    if (pace == Pace::parked) runtime.park();
+    // A pause of 2 to 12 us meets the kernel's poll in any phase.
+    const auto pause = std::chrono::nanoseconds(pace == Pace::after_a_pause ? 2000 + random() % 10000 : 0);
+    for (const auto until = std::chrono::steady_clock::now() + pause; std::chrono::steady_clock::now() < until;) {
+    }
     const auto start = std::chrono::steady_clock::now();
     runtime.submit(task).wait();
     time = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
   }
   std::ranges::sort(times);
-  fmt::print("{:<34}{:>8.2f}{:>8.2f}\n", name, times[times.size() / 2], times[times.size() * 99 / 100]);
+  fmt::print("{:<36}{:>8.2f}{:>8.2f}\n", name, times[times.size() / 2], times[times.size() * 99 / 100]);
 }
 
 }  // namespace
@@ -48,12 +57,13 @@ int main() try {
                                             empty_type(Scope::grid)({})};
   runtime.prepare(tasks);
 
-  fmt::print("{}, {} SMs\n{:<34}{:>8}{:>8}\n", runtime.device().name, sms, "microseconds", "median", "p99");
-  measure(runtime, "block task, one tile", tasks[0], false);
-  measure(runtime, "block task, a tile on each SM", tasks[1], false);
-  measure(runtime, "streaming task, one tile", tasks[2], false);
-  measure(runtime, "grid task", tasks[3], false);
-  measure(runtime, "block task, one tile, when parked", tasks[0], true);
+  fmt::print("{}, {} SMs\n{:<36}{:>8}{:>8}\n", runtime.device().name, sms, "microseconds", "median", "p99");
+  measure(runtime, "block task, one tile", tasks[0]);
+  measure(runtime, "block task, one tile, after a pause", tasks[0], Pace::after_a_pause);
+  measure(runtime, "block task, a tile on each SM", tasks[1]);
+  measure(runtime, "streaming task, one tile", tasks[2]);
+  measure(runtime, "grid task", tasks[3]);
+  measure(runtime, "block task, one tile, when parked", tasks[0], Pace::parked);
   return 0;
 } catch (const std::exception& error) {
   fmt::print(stderr, "latency: {}\n", error.what());

@@ -37,7 +37,7 @@ auto refuses(const std::string& text) {
 }  // namespace everkernel::test
 
 /// Declares a suite whose TEST_P cases are named `On/<Suite>.<Case>/cpu` and `.../gpu`.
-#define EVERKERNEL_SUITE(Suite)                                                                          \
-  class Suite : public ::everkernel::test::OnBothExecutors {};                                           \
+#define EVERKERNEL_SUITE(Suite)                                                                                \
+  class Suite : public ::everkernel::test::OnBothExecutors {};                                                 \
   INSTANTIATE_TEST_SUITE_P(On, Suite, ::testing::Values(::everkernel::Device::cpu, ::everkernel::Device::gpu), \
                            [](const auto& info) { return info.param == ::everkernel::Device::gpu ? "gpu" : "cpu"; })

@@ -34,7 +34,7 @@ struct Expected {
 /// poison that is NaN in every type, so a stray read shows as well as a stray write.
 class Guarded {
  public:
-  Guarded(const Runtime& runtime, std::size_t count, DataType type = DataType::fp32, std::size_t alignment = 8);
+  Guarded(const Runtime& runtime, std::size_t count, DataType type = DataType::fp32, std::size_t alignment = 16);
   Guarded(const Runtime& runtime, const Values& values, DataType type = DataType::fp32);
 
   [[nodiscard]] Span<void> bytes() const { return inside_; }

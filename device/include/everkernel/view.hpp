@@ -19,8 +19,8 @@ concept PointerConverts = requires(From* from, void (*take)(To*)) {
 };
 
 /// The same pointer. The device's compiler then uses the faster instructions that reach global memory alone.
-template <class T>
-EVERKERNEL_PORTABLE T* in_global_memory(T* pointer) {
+/// It is untyped because NVRTC 13.0 fails on the hint for a pointer to a struct that starts with a byte.
+EVERKERNEL_PORTABLE const void* in_global_memory(const void* pointer) {
 #ifdef __CUDA_ARCH__
   __builtin_assume(__isGlobal(pointer));
 #endif
@@ -79,7 +79,7 @@ class View {
   template <detail::PointerConverts<T> U>
   EVERKERNEL_PORTABLE constexpr View(const Span<U>& span) : data_(span.data()), word_(kMark | span.bytes()) {}
 
-  EVERKERNEL_PORTABLE T* data() const { return detail::in_global_memory(data_); }
+  EVERKERNEL_PORTABLE T* data() const { return static_cast<T*>(const_cast<void*>(detail::in_global_memory(data_))); }
   EVERKERNEL_PORTABLE constexpr std::size_t bytes() const { return word_ ^ kMark; }
   EVERKERNEL_PORTABLE constexpr std::size_t size() const { return bytes() / detail::kElementBytes<T>; }
   EVERKERNEL_PORTABLE constexpr bool empty() const { return word_ == kMark; }
@@ -94,7 +94,7 @@ class View {
  private:
   static constexpr std::uint64_t kMark = (detail::kViewMark + static_cast<std::uint64_t>(kAccess))
                                          << detail::kViewSizeBits;
-  T* data_ = nullptr;
+  const void* data_ = nullptr;
   std::uint64_t word_ = kMark;
 };
 

@@ -13,8 +13,8 @@ enum class Memory : std::uint8_t {
   host,    ///< Pinned host memory, which both sides reach through `data()`. For flags and small results.
 };
 
-/// A Span that owns its memory. Copies share it. After the last copy is gone, the memory is freed as soon as the
-/// commands submitted until then have completed.
+/// A Span that owns its memory. Copies share it. When the last copy goes, the memory is freed at once if no command is
+/// queued, and else at a later allocation, release or park that finds none.
 template <class T>
 class Buffer : public Span<T> {
  public:

@@ -28,7 +28,7 @@ struct ModelInfo {
   int vocabulary;
   int context;  ///< The longest sequence that the model takes.
   std::vector<std::int32_t> eos_ids;
-  std::size_t step_weight_bytes;  ///< What one step reads: each weight once.
+  std::size_t step_weight_bytes;   ///< What one step reads: each weight once.
   std::size_t kv_bytes_per_token;  ///< Over all layers.
 };
 

@@ -25,8 +25,8 @@ std::size_t attention_scratch_bytes(const AttentionShape& shape, int rows);
 /// the cache, and no other sequence may be using the page that a row appends to.
 struct Attention {
   AttentionShape shape;
-  int rows = 1;           ///< 1 to kMaxRows.
-  Span<const float> qkv;  ///< [rows][heads + 2 * kv_heads][head_dim]: queries, keys, values.
+  int rows = 1;                        ///< 1 to kMaxRows.
+  Span<const float> qkv;               ///< [rows][heads + 2 * kv_heads][head_dim]: queries, keys, values.
   Span<const AttentionRow> sequences;  ///< [rows]
   Span<const std::int32_t> page_table;
   Span<void> cache;   ///< Any number of pages, aligned to 16 bytes. What unused slots hold does not matter.
