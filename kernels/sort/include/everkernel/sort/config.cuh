@@ -90,7 +90,7 @@ struct Config {
   static constexpr int kLoadsInFlight = kFewRegisters ? 4 : 96 / sizeof(Word);
   static constexpr int kHeldBatch = least(3, kFitting / 2);
   static constexpr int kHeldBatchesAhead = kFewRegisters ? 1 : 2;
-  static constexpr int kStreamedBatch = least(kFewRegisters || sizeof(Item) > 4 ? 3 : 6, kStreamable);
+  static constexpr int kStreamedBatch = least(kFewRegisters || sizeof(Item) > 8 ? 3 : 6, kStreamable);
   static constexpr int kHeldItems = kFitting / kHeldBatch * kHeldBatch;
   static constexpr int kStreamedItems = kStreamable / kStreamedBatch * kStreamedBatch;
   static constexpr int kStreamedTile = kStreamedItems * kThreads;

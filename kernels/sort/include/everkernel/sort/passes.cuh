@@ -141,6 +141,7 @@ class RangeSort {
   // drains the one before, so that memory is always busy and the exchange has most of a round to complete.
   __device__ __forceinline__ void streamed_pass(const Arrays& from, const Arrays& to, int place, int items) {
     constexpr int kBatch = C::kStreamedBatch;
+    constexpr int kPart = sizeof(typename C::Item) > 4 && kBatch == 6 ? 3 : kBatch;  // what the registers hold
     const Digit digit = job_.order.digit(place);
     const Ranker<C> ranker(shared_, digit);
     const bool has_digit = threadIdx.x < kDigits;
@@ -171,7 +172,7 @@ class RangeSort {
       if (has_digit) set_destination<C>(shared_, to, next_of_digit + counts.before, staged_start);
       next_of_digit += counts.total;
       if (round >= job_.end) break;
-      U32 position = half + Drain<C, kBatch>::first_position();
+      U32 position = half + Drain<C, kPart>::first_position();
       auto* counted = shared_.streamed.counted + thread_index();
       half ^= C::kStreamedTile;
       const int size = tile_size(round + offset, items);
@@ -190,15 +191,18 @@ class RangeSort {
         ranker.template count<kBatch>(count_next.keys);
         to_stage.read_values(stage_next);
         to_count.read_keys(count_next);
-        const Drain<C, kBatch> leaving(shared_, position, digit);
-        ranker.template stage<kBatch>(batch);
-        leaving.store(half ^ C::kStreamedTile, staged_end);
+#pragma unroll
+        for (int first = 0; first < kBatch; first += kPart) {
+          const Drain<C, kPart> leaving(shared_, position + first * C::kThreads, digit);
+          ranker.template stage<kPart>(batch, first);
+          leaving.store(half ^ C::kStreamedTile, staged_end);
+        }
         if (done == turn) counts = team_.collect();
       }
       staged_end = half + size;
     }
     __syncthreads();
-    drain<C, kBatch>(shared_, half, staged_end, digit);
+    drain<C, kPart>(shared_, half, staged_end, digit);
   }
 
   // Gives memory work to do while the block lays out its tile, and shortens the wait for every later load.
