@@ -6,7 +6,7 @@
 
 namespace everkernel {
 
-/// Sorts keys, or keys with values of 4 or 8 bytes, in the order of cub::DeviceRadixSort.
+/// Sorts keys, or keys with values of 4 or 8 bytes, in the order of CUB's radix sort.
 ///
 /// The grid and its blocks are one-dimensional, and a block has `kThreads` threads: 256 to 1024, in whole warps.
 /// `Shared` takes at most `kSharedBytes`; more of it makes long inputs faster and takes more registers.

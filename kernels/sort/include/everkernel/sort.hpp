@@ -1,4 +1,4 @@
-// Stable radix sort as a task, in the order of cub::DeviceRadixSort. See docs/sort.md.
+// Stable radix sort as a task, in the order of CUB's radix sort. See docs/sort.md.
 #pragma once
 
 #include <everkernel/numbers.hpp>
