@@ -106,7 +106,8 @@ class Team {
 
   template <class T>
   static __device__ cuda::atomic_ref<T, cuda::thread_scope_device> word(T& place) {
-    return cuda::atomic_ref<T, cuda::thread_scope_device>(*in_global_memory(&place));
+    return cuda::atomic_ref<T, cuda::thread_scope_device>(
+        *static_cast<T*>(const_cast<void*>(in_global_memory(&place))));
   }
 
   StreamingTile& tile_;
