@@ -95,7 +95,7 @@ class CpuExecutor final : public Executor {
   void run_after(Stream /*stream*/) override { refuse_streams(); }
   void run_before(Stream /*stream*/) override { refuse_streams(); }
 
-  std::string last_exception() override {
+  std::string take_exception() override {
     const std::lock_guard lock(exception_mutex_);
     return std::exchange(exception_, "");
   }
@@ -106,7 +106,7 @@ class CpuExecutor final : public Executor {
   void run_all_sms(const Launch& launch) {
     const std::function<void(const char*)> on_exception = [this](const char* what) {
       const std::lock_guard lock(exception_mutex_);
-      exception_ = what;
+      if (exception_.empty()) exception_ = what;
     };
     std::vector<std::jthread> threads;
     try {

@@ -29,7 +29,7 @@ std::string testimony(const Witness& witness, const TaskNamer& name, const std::
       case Stall::free_stage: return "waited to load a stage that `run` did not make room for";
       case Stall::peers: return "waited in `wait_until`";
       case Stall::bad_copy: return "asked for a copy that is not aligned to 16 bytes or overfills its stage";
-      case Stall::unread_stages: return "acquired fewer stages than `load` committed";
+      case Stall::unread_stages: return "acquired fewer stages than `load` committed, or more";
       case Stall::exception: return "threw: " + exception;
       default: return "is still running";
     }

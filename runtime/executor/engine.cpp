@@ -91,6 +91,8 @@ void Engine::park() {
 void Engine::copy(void* to, const void* from, std::size_t bytes) {
   const std::uint64_t last = queue_.tail();
   queue_.wait(last);
+  // A caller that keeps no Tickets would otherwise take a failed command's leftovers for its result.
+  queue_.throw_unseen_failure();
   const std::lock_guard lock(mutex_);
   if (queue_.tail() == last) queue_.drain();
   if (bytes > 0) executor_->copy(to, from, bytes);

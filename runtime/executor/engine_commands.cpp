@@ -13,7 +13,9 @@ namespace {
 static_assert(kMaxChanges * (sizeof(ChangeEntry) + 16) + kMaxChangeBytes <= kBodyBytes);
 
 Command command_for(const SubmitOptions& options) {
-  if (options.runs == 0U) throw InvalidArgument("SubmitOptions::runs must be at least 1.");
+  if (options.runs == 0U || options.runs == kEndlessRuns) {
+    throw InvalidArgument(fmt::format("SubmitOptions::runs must be from 1 to {}.", kEndlessRuns - 1));
+  }
   const bool repeats = !options.until.empty();
   return {.until = repeats ? options.until.data() : nullptr, .runs = options.runs.value_or(repeats ? kEndlessRuns : 1)};
 }
@@ -61,15 +63,13 @@ void Engine::refresh(ProgramState& program) {
   if (program.generation == queue_.generation() && program.kernel_builds == kernel_builds_) return;
 
   // New code for a type may choose its tiles differently. Any number of them runs on the SMs that the task has.
-  bool retiled = false;
   for (std::size_t index = 0; index < program.shapes.size(); ++index) {
     TaskShape& shape = program.shapes[index];
     const void* arguments = Private::arguments(program.dependencies.task(index)).data();
     const std::uint32_t tiles = count_tiles(code_of(shape.variant), arguments, device().sms);
-    retiled = std::exchange(shape.tiles, tiles) != tiles || retiled;
+    if (std::exchange(shape.tiles, tiles) != tiles) program.generation.reset();
   }
-  if (retiled || program.generation != queue_.generation()) {
-    program.generation.reset();
+  if (program.generation != queue_.generation()) {
     const std::vector<std::byte> image = program.image(origin_);
     executor_->copy(program.memory.get(), image.data(), image.size());
   }
@@ -121,8 +121,7 @@ Ticket Engine::submit(const Task& task, const SubmitOptions& options) {
   if (!variant) {
     throw InvalidArgument(
         fmt::format("Task type \"{}\" is not in this Runtime's kernel, and a submit never compiles. Call "
-                    "Runtime::prepare with such "
-                    "a task first.",
+                    "Runtime::prepare with such a task first.",
                     type.definition.name));
   }
   Command command = command_for(options);

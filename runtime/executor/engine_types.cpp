@@ -1,6 +1,8 @@
 // How an Engine's set of task types, and so its kernel, changes.
 #include <fmt/core.h>
 
+#include <set>
+
 #include "runtime/executor/engine.hpp"
 
 namespace everkernel::detail {
@@ -26,6 +28,18 @@ std::string regressions(const KernelReport& before, const KernelReport& after) {
         "The compiler now serialises wgmma in the whole kernel; printf, assert or a function that is not inlined "
         "can cause that. ";
   }
+  return text;
+}
+
+/// The names of the types that are new or have new code, each after a space.
+std::string newcomers(const VariantTable& before, const VariantTable& after) {
+  std::set<std::string> names;
+  for (std::size_t i = 0; i < after.all().size(); ++i) {
+    const auto& type = after.all()[i].type;
+    if (i >= before.all().size() || before.all()[i].type != type) names.insert(type->definition.name);
+  }
+  std::string text;
+  for (const std::string& name : names) text += ' ' + name;
   return text;
 }
 
@@ -63,13 +77,7 @@ void Engine::rebuild(VariantTable table) {
   }
 
   std::string warning = regressions(report_, report);
-  if (!warning.empty()) warning += "New in it:";
-  for (std::size_t i = 0; i < table.all().size() && !warning.empty(); ++i) {
-    const auto& type = table.all()[i].type;
-    const bool is_new = i >= variants_.all().size() || variants_.all()[i].type != type;
-    const std::string name = ' ' + type->definition.name;
-    if (is_new && warning.find(name) == std::string::npos) warning += name;
-  }
+  if (!warning.empty()) warning += "New in it:" + newcomers(variants_, table);
   {
     const std::lock_guard lock(mutex_);
     park();

@@ -54,8 +54,8 @@ class Executor {
   /// Later work in `stream` waits for the launches so far.
   virtual void run_before(Stream stream) = 0;
 
-  /// What the CPU version of a task threw last.
-  virtual std::string last_exception() { return ""; }
+  /// What the CPU version of a task threw first since the last call.
+  virtual std::string take_exception() { return ""; }
 };
 
 /// Null if there is no GPU. Throws DeviceError if there is one that cannot be used.

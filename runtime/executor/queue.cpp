@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "device/protocol/slot.hpp"
 #include "runtime/executor/diagnosis.hpp"
@@ -133,11 +134,23 @@ void Queue::wait(std::uint64_t number) {
   for (Backoff waiting = backoff(); !has_ended(number);) waiting.pause();
 }
 
-void Queue::throw_if_failed(std::uint64_t number) const {
+void Queue::throw_if_failed(std::uint64_t number) {
   if (number > failed_up_to_) return;
   const std::lock_guard lock(failures_mutex_);
   const auto failure = std::ranges::lower_bound(failures_, number, {}, &Failure::last);
-  if (failure != failures_.end() && failure->first <= number) std::rethrow_exception(failure->error);
+  if (failure == failures_.end() || number < failure->first) return;
+  failure->thrown = true;
+  std::rethrow_exception(failure->error);
+}
+
+void Queue::throw_unseen_failure() {
+  const std::lock_guard lock(failures_mutex_);
+  std::exception_ptr earliest;
+  for (Failure& failure : failures_) {
+    const bool unseen = !std::exchange(failure.thrown, true) && failure.first <= failure.last;
+    if (unseen && !earliest) earliest = failure.error;
+  }
+  if (earliest) std::rethrow_exception(earliest);
 }
 
 void Queue::drain() {
@@ -174,6 +187,10 @@ void Queue::examine() try {
   quiet_since_.store(now, std::memory_order_relaxed);
 
   if (health_->aborted == 0) {
+    if (ended && completed() != tail_) {
+      return fail(std::make_exception_ptr(
+          DeviceError("The kernel ended before its commands had completed. A task must not make its threads exit.")));
+    }
     // The kernel's own deadline comes first. This one is for when every SM is inside a task's body.
     const std::uint64_t still_for =
         stillness_.look(health_->resident != 0 ? health_->progress : now, now, 4 * kQuietNs);
@@ -187,7 +204,7 @@ void Queue::examine() try {
     const TaskNames& names = names_[command % kQueueSlots];
     return names && task < names->size() ? (*names)[task] : "a task";
   };
-  fail(diagnose(*health_, launch_, name, executor_.last_exception()));
+  fail(diagnose(*health_, launch_, name, executor_.take_exception()));
 } catch (const DeviceError& error) {
   fail(std::make_exception_ptr(DeviceError(fmt::format(
       "{} A task that reaches outside its buffers can cause this. CUDA cannot be used again in this process.",
@@ -206,6 +223,8 @@ void Queue::recover() {
   if (!await_idle(launch_.deadline_ns)) {
     throw Timeout("A task of a command that timed out is still running, and nothing else can run until it ends.");
   }
+  // A tile that threw after the failure was explained must not explain the next one.
+  executor_.take_exception();
   reset();
   ++generation_;
   stillness_ = {};

@@ -16,7 +16,7 @@ namespace everkernel::detail {
 /// Names each task of a command, for errors.
 using TaskNames = std::shared_ptr<const std::vector<std::string>>;
 
-/// `has_ended` and `wait` are for any thread. All else is for one that holds the mutex.
+/// `has_ended`, `wait` and the two that throw failures are for any thread. All else is for one that holds the mutex.
 class Queue {
  public:
   /// All numbers of the protocol start from `origin`.
@@ -33,7 +33,9 @@ class Queue {
   /// Whether the command has completed or failed. Never blocks.
   bool has_ended(std::uint64_t number);
   void wait(std::uint64_t number);
-  void throw_if_failed(std::uint64_t number) const;
+  void throw_if_failed(std::uint64_t number);
+  /// Throws the earliest of the failures that no call has thrown yet, and counts them all as thrown.
+  void throw_unseen_failure();
 
   /// Waits until no command runs. Throws Timeout while a task that has timed out still does.
   void drain();
@@ -53,6 +55,7 @@ class Queue {
     std::uint64_t first;
     std::uint64_t last;
     std::exception_ptr error;
+    bool thrown = false;
   };
 
   [[nodiscard]] std::uint64_t completed() const;
@@ -81,7 +84,7 @@ class Queue {
 
   bool failed_ = false;  // And not yet recovered.
   std::atomic<std::uint64_t> failed_up_to_ = 0;
-  mutable std::mutex failures_mutex_;
+  std::mutex failures_mutex_;
   std::vector<Failure> failures_;
 };
 

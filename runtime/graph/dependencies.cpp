@@ -120,8 +120,7 @@ void Dependencies::check(std::span<const ChangedTask> changes) const {
       const auto changed = std::ranges::find(changes, index, &ChangedTask::task);
       const ChangedTask other{index,
                               changed != changes.end() ? changed->arguments : Private::arguments(task(index)).data()};
-      if (index < change.task) check_pair(other, change);
-      if (index > change.task) check_pair(change, other);
+      index < change.task ? check_pair(other, change) : check_pair(change, other);
     }
   }
 }
@@ -134,6 +133,7 @@ void Dependencies::check_pair(const ChangedTask& earlier, const ChangedTask& lat
       if (!first.overlaps(second) || !(first.written() || second.written())) continue;
       if (first.access == Access::constant) refuse_constant(*this, later.task, earlier.task);
       if (second.access == Access::constant) refuse_constant(*this, earlier.task, later.task);
+      if (earlier.task == later.task) continue;
       const bool streamed = second.access == Access::streamed;
       if (streamed ? precedes_load(earlier.task, later.task) : precedes(earlier.task, later.task)) continue;
       throw InvalidArgument(fmt::format(

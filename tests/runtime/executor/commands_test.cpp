@@ -184,7 +184,9 @@ TEST_P(Repeats, EndAtTheFlagOrTheCountWhicheverComesFirst) {
     total += runs;
   }
   EXPECT_THAT(probes.runtime.download(counts), Each(200 * total));
-  EXPECT_THAT([&] { probes.runtime.submit(program, {.runs = 0}); }, refuses<InvalidArgument>("runs must be"));
+  for (const std::uint32_t runs : {0U, ~0U}) {
+    EXPECT_THAT([&] { probes.runtime.submit(program, {.runs = runs}); }, refuses<InvalidArgument>("runs must be"));
+  }
 }
 
 TEST_P(Repeats, TheNextCommandWaitsForTheLastRunAndMayClearTheFlag) {

@@ -1,4 +1,6 @@
 // Deadlines and broken contracts: each gives an error that says where, and the Runtime goes on.
+#include <atomic>
+#include <latch>
 #include <thread>
 
 #include "tests/runtime/executor/probes.hpp"
@@ -106,6 +108,13 @@ TEST_P(Failure, NothingIsQueuedWhileATimedOutTaskStillRuns) {
   EXPECT_EQ(scene.probes.first(scene.met), 2U);
 }
 
+TEST_P(Failure, ADownloadThrowsWhatNoTicketHas) {
+  Scene scene(options(2));
+  scene.probes.runtime.submit(scene.probes.misbehave({.data = scene.bytes, .commits = 1, .acquires = 1, .bytes = 1}));
+  EXPECT_THAT([&] { scene.probes.first(scene.met); }, refuses<DeviceError>("task 0 (Misbehave)"));
+  EXPECT_EQ(scene.probes.first(scene.met), 0U);
+}
+
 TEST_P(Failure, WaitingForTheHostIsNoReasonToTimeOut) {
   RuntimeOptions patient = options(2);
   patient.idle_time = patient.longest_stay = 60s;
@@ -121,6 +130,22 @@ TEST(CpuFailure, AnExceptionNamesItsTaskAndKeepsItsText) {
   graph.add(scene.probes.append, {scene.met});
   graph.add(scene.probes.misbehave, {});
   scene.expect_failure<DeviceError>(graph, HasSubstr("On SM 1, task 1 (Misbehave) threw: a reason of its own"));
+}
+
+TEST(CpuFailure, ALateExceptionDoesNotExplainTheNextFailure) {
+  Scene scene({.device = Device::cpu, .sms = 2});
+  Runtime& runtime = scene.probes.runtime;
+  std::latch both(2);
+  std::atomic<bool> explained = false;
+  const auto late = runtime.add_type<AppendArguments>({.name = "Late", .source = ";", .cpu = [&](auto&, Tile tile) {
+                                                         both.arrive_and_wait();
+                                                         if (tile.index == 1) explained.wait(false);
+                                                         throw std::runtime_error("late");
+                                                       }});
+  EXPECT_THROW(runtime.submit(late({})).wait(), DeviceError);
+  explained = true;
+  explained.notify_all();
+  EXPECT_THROW(runtime.submit(scene.latch.task(scene.met)).wait(), Timeout);
 }
 
 /// Only the GPU has a ring.
