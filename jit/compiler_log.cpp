@@ -40,6 +40,16 @@ std::optional<std::string> place_in(std::string_view line, const std::string& fi
   return std::nullopt;
 }
 
+std::string explain_static_shared(std::span<const Variant> variants) {
+  std::string names;
+  for (const Variant& variant : variants) {
+    if (variant.source->text.find("__shared__") != kNowhere) names += ' ' + variant.type->definition.name;
+  }
+  return "The `__shared__` variables of all task types together take too much shared memory. Move them into each "
+         "type's Shared. Types that declare some:" +
+         names;
+}
+
 }  // namespace
 
 Resources resources_in(const std::string& log) {
@@ -50,9 +60,15 @@ Resources resources_in(const std::string& log) {
 
 std::string explain_failure(const std::string& log, std::span<const Variant> variants) {
   const std::vector<Line> lines = split_lines(log);
-  const auto is_error = [](const Line& line) { return line.text.find("error: ") != kNowhere; };
+  // The lines that quote source are indented.
+  const auto is_error = [](const Line& line) {
+    return !line.text.starts_with(' ') && line.text.find("error: ") != kNowhere;
+  };
   const auto first = std::ranges::find_if(lines, is_error);
-  if (first == lines.end()) return "The kernel did not compile:\n" + log;
+  if (first == lines.end()) {
+    if (log.find("too much shared data") == kNowhere) return "The kernel did not compile:\n" + log;
+    return explain_static_shared(variants) + "\n\n" + log;
+  }
 
   std::string_view complaint = first->text.substr(first->text.find("error: "));
   if (const auto refusal = complaint.find(kRefusal); refusal != kNowhere) {

@@ -22,7 +22,8 @@ std::string checks(const TypeRecord& type, const std::string& entry, const Targe
              fmt::format("host and device disagree on its argument struct, which has {} bytes on the host. Declare it "
                          "once, in a file that both include.",
                          type.layout.bytes)) +
-         check(fmt::format("everkernel::detail::shared_bytes_of<{}>() <= {}", entry, limit),
+         // `__shared__` variables can leave a limit below zero.
+         check(fmt::format("static_cast<long long>(everkernel::detail::shared_bytes_of<{}>()) <= {}", entry, limit),
                fmt::format("its Shared takes too much shared memory; the most for its scope on this GPU is {} bytes.",
                            limit)) +
          check(fmt::format("everkernel::detail::can_run<{}, {}>()", entry, streaming),

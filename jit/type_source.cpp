@@ -6,6 +6,7 @@
 #include <cctype>
 #include <set>
 
+#include "jit/bundled_headers.hpp"
 #include "jit/directives.hpp"
 #include "jit/os/system.hpp"
 
@@ -16,6 +17,10 @@ namespace fs = std::filesystem;
 
 /// The file that an include names, beside the including file or in the folders; or nothing.
 fs::path resolve(const Line& line, const fs::path& including, const std::vector<fs::path>& folders) {
+  // A folder may hold an installed everkernel, whose headers the kernel has already, from the library's own copy.
+  const auto is_it = [&](const BundledHeader& header) { return header.name == line.subject; };
+  if (line.subject.starts_with("everkernel/") && std::ranges::any_of(bundled_headers(), is_it)) return {};
+
   std::vector<fs::path> places = folders;
   if (line.kind == Line::quoted_include && !including.empty()) places.insert(places.begin(), including.parent_path());
   for (const fs::path& place : places) {

@@ -1,0 +1,60 @@
+// The kernel that users get, with every built-in task in it at a real model's shapes.
+#include <fmt/format.h>
+
+#include <everkernel/decoder.hpp>
+#include <everkernel/sort.hpp>
+
+#include "tests/support/checkpoint.hpp"
+#include "tests/support/executors.hpp"
+
+namespace everkernel::test {
+namespace {
+
+/// Rewrites a checkpoint as one layer of Llama 3.2 1B. The weights are zeros, and a hole in the file.
+void widen(const TinyCheckpoint& checkpoint) {
+  checkpoint.edit_config(R"({"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32,
+                             "num_key_value_heads": 8, "head_dim": 64})");
+  const std::map<int, std::size_t> widths{{8, 2048}, {24, 2048}, {12, 512}, {16, 8192}, {1024, 1024}};
+  std::vector<std::string> entries;
+  std::size_t end = 0;
+  for (const auto& [name, tensor] : checkpoint.tensors) {
+    std::vector<std::size_t> shape;
+    std::size_t bytes = sizeof(Bf16);
+    for (const int width : tensor.shape) bytes *= shape.emplace_back(widths.at(width));
+    entries.push_back(fmt::format(R"("{}": {{"dtype": "BF16", "shape": [{}], "data_offsets": [{}, {}]}})", name,
+                                  fmt::join(shape, ", "), end, end + bytes));
+    end += bytes;
+  }
+  const std::string head = safetensors_file(fmt::format("{{{}}}", fmt::join(entries, ", ")), "");
+  checkpoint.write("model.safetensors", head);
+  std::filesystem::resize_file(checkpoint.folder() + "/model.safetensors", head.size() + end);
+}
+
+TEST(WholeKernel, HasNoSpillsNoStackAndNoSerialisedWgmma) {
+  const TinyCheckpoint checkpoint({.hidden = 8,
+                                   .layers = 1,
+                                   .heads = 4,
+                                   .kv_heads = 2,
+                                   .head_dim = 6,
+                                   .ffn = 16,
+                                   .vocabulary = 1024,
+                                   .tied = true});
+  widen(checkpoint);
+  Runtime runtime = compiling_runtime();
+  constexpr std::size_t kItems = 16;
+  const auto keys = runtime.allocate<float>(kItems);
+  const auto values = runtime.allocate<std::uint32_t>(kItems);
+  const auto scratch = runtime.allocate<void>(sort_scratch_bytes<float, std::uint32_t>(kItems));
+  // The hook brings the sort into the Decoder's own run of the compiler.
+  const auto add_sort = [&](Graph& graph, const StepLogits& /*step*/) { graph.add(sort_pairs(keys, values, scratch)); };
+  const Decoder decoder(Model::load(runtime, checkpoint.folder()), {.final_hidden = true, .before_sampling = add_sort});
+
+  const KernelReport report = runtime.kernel_report();
+  EXPECT_GT(report.registers, 0) << report.log;
+  EXPECT_EQ(report.spill_bytes, 0) << report.log;
+  EXPECT_EQ(report.stack_bytes, 0) << report.log;
+  EXPECT_THAT(report.log, ::testing::Not(::testing::HasSubstr("(C75")));
+}
+
+}  // namespace
+}  // namespace everkernel::test
