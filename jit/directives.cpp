@@ -24,7 +24,7 @@ Line classify(std::string_view line) {
   text.remove_prefix(1);
 
   const std::string_view directive = take_word(text);
-  if (directive == "define" || directive == "undef") return {line, Line::define, std::string(take_word(text))};
+  if (directive == "define") return {line, Line::define, std::string(take_word(text))};
   if (directive == "pragma" && take_word(text) == "once") return {line, Line::pragma_once, "", text};
   if ((directive == "endif" || directive == "else" || directive == "elif") && !line.ends_with('\\')) {
     return {line, Line::end_of_branch};

@@ -42,7 +42,7 @@ class Reader {
       source_.include_folders.push_back(fs::canonical(folder, error));
     }
     for (const auto& [name, value] : definition_.defines) {
-      macros_.insert(name);
+      mark_macro(name);
       append(fmt::format("#undef {0}\n#define {0} {1}\n", name, value));
     }
     append("namespace EVERKERNEL_TYPE {\n");
@@ -53,12 +53,9 @@ class Reader {
     }
     add_entry();
 
-    std::string save;
     for (const std::string& macro : macros_) {
-      save += fmt::format("#pragma push_macro(\"{}\")\n", macro);
-      append(fmt::format("#undef {0}\n#pragma pop_macro(\"{0}\")\n", macro));
+      append(fmt::format("#ifdef EVERKERNEL_OWNS_{0}\n#undef EVERKERNEL_OWNS_{0}\n#undef {0}\n#endif\n", macro));
     }
-    source_.text.insert(0, save);
     return std::move(source_);
   }
 
@@ -70,6 +67,13 @@ class Reader {
   void append(std::string_view text) {
     source_.text += text;
     if (source_.text.size() > kMaxSourceBytes) refuse(fmt::format("its source is over {} MiB", kMaxSourceBytes >> 20));
+  }
+
+  /// NVRTC has no `push_macro`, so a type's macros are undefined after it. The mark shares the definition's branch,
+  /// which spares a macro like `__device__` that the type defines only where it is missing.
+  void mark_macro(const std::string& name) {
+    macros_.insert(name);
+    append(fmt::format("#define EVERKERNEL_OWNS_{}\n", name));
   }
 
   void add_entry() {
@@ -105,7 +109,7 @@ class Reader {
     const bool once = std::ranges::count(lines, Line::pragma_once, &Line::kind) > 0;
     if (once) {
       const auto guard = guards_.try_emplace(path, fmt::format("EVERKERNEL_ONCE_{}", guards_.size())).first->second;
-      macros_.insert(guard);
+      mark_macro(guard);
       append(fmt::format("#ifndef {0}\n#define {0}\n", guard));
     }
     const auto continue_at = [&](std::size_t number) {
@@ -115,7 +119,11 @@ class Reader {
     bool shifted = false;
     for (std::size_t i = 0; i < lines.size(); ++i) {
       const Line& line = lines[i];
-      if (line.kind == Line::define) macros_.insert(line.subject);
+      if (line.kind == Line::define && !line.subject.empty()) {
+        mark_macro(line.subject);
+        continue_at(i + 1);
+        shifted = true;
+      }
       if (line.is_include()) {
         add_include(line, path, fmt::format("#line {} {}\n", i + 1, string_literal(name)));
         shifted = true;

@@ -56,6 +56,7 @@ TEST(Compiler, RefusesByNameAndStaysUsable) {
   runtime.submit(runtime.add_type(good)({out, 3})).wait();
   EXPECT_THAT(runtime.download(out), ElementsAre(3, 3));
   EXPECT_FALSE(runtime.kernel_report().from_cache);
+  EXPECT_THAT(runtime.kernel_report().log, ::testing::Not(HasSubstr("warning")));
 
   // The same compile also shows that the cache serves, until a file that the source only leads to is edited.
   const KernelReport compiled = runtime.kernel_report();

@@ -97,6 +97,18 @@ TEST(TypeSource, MacrosGuardsAndLibrariesOfOneTypeDoNotReachAnother) {
   EXPECT_EQ(complaint_about({type("1"), type("2")}), "");
 }
 
+TEST(TypeSource, AFallbackForAMacroThatExistsLeavesItToLaterTypes) {
+  const Definition type{.name = "A", .source = R"(#include <cuda/std/climits>
+    #ifndef INT_MAX
+    #define INT_MAX 0
+    #endif
+    #ifndef __CUDACC__
+    #define __device__
+    #endif
+    struct A { static_assert(INT_MAX > 0 && __LINE__ == 8); __device__ void f(); };)"};
+  EXPECT_EQ(complaint_about({type, type}), "");
+}
+
 TEST(TypeSource, AnInstalledCopyOfEverkernelsHeadersIsNotUsed) {
   const Folder folder;
   folder.write("everkernel/portable.hpp", "#error the installed copy\n");
