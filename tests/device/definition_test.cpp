@@ -7,14 +7,21 @@ namespace {
 
 using ::testing::ElementsAre;
 
+// NVRTC is fragile with pointers to a struct that starts with a byte.
+struct Number {
+  unsigned char low;
+  unsigned char high;
+};
+
 struct DigitsArguments {
-  Out<int> out;
+  Out<Number> out;
 };
 
 // Both uses of this text have the same names, but each has its own part.cuh, parameter and define.
 constexpr const char* kDigits = R"(
 #include "part.cuh"
-struct DigitsArguments { everkernel::Out<int> out; };
+struct Number { unsigned char low, high; };
+struct DigitsArguments { everkernel::Out<Number> out; };
 template <class T, int kUnits>
 struct Digits {
   using Arguments = DigitsArguments;
@@ -22,7 +29,7 @@ struct Digits {
     __shared__ T digits;
     if (threadIdx.x == everkernel::kBlockThreads - 1) digits = 1000 * thousands() + 100 * HUNDREDS + 10 * TENS + kUnits;
     __syncthreads();
-    if (threadIdx.x == 0) a.out[0] = digits;
+    if (threadIdx.x == 0) a.out[0].low = digits % 100, a.out[0].high = digits / 100;
   }
 };)";
 
@@ -40,16 +47,20 @@ TEST_P(Definitions, TypesWithTheSameNamesKeepTheirOwnParametersDefinesAndFiles) 
                                       .defines = {{"TENS", digit(2)}},
                                       .include_folders = {folder.path / digit(0)},
                                       .tiles = [](const DigitsArguments&, int) { return 1; },
-                                      .cpu = [=](const DigitsArguments& a, Tile) { a.out[0] = 1111 * first + 123; }});
+                                      .cpu =
+                                          [=](const DigitsArguments& a, Tile) {
+                                            a.out[0].low = 11 * first + 23;
+                                            a.out[0].high = 11 * first + 1;
+                                          }});
   };
   const ScopedVariable cache("EVERKERNEL_CACHE", folder.path / "cache");
   Runtime runtime = on_gpu() ? make_runtime() : compiling_runtime();
-  const auto out = runtime.allocate<int>(2);
+  const auto out = runtime.allocate<Number>(2);
   Graph graph;
   graph.add(digits_from(1), {out.slice(0, 1)});
   graph.add(digits_from(5), {out.slice(1, 1)});
   runtime.submit(runtime.compile(graph)).wait();
-  EXPECT_THAT(runtime.download(out), ElementsAre(1234, 5678));
+  EXPECT_THAT(runtime.download(out.as<unsigned char>()), ElementsAre(34, 12, 78, 56));
 }
 
 template <class First, class Second>

@@ -19,6 +19,13 @@ std::vector<std::uint32_t> log_in_order(std::uint32_t count) {
   return log;
 }
 
+/// All numbers of its protocol start from `origin`.
+Runtime starting_at(std::uint32_t origin, const RuntimeOptions& options) {
+  Runtime runtime({.device = Device::cpu, .sms = 1});
+  detail::Private::engine(runtime) = detail::Engine::make(options, origin);
+  return runtime;
+}
+
 EVERKERNEL_SUITE(Queue);
 
 TEST_P(Queue, ManyCommandsTakeOneLaunchAndParkEndsIt) {
@@ -106,8 +113,7 @@ TEST_P(Queue, ThreadsSubmitAllocateAndParkAtOnce) {
 }
 
 TEST_P(Queue, NumbersCrossTheirWrap) {
-  Runtime runtime({.device = Device::cpu, .sms = 1});
-  detail::Private::engine(runtime) = detail::Engine::make(options(), 0U - 70);
+  Runtime runtime = starting_at(0U - 70, options());
   Probes probes(runtime);
   const auto log = probes.words(241);
   const auto stop = probes.words(1);
@@ -130,6 +136,32 @@ TEST_P(Queue, NumbersCrossTheirWrap) {
   EXPECT_EQ(runtime.download(log), expected_log);
   EXPECT_EQ(runtime.download(counts), expected_counts);
   EXPECT_GT(runtime.statistics().launches, 70U);
+}
+
+// A task of one tile that is submitted alone involves one SM only, so the others may fall far behind.
+TEST_P(Queue, RunsOfLoneTilesKeepTheirOrderWithCommandsForAllSms) {
+  constexpr std::uint32_t kTiles = 150;
+  for (const std::uint32_t origin : {0U, 0U - 300}) {
+    Probes probes(starting_at(origin, options()));
+    const auto size = probes.words(1);
+    const auto counts = probes.words(1000);
+    Graph graph;
+    graph.add(probes.visit, {counts, kTiles, size});
+    const Program program = probes.runtime.compile(graph);
+
+    std::vector<std::uint32_t> expected(counts.size());
+    std::uint32_t total = 0;
+    for (const std::uint32_t run : {1, 63, 64, 65, 2, 200, 0, 127, 128}) {
+      for (std::uint32_t i = 0; i < run; ++i) {
+        probes.runtime.submit(probes.append({size}));
+        if (i == 100 && run != 200) probes.runtime.park();
+      }
+      run % 2 == 0 ? probes.runtime.submit(program) : probes.runtime.submit(probes.visit({counts, kTiles, size}));
+      total += run;
+      for (std::uint32_t i = 0; i < total; ++i) expected[i] += kTiles;
+    }
+    EXPECT_EQ(probes.runtime.download(counts), expected);
+  }
 }
 
 TEST_P(Queue, BuffersAndProgramsOutliveTheCommandsThatUseThem) {
