@@ -130,6 +130,7 @@ int main(int argc, char** argv) {
   std::size_t count = std::size_t{1} << 18;
   std::string device = "auto";
   std::string picture;
+  int check_architecture = 0;
   bool keys_only = false;
   bool json = false;
   CLI::App app("Culls points, sorts them by depth and draws them, in one submit.");
@@ -141,6 +142,8 @@ int main(int argc, char** argv) {
       ->capture_default_str();
   auto* keys_flag = app.add_flag("--keys-only", keys_only, "Just sort random 32-bit keys, several times back to back");
   app.add_option("--picture", picture, "Save the picture to this PPM file")->excludes(keys_flag);
+  app.add_option("--check-architecture", check_architecture, "On the CPU, also compile the kernel: 90 for sm_90a")
+      ->check(CLI::Range(80, 200));
   app.add_flag("--json", json, "Print one JSON object");
   CLI11_PARSE(app, argc, argv);
 
@@ -148,7 +151,8 @@ int main(int argc, char** argv) {
     using everkernel::Device;
     everkernel::Runtime runtime({.device = device == "auto"  ? Device::automatic
                                            : device == "gpu" ? Device::gpu
-                                                             : Device::cpu});
+                                                             : Device::cpu,
+                                 .check_architecture = check_architecture});
     const Result result = keys_only ? sort_random_keys(runtime, count) : draw_frames(runtime, count, picture);
     if (json) {
       const nlohmann::json report{{"device", runtime.device().kind == Device::gpu ? "gpu" : "cpu"},

@@ -34,6 +34,11 @@ def test_a_frame_culls_sorts_and_draws(sort, device, tmp_path):
     assert 0.5 < pixels.count(0) / len(pixels) < 0.9
 
 
+def test_the_frames_kernel_compiles_without_spills(sort):
+    result = sort("--count", 10, "--device", "cpu", "--check-architecture", 90)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [(("--count", -1), "--count"), (("--count", 2**32), "fewer than 2^32"), (("--picture", "."), "Cannot write")],

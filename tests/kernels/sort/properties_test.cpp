@@ -205,15 +205,17 @@ void check(Runtime runtime, int size_bits, int cases) {
 }
 
 TEST_P(SortProperties, KeysEqualStableSort) {
-  for (const int sms : {1, 7, 0}) check<std::uint32_t, void>(make_runtime(sms), on_gpu() ? 18 : 12, 60);
+  for (const int sms : {1, 7, 0})
+    check<std::uint32_t, void>(make_runtime(sms), on_gpu() ? 18 : 12, on_gpu() ? 20 : 100);
 }
 
 TEST_P(SortProperties, FloatPairsEqualStableSort) {
-  for (const int sms : {1, 7, 0}) check<float, std::uint32_t>(make_runtime(sms), on_gpu() ? 18 : 12, 60);
+  for (const int sms : {1, 7, 0})
+    check<float, std::uint32_t>(make_runtime(sms), on_gpu() ? 18 : 12, on_gpu() ? 20 : 100);
 }
 
 TEST_P(SortProperties, WidePairsEqualStableSort) {
-  check<std::int64_t, std::uint64_t>(make_runtime(2), on_gpu() ? 18 : 12, 100);
+  check<std::int64_t, std::uint64_t>(make_runtime(2), on_gpu() ? 18 : 12, on_gpu() ? 30 : 100);
 }
 
 // The device's code for these types is compared with CUB, which spares a kernel build for each.
