@@ -22,6 +22,13 @@ class Activations {
   template <class View>
   __device__ explicit Activations(const View& view) : values_(view.template as<T>()) {}
 
+  /// The same values, counted from `index`.
+  __device__ Activations from(int index) const {
+    Activations rest = *this;
+    rest.values_ += index;
+    return rest;
+  }
+
   __device__ float load(int index) const { return static_cast<float>(values_[index]); }
 
   /// `index` is a multiple of 4.

@@ -66,17 +66,21 @@ class InputSlice {
   /// Every SM reads the same few lines, and L2 serves a line one request at a time. So the loads are as wide as they
   /// can be, and `convert` deals the values out.
   __device__ void fetch(int slice) {
+    const auto offset = [](int step) { return (step / kStageSteps * kStageBlocks + step % kStageSteps) * kBlockSide; };
+    // One address for each thread and constants from there, or each load would keep an address of its own.
+    const int first =
+        slice * kSliceInputs + warp() * kStageSteps * kBlockSide + thread_ % 4 * 4 + (kFolded ? offset(column()) : 0);
+    const auto input = input_.from(kFolded ? first : first + column() * kInputs);
+    const auto gains = gains_.from(first);
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      const int step = kFolded ? 8 * i + column() : i;
-      const int block = step / kStageSteps * kStageBlocks + warp() * kStageSteps + step % kStageSteps;
-      const int at = slice * kSliceInputs + block * kBlockSide + thread_ % 4 * 4;
-      const bool inside = (kInputs % kSliceInputs == 0 && (!kFolded || kWarpSteps % 8 == 0)) || at < kInputs;
-      if constexpr (kNorm) gain_[i] = inside ? gains_.load_four(at) : Several<float, 4>{};
+      const int at = offset(kFolded ? 8 * i : i);
+      const bool inside = (kInputs % kSliceInputs == 0 && (!kFolded || kWarpSteps % 8 == 0)) || first < kInputs - at;
+      if constexpr (kNorm) gain_[i] = inside ? gains.load_four(at) : Several<float, 4>{};
 #pragma unroll
       for (int t = 0; t < kRowTiles; ++t) {
-        const int row = kFolded ? 0 : 8 * t + column();
-        raw_[t][i] = inside && (kFolded || row < rows_) ? input_.load_four(row * kInputs + at) : Several<Input, 4>{};
+        const bool live = inside && (kFolded || column() < rows_ - 8 * t);
+        raw_[t][i] = live ? input.load_four(8 * t * kInputs + at) : Several<Input, 4>{};
       }
     }
   }
