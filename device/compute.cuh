@@ -40,7 +40,10 @@ __device__ __forceinline__ void retire(const Launch& launch, std::uint32_t numbe
   const Work& work = state.work[number % kWorkSlots];
   const Signal signal(work);
   const bool aborted = state.aborted.acquire() != 0;
-  if (aborted && work.instruction.tile < work.instruction.tiles) report(status_of(work, Stall::running));
+  if (aborted && work.instruction.tile < work.instruction.tiles) {
+    const auto stall = static_cast<Stall>(state.stall.acquire());
+    report(status_of(work, stall != Stall::none ? stall : Stall::running));
+  }
   if (!aborted) signal.send(launch, state.desk);
   // All reads of the slot have returned, and a release would wait for the signal to land.
   state.retired.store(number + 1);
@@ -87,8 +90,10 @@ __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t n
       Variants::streaming(instruction.variant,
                           [&]<class Type>() { call_run<Type>(work, tile, stage_memory(kStages)); });
     }
+    // Before the barrier, so that the first warp sees a fault before it admits the next instruction.
+    const bool retires = threadIdx.x == kSignallingThread && check_streaming(launch, number, ring.position());
     sync_compute_warps();
-    if (threadIdx.x == kSignallingThread && check_streaming(launch, number, ring.position())) retire(launch, number);
+    if (retires) retire(launch, number);
   }
 }
 

@@ -147,7 +147,8 @@ __device__ __forceinline__ void be_herald(const Launch& launch, std::uint32_t nu
   // The host must hear of the last command before this warp disappears into a task.
   const auto may_go = [&] {
     return state.leaving.acquire() != 0 ||
-           herald.has_seen(state.work[(state.summons.acquire() - 1) % kWorkSlots].round);
+           herald.has_seen(state.work[(state.summons.acquire() - 1) % kWorkSlots].round) ||
+           all_lanes(is_aborted(launch));
   };
   while (!is_summoned(number) || !may_go()) herald.step(launch, state.desk, state.herald_command);
   if (lane() == 0) state.herald = herald;

@@ -43,8 +43,9 @@ class Clerk {
   EVERKERNEL_PORTABLE bool begin_round(const Launch& launch, const Desk* desk, Command& command) {
     if (runs_left_ > 0 && command.until != nullptr) {
       const std::uint32_t verdict = from_first_lane(load_relaxed(launch.device->control.verdict));
-      if (verdict >> 1 != (rounds_ * 2) >> 1) return false;
-      if (verdict % 2 == 0) runs_left_ = 0;
+      if (!reached(verdict, rounds_ * 2)) return false;
+      // A later verdict is a solo command's, which can only have followed this command's last run.
+      if (verdict != rounds_ * 2 + 1) runs_left_ = 0;
     }
     settled_ = false;
     if (runs_left_ == 0) {

@@ -32,7 +32,8 @@ class LoadingTile : public Tile {
 struct Stage {
   void* data;
   std::uint32_t note;
-  /// False once the command has been aborted: `data` and `note` then hold anything, so derive no address from them.
+  /// False if the command was aborted before it came: `data` and `note` then hold anything, so derive no address from
+  /// them.
   bool valid;
 };
 

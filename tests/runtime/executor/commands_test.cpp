@@ -198,6 +198,22 @@ TEST_P(Repeats, TheNextCommandWaitsForTheLastRunAndMayClearTheFlag) {
   EXPECT_THAT(probes.runtime.download(log), ElementsAre(6, 1, 1, 1, 2, 2, 2));
 }
 
+TEST_P(Repeats, ALoneTileAfterTheLastRunLeavesNoSmBehind) {
+  RuntimeOptions impatient = options(on_gpu() ? 0 : 4);
+  impatient.deadline = std::chrono::seconds(5);
+  Probes probes((Runtime(impatient)));
+  const auto log = probes.words(1);
+  const auto stop = probes.runtime.upload(std::array{1U});
+  const auto counts = probes.words(500);
+  const Task everywhere = probes.visit({counts, 200});
+  for (int i = 0; i < 100; ++i) {
+    probes.runtime.submit(everywhere, {.until = stop});
+    probes.runtime.submit(probes.append({.log = log}));
+  }
+  probes.runtime.submit(everywhere).wait();
+  EXPECT_THAT(probes.runtime.download(counts), Each(200 * 101));
+}
+
 TEST_P(Repeats, TheHostCanSetTheFlag) {
   Probes probes(make_runtime());
   const auto stop = probes.runtime.allocate<std::uint32_t>(1, Memory::host);

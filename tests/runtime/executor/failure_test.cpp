@@ -169,6 +169,23 @@ TEST(RingFailure, RunLeavesAStageUnread) {
   expect_ring_fault<DeviceError>({.commits = 2, .acquires = 1, .bytes = 16}, "acquired fewer stages");
 }
 
+TEST(RingFailure, AGridTaskInTheNextCommandFailsWithIt) {
+  if (!has_gpu()) GTEST_SKIP() << "There is no GPU.";
+  Scene scene({.device = Device::gpu, .sms = 2});
+  Runtime& runtime = scene.probes.runtime;
+  const Task faulty = scene.probes.misbehave({.data = scene.bytes, .commits = 2, .acquires = 1, .bytes = 16});
+  const Task together = scene.probes.mix(Scope::grid)({});
+  for (int attempt = 0; attempt < 5; ++attempt) {
+    // The first command keeps the kernel busy until the other two are queued.
+    runtime.submit(together, {.runs = 1000});
+    const Ticket first = runtime.submit(faulty);
+    const Ticket second = runtime.submit(together);
+    EXPECT_THAT([&] { first.wait(); }, refuses<DeviceError>("acquired fewer stages"));
+    EXPECT_THROW(second.wait(), DeviceError);
+    EXPECT_NO_THROW(runtime.submit(together).wait());
+  }
+}
+
 TEST(RingFailure, RunLeavesMoreThanTheRingHoldsUnread) {
   expect_ring_fault<Timeout>({.commits = 40, .acquires = 1, .bytes = 16}, "waited to load a stage");
 }

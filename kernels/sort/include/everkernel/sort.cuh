@@ -22,8 +22,9 @@ class GridSort {
   using Shared = typename Config::Storage;
   static_assert(sizeof(Shared) <= kSharedBytes);
 
-  /// Every thread of a cooperatively launched grid calls this with the same arguments. It begins and ends with a
-  /// grid barrier: it sees what any thread wrote before the call, and every thread sees the result after it.
+  /// Every thread of a cooperatively launched grid calls this with the same arguments. It sees the keys and values
+  /// that any thread wrote before the call, and every thread sees the result after it. No block may still be using the
+  /// scratch when the first one calls.
   ///
   /// Returns false, with the outputs untouched, if the bit range does not lie within the key, or if the segment
   /// offsets descend or exceed the count.
