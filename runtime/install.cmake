@@ -15,6 +15,6 @@ find_dependency(Threads)
 find_dependency(fmt)
 include("${CMAKE_CURRENT_LIST_DIR}/everkernelTargets.cmake")
 ]])
-write_basic_package_version_file(everkernelConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(everkernelConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/everkernelConfig.cmake ${PROJECT_BINARY_DIR}/everkernelConfigVersion.cmake
         DESTINATION ${package_folder})
