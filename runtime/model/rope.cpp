@@ -11,6 +11,14 @@ constexpr double kTurn = 2 * std::numbers::pi;
 
 double ramp(double value, double from, double to) { return std::clamp((value - from) / (to - from), 0.0, 1.0); }
 
+double llama3_share(const Rope& rope, double frequency) {
+  const double turns = rope.original_context * frequency / kTurn;
+  // The two limits may be equal, which leaves nothing to blend over.
+  if (turns >= rope.fast_turns) return 0;
+  if (turns <= rope.slow_turns) return 1;
+  return ramp(turns, rope.fast_turns, rope.slow_turns);
+}
+
 // YaRN's blend is linear in the pair's index, where Llama 3's is linear in its frequency.
 double yarn_share(const Rope& rope, int head_dim, int pair) {
   const auto pair_that_makes = [&](double turns) {
@@ -28,7 +36,7 @@ double slowed_share(const Rope& rope, int head_dim, int pair, double frequency) 
   switch (rope.scaling) {
     case RopeScaling::none: return 0;
     case RopeScaling::linear: return 1;
-    case RopeScaling::llama3: return ramp(rope.original_context * frequency / kTurn, rope.fast_turns, rope.slow_turns);
+    case RopeScaling::llama3: return llama3_share(rope, frequency);
     case RopeScaling::yarn: return yarn_share(rope, head_dim, pair);
   }
   return 0;

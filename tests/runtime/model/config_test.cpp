@@ -38,6 +38,9 @@ TEST(ModelConfig, EveryKindOfRopeAgreesWithTransformersInBothSpellings) {
   expect_rope(R"("rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
                  "original_max_position_embeddings": 128)",
               {1, 0.3162278, 0.04275117, 0.003952847, 0.00125, 0.0003952848}, 1);
+  expect_rope(R"("rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 1,
+                 "original_max_position_embeddings": 128)",
+              {1, 0.3162278, 0.1, 0.003952847, 0.00125, 0.0003952848}, 1);
   expect_rope(R"("rope_type": "yarn", "factor": null, "original_max_position_embeddings": 64)",
               {1, 0.2371708, 0.05, 0.007905695, 0.0025, 0.0007905695}, 1.1386294);
   expect_rope(R"("rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64, "beta_fast": 4,
