@@ -149,6 +149,18 @@ def test_full_chat_drops_its_oldest_turns(command, generate, tiny_model):
     assert third == generate("--raw", prompt=f"[system]Hm[user]Two[assistant]{second}[user]Three[assistant]")
 
 
+def test_cache_with_less_room_than_max_tokens_cuts_the_answer_short(command, generate, tiny_model):
+    output, errors = command.run("generate", "--model", tiny_model, "--cache-tokens", 64, "Hello")
+    assert output == generate("--max-tokens", 64 - len("[user]Hello[assistant]")) + "\n"
+    assert "cut short by the end of the context" in errors
+
+
+def test_chat_goes_on_after_an_answer_that_filled_the_cache(command, tiny_model):
+    words = ["--model", tiny_model, "--max-tokens", 60, "--cache-tokens", 144]
+    output, _ = command.run("chat", *words, typed="One\nTwo\nThree\n")
+    assert [len(answer) for answer in output.splitlines()] == [60, 44, 58]
+
+
 def test_ctrl_c_ends_the_answer_and_not_the_chat(command, tiny_model, device):
     with command.start("chat", "--model", tiny_model, "--device", device, "--max-tokens", 16000) as process:
         process.stderr.readline()

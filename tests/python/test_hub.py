@@ -82,6 +82,13 @@ def test_only_needed_files_are_downloaded_and_then_serve_offline(command, hub):
     assert command.run(*words)[0] == output
 
 
+def test_weights_that_never_arrived_count_as_a_missing_network(command, hub):
+    command.refusal("generate", "--model", "owner/open", "--min-p", 2, "Hi")
+    hub.shutdown()
+    hub.server_close()
+    assert "out of reach" in command.refusal("generate", "--model", "owner/open", "Hi", status=os.EX_UNAVAILABLE)
+
+
 def test_bad_option_is_refused_before_the_weights_are_downloaded(command, hub):
     assert "min_p" in command.refusal("generate", "--model", "owner/open", "--min-p", 2, "Hi")
     assert not [name for name in hub.asked_for if name.endswith(".safetensors")]

@@ -84,7 +84,7 @@ class _Session:
         if answer.interrupted:
             facts.append("interrupted")
         elif answer.cut_short:
-            at_limit = answer.tokens == self.settings.options.max_tokens
+            at_limit = answer.tokens == self.settings.max_tokens
             facts.append("cut short by --max-tokens" if at_limit else "cut short by the end of the context")
         _tell(f"[{self._runtime.device_name}: {', '.join(facts)}]")
 

@@ -39,7 +39,7 @@ class Generator:
     def fit(self, messages: list[Message]) -> list[Message]:
         """The conversation, less as many of its oldest turns as it takes to leave room for an answer."""
         limit = self._decoder.max_length
-        limit -= min(self._settings.options.max_tokens or limit, limit // 4)
+        limit -= min(self._settings.max_tokens, limit // 4)
         first = 1 if messages[0]["role"] == "system" else 0
         while len(messages) > first + 1 and len(self._tokenizer.encode_chat(messages)) > limit:
             messages = messages[:first] + messages[first + 2 :]
@@ -54,6 +54,8 @@ class Generator:
                 f"The prompt has {len(prompt)} tokens, but prompt and answer may have {self._decoder.max_length} "
                 "together. Shorten it, or if the model's context is longer, raise --cache-tokens."
             )
+        # The Decoder refuses a request whose longest answer would not fit in its cache.
+        self._settings.options.max_tokens = min(self._settings.max_tokens, self._decoder.max_length - len(prompt))
         answer = Answer(prompt_tokens=len(prompt))
         context = prompt if continues_prompt else []
         try:

@@ -20,6 +20,8 @@ _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 class Settings:
     options: _native.RequestOptions
     stops: list[str]
+    # As asked for. `options` has what the latest prompt left room for.
+    max_tokens: int
 
 
 def choose_settings(folder: Path, arguments: Mapping[str, Any]) -> Settings:
@@ -48,4 +50,4 @@ def choose_settings(folder: Path, arguments: Mapping[str, Any]) -> Settings:
     stops = stops if isinstance(stops, list) else [stops]
     if not all(isinstance(stop, str) and stop for stop in stops):
         raise UserError(f"A stop string needs at least one character, but these are {stops!r}. Pass another --stop.")
-    return Settings(options, stops)
+    return Settings(options, stops, int(values["max_tokens"]))
