@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Sets up a Debian or Ubuntu machine, builds the library, and generates text.
-# Usage: samples/run.sh ["prompt"] [options of `everkernel generate`]
+# Usage: samples/run.sh ["prompt" [options of `everkernel generate`]]
 set -euo pipefail
 caller=$PWD
 cd "$(dirname "$0")/.."

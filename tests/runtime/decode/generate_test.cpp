@@ -134,6 +134,18 @@ TEST_P(Generate, ACallbackMayDropItsRequest) {
   EXPECT_EQ(decoder.statistics().free_pages, decoder.statistics().pages);
 }
 
+TEST_P(Generate, ExtendingKeepsUnreadTokensAndReplacesTheCallbacks) {
+  Decoder decoder = make_decoder();
+  Request request = decoder.generate({1}, {.on_finish = [](Request&, Finish) { ADD_FAILURE(); }});
+  while (request.length() < 4) decoder.step();
+  request.extend({}, {.max_tokens = 2});
+  const Request fork = request.fork({}, {.max_tokens = 1});
+  const Ids read = ids_of(read_all(request));
+  EXPECT_EQ(read.size(), 5);
+  EXPECT_EQ(request.tokens(), join({1}, read));
+  EXPECT_EQ(read_all(fork).size(), 1);
+}
+
 TEST_P(Generate, ABadRowFailsItsRequestAndNoOther) {
   Decoder decoder = make_decoder();
   const RequestOptions options{.max_tokens = 8, .keep_logits = true};
