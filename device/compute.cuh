@@ -90,6 +90,7 @@ __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t n
       Variants::streaming(instruction.variant,
                           [&]<class Type>() { call_run<Type>(work, tile, stage_memory(kStages)); });
     }
+    number = work.number;
     // Before the barrier, so that the first warp sees a fault before it admits the next instruction.
     const bool retires = threadIdx.x == kSignallingThread && check_streaming(launch, number, ring.position());
     sync_compute_warps();

@@ -113,6 +113,7 @@ __device__ __forceinline__ void be_clerk(const Launch& launch, std::uint32_t num
         filled = clerk.next(launch, desk, state.clerk_command, work);
       }
       if (!filled) continue;
+      if (lane() == 0) work.number = fetched;
       __syncwarp();
       ++fetched;
       if (lane() == 0) state.fetched.release(fetched);

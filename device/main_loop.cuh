@@ -74,6 +74,7 @@ __device__ __forceinline__ void main_loop(const Launch& launch) {
 
     number = state.summons.acquire() - 1;
     run_block_task<Variants>(launch, number);
+    number = state.summons.acquire() - 1;
     __syncthreads();
     if (threadIdx.x == kSignallingThread) retire(launch, number);
   }

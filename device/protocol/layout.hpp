@@ -223,6 +223,7 @@ struct Work {
   std::uint32_t command;
   std::uint32_t round;                            // The rounds before this one.
   std::uint32_t run;                              // Of the Program, counting this one.
+  std::uint32_t number;                           // In its SM's stream. The kernel keeps it here and not in a register.
   alignas(16) Byte staged[kStagedArgumentBytes];  // A copy of the arguments, if they fit.
 };
 static_assert(sizeof(Work) == 256);

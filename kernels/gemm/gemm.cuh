@@ -34,8 +34,13 @@ struct StreamingGemm {
                : min(kStageBlocks, kBlocks - stage * kStageBlocks);
   }
 
+  /// As a 32-bit number, which spares the kernel a call to the 64-bit division.
+  static __device__ Range strips_of(const Arguments& arguments, Tile tile) {
+    return tile.share(static_cast<std::uint32_t>(arguments.strips));
+  }
+
   static __device__ void load(const Arguments& arguments, LoadingTile& tile) {
-    const Range share = tile.share(arguments.strips);
+    const Range share = strips_of(arguments, tile);
     const int end = share.end;
     const char* weights = arguments.weights.template as<const char>();
     // The gains were last used a step ago, and `run` needs them first of all. The first tiles fetch a line to a lane.
@@ -60,7 +65,7 @@ struct StreamingGemm {
 
   static __device__ void run(const Arguments& arguments, StreamingTile& tile, Shared& shared) {
     const int rows = arguments.live_rows.empty() ? arguments.rows : min(arguments.live_rows[0], arguments.rows);
-    const Range share = tile.share(arguments.strips);
+    const Range share = strips_of(arguments, tile);
     const int end = share.end;
     OutputStage<Output, Slice::kFolded, kGroup, kRowTiles, kBias, kGated, kResidual> output(
         arguments, rows, share.begin, end, tile.thread, shared.sums);

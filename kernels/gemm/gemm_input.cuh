@@ -27,20 +27,25 @@ class InputSlice {
   /// `sums` is shared memory for 32 floats.
   template <class Arguments>
   __device__ InputSlice(const Arguments& arguments, int rows, float* sums, StreamingTile& tile)
-      : input_(arguments.input), gains_(arguments.norm), rows_(rows), thread_(tile.thread) {
+      : input_(arguments.input),
+        gains_(arguments.norm),
+        rows_(rows),
+        thread_(tile.thread),
+        squares_(sums),
+        epsilon_(arguments.norm_epsilon) {
     if constexpr (kFolded && kWhole) {
       // These are all of the row, so the norm needs no loads of its own.
-      fetch(0);
-      if constexpr (kNorm) find_scales(fetched_squares(), arguments.norm_epsilon, sums, tile);
-      convert();
+      fetch(0, 0);
+      if constexpr (kNorm) sum_squares(fetched_squares(), tile);
+      convert(0);
     } else {
-      if constexpr (kNorm) find_scales(0, arguments.norm_epsilon, sums, tile);
-      if constexpr (kWhole) fetch(0), convert();
+      if constexpr (kNorm) sum_squares(0, tile);
+      if constexpr (kWhole) bring(0);
     }
   }
 
   __device__ void move_to(int slice) {
-    if constexpr (!kWhole) fetch(slice), convert();
+    if constexpr (!kWhole) bring(slice);
   }
 
   /// Adds the product of `weights` and the warp's `step` of this slice.
@@ -56,45 +61,57 @@ class InputSlice {
  private:
   static constexpr bool kWhole = kInputs <= kSliceInputs;
   static constexpr int kHeld = kFolded ? ceil_div(kWarpSteps, 8) : kWarpSteps;
+  // Many rows of floats come in two halves, or their registers would leave the rest of the kernel none to spare.
+  static constexpr int kAtOnce = kRowTiles > 2 && sizeof(Input) == 4 ? kHeld / 2 : kHeld;
 
   __device__ int warp() const { return thread_ / 32; }
   __device__ int column() const { return thread_ % 32 / 4; }
+  /// An unused row repeats the last one, and nobody stores its sums. A load under a condition takes twice the
+  /// registers.
+  __device__ int row_of(int row_tile) const { return kFolded ? 0 : max(0, min(8 * row_tile + column(), rows_ - 1)); }
+
   static __device__ float squares(Several<Input, 4> four) {
     return four[0] * four[0] + four[1] * four[1] + (four[2] * four[2] + four[3] * four[3]);
   }
 
+  __device__ void bring(int slice) {
+#pragma unroll
+    for (int from = 0; from < kHeld; from += kAtOnce) {
+      fetch(slice, from);
+      convert(from);
+    }
+  }
+
   /// Every SM reads the same few lines, and L2 serves a line one request at a time. So the loads are as wide as they
   /// can be, and `convert` deals the values out.
-  __device__ void fetch(int slice) {
+  __device__ void fetch(int slice, int from) {
     const auto offset = [](int step) { return (step / kStageSteps * kStageBlocks + step % kStageSteps) * kBlockSide; };
     // One address for each thread and constants from there, or each load would keep an address of its own.
     const int first =
         slice * kSliceInputs + warp() * kStageSteps * kBlockSide + thread_ % 4 * 4 + (kFolded ? offset(column()) : 0);
-    const auto input = input_.from(kFolded ? first : first + column() * kInputs);
     const auto gains = gains_.from(first);
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      const int at = offset(kFolded ? 8 * i : i);
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int at = offset(kFolded ? 8 * i : from + i);
       const bool inside = (kInputs % kSliceInputs == 0 && (!kFolded || kWarpSteps % 8 == 0)) || first < kInputs - at;
       if constexpr (kNorm) gain_[i] = inside ? gains.load_four(at) : Several<float, 4>{};
 #pragma unroll
       for (int t = 0; t < kRowTiles; ++t) {
-        const bool live = inside && (kFolded || column() < rows_ - 8 * t);
-        raw_[t][i] = live ? input.load_four(8 * t * kInputs + at) : Several<Input, 4>{};
+        raw_[t][i] = inside ? input_.from(row_of(t) * kInputs + first).load_four(at) : Several<Input, 4>{};
       }
     }
   }
 
-  __device__ void convert() {
+  __device__ void convert(int from) {
 #pragma unroll
-    for (int i = 0; i < kRowTiles * kHeld; ++i) {
-      const int t = i / kHeld, held = i % kHeld;
+    for (int i = 0; i < kRowTiles * kAtOnce; ++i) {
+      const int t = i / kAtOnce, held = i % kAtOnce;
       const Several<Input, 4> four = raw_[t][held];
-      const auto value = [&](int at) { return kNorm ? four[at] * scale_[t] * gain_[held][at] : four[at]; };
+      const auto value = [&](int at) { return kNorm ? four[at] * scale(t) * gain_[held][at] : four[at]; };
       if constexpr (!kNorm && cuda::std::is_same_v<Input, Weight>) {
-        operands_[t][held] = to_operand(reinterpret_cast<const uint2&>(four), thread_ % 4);
+        operands_[t][from + held] = to_operand(reinterpret_cast<const uint2&>(four), thread_ % 4);
       } else {
-        operands_[t][held] =
+        operands_[t][from + held] =
             to_operand({pack_pair<Weight>(value(0), value(1)), pack_pair<Weight>(value(2), value(3))}, thread_ % 4);
       }
     }
@@ -108,7 +125,7 @@ class InputSlice {
   }
 
   /// A folded row is summed by all warps together, and other rows by one warp each.
-  __device__ void find_scales(float fetched, float epsilon, float* sums, StreamingTile& tile) {
+  __device__ void sum_squares(float fetched, StreamingTile& tile) {
     constexpr int kThreads = kFolded ? kStreamingThreads : 32;
 #pragma unroll 1
     for (int part = warp(); part < (kFolded ? kGemmWarps : rows_); part += kGemmWarps) {
@@ -120,29 +137,31 @@ class InputSlice {
         }
       }
       sum = sum_across_lanes<1, 16>(sum);
-      if (thread_ % 32 == 0) sums[part] = sum;
+      if (thread_ % 32 == 0) squares_[part] = sum;
     }
     tile.sync();
+  }
+
+  /// Worked out anew for each slice, which is cheaper than the registers to keep it.
+  __device__ float scale(int row_tile) const {
+    float sum = 0;
+    if constexpr (kFolded) {
 #pragma unroll
-    for (int t = 0; t < kRowTiles; ++t) {
-      float sum = 0;
-      if constexpr (kFolded) {
-#pragma unroll
-        for (int part = 0; part < kGemmWarps; ++part) sum += sums[part];
-      } else if (8 * t + column() < rows_) {
-        sum = sums[8 * t + column()];
-      }
-      scale_[t] = rsqrtf(sum * (1.0F / kInputs) + epsilon);
+      for (int part = 0; part < kGemmWarps; ++part) sum += squares_[part];
+    } else {
+      sum = squares_[row_of(row_tile)];
     }
+    return rsqrtf(sum * (1.0F / kInputs) + epsilon_);
   }
 
   Activations<const Input> input_;
   Activations<const float> gains_;
   int rows_;
   std::uint32_t thread_;
-  float scale_[kRowTiles];
-  Several<float, 4> gain_[kHeld];
-  Several<Input, 4> raw_[kRowTiles][kHeld];
+  float* squares_;
+  float epsilon_;
+  Several<float, 4> gain_[kAtOnce];
+  Several<Input, 4> raw_[kRowTiles][kAtOnce];
   uint2 operands_[kRowTiles][kHeld];
 };
 

@@ -10,9 +10,9 @@ struct WarpSums {
   float4 fragments[2][kGemmWarps][32];
 };
 
-/// Releasing a stage waits for the warp's loads and stores. So results stay in registers until a batch of strips is
-/// done, and start out as the residual. A thread looks after one output of a strip: for one of 8 rows, or, with a
-/// single row, for one of the batch's strips.
+/// Releasing a stage waits for the warp's loads and stores. So the residual of a batch of strips is fetched before it,
+/// and results are stored after it. A thread looks after one output of a strip: for one of 8 rows, and then a batch is
+/// a group; or, with a single row, for one strip of a longer batch.
 template <class Output, bool kFolded, int kGroup, int kRowTiles, bool kBias, bool kGated, bool kResidual>
 class OutputStage {
  public:
@@ -49,16 +49,18 @@ class OutputStage {
       const float up = total(within() + 8) + (kBias ? bias_[outputs_ + column_of(slot)] : 0);
       value = __fdividef(value, 1 + __expf(-value)) * up;
     }
-    values_[slot] = kResidual ? values_[slot] + value : value;
+    if constexpr (kResidual) value += values_[slot];
+    if constexpr (kFolded) {
+      values_[slot] = value;
+    } else {
+      output_.store(index_of(slot), value);
+    }
   }
 
   /// All strips before `next` are finished.
   __device__ void advance_to(int next) {
     if (next < min(first_ + kBatch, end_)) return;
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-      if (is_live(slot)) output_.store(index_of(slot), values_[slot]);
-    }
+    if (kFolded && is_live(0)) output_.store(index_of(0), values_[0]);
     if (next < end_) begin_batch(next);
   }
 

@@ -13,7 +13,7 @@ namespace {
 static_assert(kMaxChanges * (sizeof(ChangeEntry) + 16) + kMaxChangeBytes <= kBodyBytes);
 
 Command command_for(const SubmitOptions& options) {
-  if (options.runs == 0U || options.runs == kEndlessRuns) {
+  if (const std::uint32_t runs = options.runs.value_or(1); runs == 0 || runs == kEndlessRuns) {
     throw InvalidArgument(fmt::format("SubmitOptions::runs must be from 1 to {}.", kEndlessRuns - 1));
   }
   const bool repeats = !options.until.empty();

@@ -1,8 +1,7 @@
-// The kernel that users get, with every built-in task in it at a real model's shapes.
+// The kernel that users get, for a Decoder at a real model's shapes. The sort's tests check its kernel.
 #include <fmt/format.h>
 
 #include <everkernel/decoder.hpp>
-#include <everkernel/sort.hpp>
 
 #include "tests/support/checkpoint.hpp"
 #include "tests/support/executors.hpp"
@@ -41,13 +40,7 @@ TEST(WholeKernel, HasNoSpillsNoStackAndNoSerialisedWgmma) {
                                    .tied = true});
   widen(checkpoint);
   Runtime runtime = compiling_runtime();
-  constexpr std::size_t kItems = 16;
-  const auto keys = runtime.allocate<float>(kItems);
-  const auto values = runtime.allocate<std::uint32_t>(kItems);
-  const auto scratch = runtime.allocate<void>(sort_scratch_bytes<float, std::uint32_t>(kItems));
-  // The hook brings the sort into the Decoder's own run of the compiler.
-  const auto add_sort = [&](Graph& graph, const StepLogits& /*step*/) { graph.add(sort_pairs(keys, values, scratch)); };
-  const Decoder decoder(Model::load(runtime, checkpoint.folder()), {.final_hidden = true, .before_sampling = add_sort});
+  const Decoder decoder(Model::load(runtime, checkpoint.folder()), {.final_hidden = true});
 
   const KernelReport report = runtime.kernel_report();
   EXPECT_GT(report.registers, 0) << report.log;

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import string
 import subprocess
 import sys
@@ -75,4 +76,7 @@ class Command:
 
 @pytest.fixture
 def command():
-    return Command()
+    # A shell starts background jobs with Ctrl-C ignored, and the command would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield Command()
+    signal.signal(signal.SIGINT, before)

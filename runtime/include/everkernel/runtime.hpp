@@ -54,7 +54,7 @@ class Runtime {
   }
 
   /// Waits for the submitted commands, then copies `from` to the start of `to`. Either may be ordinary host memory.
-  /// Throws InvalidArgument if `to` is smaller.
+  /// Throws InvalidArgument if `to` is smaller, and the DeviceError of a failed command if no Ticket has thrown it.
   void copy(Span<void> to, Span<const void> from);
 
   /// Registers a task type and compiles it into the kernel.

@@ -14,7 +14,7 @@ __device__ __forceinline__ void set_destination(typename C::Shared& shared, type
   if constexpr (C::kHasValues) {
     destination.address[1] = __cvta_generic_to_global(to.values) + (position - start) * C::kValueBytes;
   }
-  shared.destinations[threadIdx.x] = destination;
+  shared.destinations[thread_index()] = destination;
 }
 
 // kBatch items per thread on their way out. Reading and storing are apart so that other work can cover the wait for
