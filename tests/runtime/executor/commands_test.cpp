@@ -137,6 +137,7 @@ TEST_P(Changes, BadOnesAreRefusedAndQueueNothing) {
   const TaskId one = graph.add(probes.append, first);
   const TaskId two = graph.add(probes.append, {logs.slice(1, 1)});
   std::vector<Change> too_large;
+  too_large.reserve(5);
   for (int i = 0; i < 5; ++i) too_large.emplace_back(graph.add(probes.unpack_largest, large), large);
   const Program program = probes.runtime.compile(graph);
   const TaskId late = graph.add(probes.append, first);

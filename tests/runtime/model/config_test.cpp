@@ -57,7 +57,8 @@ TEST(ModelConfig, AbsentAndNullSettingsTakeTheDefaultsOfTransformers) {
   std::string nulls;
   for (const std::string& key : keys) nulls.append("\"").append(key).append("\": null, ");
   const std::string size = R"("hidden_size": 48.0})";
-  for (const detail::Config& config : {edited('{' + nulls + size), edited('{' + size, keys)}) {
+  const std::vector<detail::Config> configs{edited('{' + nulls + size), edited('{' + size, keys)};
+  for (const detail::Config& config : configs) {
     EXPECT_EQ(config.info.head_dim, 8);
     EXPECT_EQ(config.info.kv_heads, 6);
     EXPECT_EQ(config.info.context, 2048);
