@@ -42,7 +42,7 @@ class Clerk {
  private:
   EVERKERNEL_PORTABLE bool begin_round(const Launch& launch, const Desk* desk, Command& command) {
     if (runs_left_ > 0 && command.until != nullptr) {
-      const std::uint32_t verdict = from_first_lane(load_relaxed(launch.device->control.verdict));
+      const std::uint32_t verdict = from_first_lane(load_acquire(launch.device->control.verdict));
       if (!reached(verdict, rounds_ * 2)) return false;
       // A later verdict is a solo command's, which can only have followed this command's last run.
       if (verdict != rounds_ * 2 + 1) runs_left_ = 0;

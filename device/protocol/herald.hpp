@@ -26,7 +26,8 @@ class Herald {
 
     ++done_.rounds;
     if (runs_left_ != kEndlessRuns) --runs_left_;
-    if (command.until != nullptr && from_first_lane(load_acquire<kSystem>(*command.until)) != 0) runs_left_ = 0;
+    const bool asks = command.until != nullptr && runs_left_ > 0;
+    if (asks && from_first_lane(load_acquire<kSystem>(*command.until)) != 0) runs_left_ = 0;
     if (runs_left_ == 0) done_.command = number;
     if (lane() != 0) return;
 
@@ -35,7 +36,13 @@ class Herald {
       store_relaxed<kBlock>(desk.completed, number);
       store_relaxed(control.cursor, done_.word());
     }
-    store_relaxed(control.verdict, done_.rounds * 2 + (runs_left_ > 0 ? 1 : 0));
+    // Only a verdict that the SMs wait for needs a release: what they run next may write the flag.
+    const std::uint32_t verdict = done_.rounds * 2 + (runs_left_ > 0 ? 1 : 0);
+    if (asks) {
+      store_release(control.verdict, verdict);
+    } else {
+      store_relaxed(control.verdict, verdict);
+    }
     if (solo) add_release(control.arrived, launch.sms);
   }
 
