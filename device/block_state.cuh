@@ -66,9 +66,7 @@ static_assert(sizeof(BlockState) <= kReservedSharedBytes);
 extern __shared__ __align__(128) Byte shared_memory[];
 
 __device__ __forceinline__ BlockState& block_state() { return *reinterpret_cast<BlockState*>(shared_memory); }
-__device__ __forceinline__ Byte* stage_memory(int stage) {
-  return shared_memory + kReservedSharedBytes + stage * kStageBytes;
-}
+__device__ __forceinline__ Byte* task_memory() { return shared_memory + kReservedSharedBytes; }
 
 /// The clerk keeps the deadline for the whole block, so every other wait only has to look at its flag.
 template <class Predicate>

@@ -63,10 +63,11 @@ __device__ __forceinline__ bool check_streaming(const Launch& launch, std::uint3
 }
 
 /// Runs streaming instructions, then summons the other warps to a block task or to leave.
-template <class Variants, int kStages>
+template <class Variants>
 __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t number) {
   BlockState& state = block_state();
-  RingReader ring(state.ring, kStages);
+  constexpr RingShape kRing = ring_shape<Variants>();
+  RingReader ring(state.ring, kRing);
   for (;; ++number) {
     const bool may_run = all_compute_warps(threadIdx.x >= 32 || await_work(launch, number));
     const Work& work = state.work[number % kWorkSlots];
@@ -88,7 +89,7 @@ __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t n
       }
       StreamingTile tile({index, instruction.tiles}, ring);
       Variants::streaming(instruction.variant,
-                          [&]<class Type>() { call_run<Type>(work, tile, stage_memory(kStages)); });
+                          [&]<class Type>() { call_run<Type>(work, tile, kRing.memory(kRing.stages)); });
     }
     number = work.number;
     // Before the barrier, so that the first warp sees a fault before it admits the next instruction.

@@ -39,6 +39,15 @@ __device__ constexpr std::size_t shared_bytes_of() {
   return 0;
 }
 
+template <class Type>
+__device__ constexpr int stage_capacity_of() {
+  if constexpr (requires { Type::kStageCapacity; }) {
+    static_assert(Type::kStageCapacity <= kMaxStageCapacity, "kStageCapacity is at most 20 KiB.");
+    if (Type::kStageCapacity > kStageBytes) return round_up(Type::kStageCapacity, kCacheLine);
+  }
+  return kStageBytes;
+}
+
 template <class Type, bool kStreaming>
 __device__ constexpr bool can_run() {
   using Given = cuda::std::conditional_t<kStreaming, StreamingTile&, Tile>;
@@ -74,25 +83,27 @@ __device__ __forceinline__ void call_run(const Work& work, Given& tile, Byte* me
 template <class Type>
 __device__ __forceinline__ void call_load(const Work& work, Tile tile, RingWriter& ring) {
   if constexpr (HasLoad<Type>) {
-    int bytes_in_flight = kDefaultBytesInFlight;
+    constexpr int kCapacity = stage_capacity_of<Type>();
+    int bytes_in_flight = kDefaultBytesInFlight / 128 * kCapacity / (kStageBytes / 128);
     if constexpr (requires { Type::kBytesInFlight; }) bytes_in_flight = Type::kBytesInFlight;
-    LoadingTile loading(tile, ring, bytes_in_flight);
+    LoadingTile loading(tile, ring, kCapacity, bytes_in_flight);
     Type::load(arguments_of<Type>(work), loading);
   }
 }
 
-/// The ring has what the largest streaming task's scratch leaves.
+/// The ring has what the largest streaming task's scratch leaves, in stages as large as any task asks for.
 template <class Variants>
-__device__ constexpr int count_stages() {
-  int scratch = 0;
+__device__ constexpr RingShape ring_shape() {
+  int scratch = 0, stage_bytes = kStageBytes;
   for (int variant = 0; variant < Variants::kCount; ++variant) {
     Variants::streaming(variant, [&]<class Type>() {
       const int bytes = shared_bytes_of<Type>();
       if (bytes > scratch) scratch = bytes;
+      if (stage_capacity_of<Type>() > stage_bytes) stage_bytes = stage_capacity_of<Type>();
     });
   }
-  const int stages = (kSharedBytes - scratch) / kStageBytes;
-  return stages < kMaxStages ? stages : kMaxStages;
+  const int stages = (kSharedBytes - scratch) / stage_bytes;
+  return {stages < kMaxStages ? stages : kMaxStages, stage_bytes};
 }
 
 }  // namespace everkernel::detail

@@ -29,10 +29,11 @@ __device__ __forceinline__ void raise_fault(const Launch& launch) {
 }
 
 /// Walks the Work ahead of the compute warps, across tasks and commands, up to a task that takes the ring.
-template <class Variants, int kStages>
+template <class Variants>
 __device__ __forceinline__ void be_loader(const Launch& launch, std::uint32_t number) {
   BlockState& state = block_state();
-  RingWriter ring(state.ring, kStages);
+  constexpr RingShape kRing = ring_shape<Variants>();
+  RingWriter ring(state.ring, kRing);
   Status status{};
   std::uint32_t fenced_round = 0;
   bool fenced = false;

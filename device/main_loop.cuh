@@ -39,7 +39,7 @@ __device__ __forceinline__ void run_block_task(const Launch& launch, std::uint32
     }
     Tile tile{index, instruction.tiles};
     Variants::block(instruction.variant, [&]<class Type>() {
-      call_run<Type>(work, tile, stage_memory(0));
+      call_run<Type>(work, tile, task_memory());
       if constexpr (HasShared<Type>) fence_bulk_copies_to_shared();  // It had the ring.
     });
     // The clerk, who would look, is in the task too.
@@ -49,7 +49,8 @@ __device__ __forceinline__ void run_block_task(const Launch& launch, std::uint32
 
 template <class Variants>
 __device__ __forceinline__ void main_loop(const Launch& launch) {
-  constexpr int kStages = count_stages<Variants>();
+  static_assert(ring_shape<Variants>().stages >= kLeastStages,
+                "One streaming type's Shared and another's kStageCapacity leave the ring too few stages on this GPU.");
   BlockState& state = block_state();
   if (threadIdx.x == 0) set_up_block(launch);
   // A launch that was queued behind an aborted one must not replay its commands.
@@ -58,9 +59,9 @@ __device__ __forceinline__ void main_loop(const Launch& launch) {
   for (std::uint32_t number = 0;; ++number) {
     const int warp = threadIdx.x / 32;
     if (warp < kComputeWarps) {
-      be_compute<Variants, kStages>(launch, number);
+      be_compute<Variants>(launch, number);
     } else if (warp == kLoaderWarp) {
-      be_loader<Variants, kStages>(launch, number);
+      be_loader<Variants>(launch, number);
     } else if (warp == kClerkWarp) {
       be_clerk(launch, number);
     } else if (faces_host(launch)) {

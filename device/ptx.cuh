@@ -99,22 +99,34 @@ class Mbarrier {
     return passed != 0;
   }
 
-  /// A whole warp calls it. What is streamed is read once, so it leaves L2 first.
-  __device__ void copy(void* to, const void* from, std::uint32_t bytes) {
+  /// A whole warp calls it.
+  __device__ void copy(void* to, const void* from, std::uint32_t bytes, bool rereads) {
 #if EVERKERNEL_BULK_COPY
     if (threadIdx.x % 32 != 0) return;
-    asm volatile(
-        "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
-        "mbarrier.expect_tx.shared.b64 [%3], %2;"
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
-        "policy;}" ::"r"(shared_address(to)),
-        "l"(from), "r"(bytes), "r"(shared_address(this))
-        : "memory");
+    expect(bytes);
+    start_bulk_copy(shared_address(to), from, bytes, rereads);
 #else
     for (std::uint32_t at = threadIdx.x % 32 * 16; at < bytes; at += 32 * 16) {
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to) + at),
                    "l"(static_cast<const char*>(from) + at)
                    : "memory");
+    }
+#endif
+  }
+
+  /// A whole warp calls it, and its first `count` lanes each name a piece.
+  __device__ void gather(void* to, const void* from, std::uint32_t bytes, std::uint32_t count, bool rereads) {
+#if EVERKERNEL_BULK_COPY
+    const std::uint32_t piece = threadIdx.x % 32;
+    if (piece == 0) expect(bytes * count);
+    __syncwarp();
+    if (piece < count) start_bulk_copy(shared_address(to) + piece * bytes, from, bytes, rereads);
+    __syncwarp();
+#else
+#pragma unroll 1
+    for (std::uint32_t piece = 0; piece < count; ++piece) {
+      const std::uint64_t address = __shfl_sync(0xFFFFFFFF, reinterpret_cast<unsigned long long>(from), piece);
+      copy(static_cast<char*>(to) + piece * bytes, reinterpret_cast<const void*>(address), bytes, rereads);
     }
 #endif
   }
@@ -128,6 +140,23 @@ class Mbarrier {
   }
 
  private:
+#if EVERKERNEL_BULK_COPY
+  __device__ void expect(std::uint32_t bytes) {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+
+  __device__ void start_bulk_copy(std::uint32_t to, const void* from, std::uint32_t bytes, bool rereads) {
+    std::uint64_t first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+            "r"(to),
+        "l"(from), "r"(bytes), "r"(shared_address(this)), "l"(rereads ? normal : first)
+        : "memory");
+  }
+#endif
+
   std::uint64_t state_;
 };
 

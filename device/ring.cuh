@@ -5,46 +5,65 @@
 
 namespace everkernel::detail {
 
+/// Known when the kernel is compiled.
+struct RingShape {
+  int stages;
+  int stage_bytes;
+
+  __device__ Byte* memory(int stage) const { return task_memory() + stage * stage_bytes; }
+};
+
 class RingReader {
  public:
-  __device__ RingReader(RingCursor at, int stages) : at_(at), stages_(stages) {}
+  __device__ RingReader(RingCursor at, RingShape shape) : at_(at), shape_(shape) {}
 
-  __device__ bool acquire() {
-    return spin_until([&] { return block_state().full[at_.stage].has_passed(at_.parity()); }, Stall::stage);
+  /// Waits for the next stage and moves past it. Returns whether it came.
+  __device__ bool acquire(std::uint32_t& stage) {
+    stage = at_.stage;
+    const bool came = spin_until([&] { return block_state().full[stage].has_passed(at_.parity()); }, Stall::stage);
+    at_.advance(shape_.stages);
+    return came;
   }
 
-  __device__ void* data() const { return stage_memory(at_.stage); }
-  __device__ std::uint32_t note() const { return block_state().note[at_.stage]; }
+  __device__ void* data(std::uint32_t stage) const { return shape_.memory(stage); }
 
-  __device__ void release(bool acquired) {
+  static __device__ void release(std::uint32_t stage, bool came) {
     fence_bulk_copies_to_shared();
     __syncwarp();
-    if (acquired && lane() == 0) block_state().empty[at_.stage].arrive();
-    at_.advance(stages_);
+    if (came && lane() == 0) block_state().empty[stage].arrive();
   }
 
   __device__ RingCursor position() const { return at_; }
 
  private:
   RingCursor at_;
-  int stages_;
+  RingShape shape_;
+};
+
+/// How a tile's copies are to travel.
+struct CopyRules {
+  std::uint32_t capacity;
+  std::uint32_t bytes_in_flight;
+  bool rereads;
 };
 
 /// A whole warp uses it. After a failure it does nothing more.
 class RingWriter {
  public:
-  __device__ RingWriter(RingCursor at, int stages) : at_(at), oldest_(at), stages_(stages) {}
+  __device__ RingWriter(RingCursor at, RingShape shape) : at_(at), oldest_(at), shape_(shape) {}
 
-  __device__ void copy(const void* source, std::uint32_t bytes, std::uint32_t bytes_in_flight) {
-    if ((reinterpret_cast<std::uintptr_t>(source) | bytes) % 16 != 0 || bytes > kStageBytes - filled_) {
-      stall_ = Stall::bad_copy;
-    }
-    if (!open()) return;
-    // Pending loads queue ahead of hand-off traffic in L2, so a deep ring is filled a little at a time.
-    while (pending_stages_ > 0 && pending_bytes_ + bytes > bytes_in_flight) land_oldest();
-    if (bytes > 0) block_state().full[at_.stage].copy(stage_memory(at_.stage) + filled_, source, bytes);
+  __device__ void copy(const void* source, std::uint32_t bytes, const CopyRules& rules) {
+    if (!make_room((reinterpret_cast<std::uintptr_t>(source) | bytes) % 16 == 0, bytes, rules)) return;
+    block_state().full[at_.stage].copy(shape_.memory(at_.stage) + filled_, source, bytes, rules.rereads);
     filled_ += bytes;
-    pending_bytes_ += bytes;
+  }
+
+  /// The first `count` lanes each name a piece of `bytes`.
+  __device__ void gather(const void* source, std::uint32_t bytes, std::uint32_t count, const CopyRules& rules) {
+    const bool aligned = all_lanes(lane() >= count || (reinterpret_cast<std::uintptr_t>(source) | bytes) % 16 == 0);
+    if (!make_room(aligned && count <= 32 && bytes <= rules.capacity, bytes * count, rules)) return;
+    block_state().full[at_.stage].gather(shape_.memory(at_.stage) + filled_, source, bytes, count, rules.rereads);
+    filled_ += bytes * count;
   }
 
   __device__ void commit(std::uint32_t note) {
@@ -61,10 +80,20 @@ class RingWriter {
   __device__ RingCursor position() const { return at_; }
 
  private:
+  /// Returns whether there is anything to copy.
+  __device__ bool make_room(bool well_formed, std::uint32_t bytes, const CopyRules& rules) {
+    if (!well_formed || bytes > rules.capacity - filled_) stall_ = Stall::bad_copy;
+    if (!open()) return false;
+    // Pending loads queue ahead of hand-off traffic in L2, so a deep ring is filled a little at a time.
+    while (pending_stages_ > 0 && pending_bytes_ + bytes > rules.bytes_in_flight) land_oldest();
+    pending_bytes_ += bytes;
+    return bytes > 0;
+  }
+
   __device__ bool open() {
     if (stall_ != Stall::none) return false;
     if (is_open_) return true;
-    if (pending_stages_ == stages_) land_oldest();
+    if (pending_stages_ == shape_.stages) land_oldest();
     is_open_ = warp_spin_until([&] { return block_state().empty[at_.stage].has_passed(at_.parity() ^ 1); });
     if (!is_open_) stall_ = Stall::free_stage;
     return is_open_;
@@ -74,7 +103,7 @@ class RingWriter {
     if (lane() == 0) block_state().note[at_.stage] = note, block_state().bytes[at_.stage] = filled_;
     block_state().full[at_.stage].arrive_after_copies();
     __syncwarp();
-    at_.advance(stages_);
+    at_.advance(shape_.stages);
     ++pending_stages_;
     filled_ = 0;
     is_open_ = false;
@@ -85,13 +114,13 @@ class RingWriter {
     pending_bytes_ -= block_state().bytes[oldest_.stage];
     while (!block_state().full[oldest_.stage].has_passed(oldest_.parity())) {
     }
-    oldest_.advance(stages_);
+    oldest_.advance(shape_.stages);
     --pending_stages_;
   }
 
   RingCursor at_;
   RingCursor oldest_;  // Of the committed stages that may not have landed.
-  int stages_;
+  RingShape shape_;
   int pending_stages_ = 0;
   std::uint32_t pending_bytes_ = 0;
   std::uint32_t filled_ = 0;

@@ -11,21 +11,38 @@ namespace everkernel {
 /// declares its own `static constexpr int kBytesInFlight`.
 inline constexpr int kDefaultBytesInFlight = EVERKERNEL_BYTES_IN_FLIGHT;
 
+/// A type whose stages must hold more than kStageBytes declares `static constexpr int kStageCapacity`, up to this.
+inline constexpr int kMaxStageCapacity = 20 * 1024;
+
 /// Given to `load`, which one warp runs ahead of `run`. All 32 lanes make the same calls with the same values.
 class LoadingTile : public Tile {
  public:
-  __device__ LoadingTile(Tile tile, detail::RingWriter& ring, int bytes_in_flight)
-      : Tile(tile), ring_(ring), bytes_in_flight_(bytes_in_flight) {}
+  __device__ LoadingTile(Tile tile, detail::RingWriter& ring, int capacity, int cap)
+      : Tile(tile), bytes_in_flight(cap), ring_(ring), capacity_(capacity) {}
+
+  /// The cap on pending loads, for the copies that follow.
+  int bytes_in_flight;
+  /// Whether any SM will soon read the same bytes again. If not, they are the first to leave L2.
+  bool rereads = false;
 
   /// Appends to the next stage, which holds up to kStageBytes. Address and size are multiples of 16.
-  __device__ void copy(const void* source, std::uint32_t bytes) { ring_.copy(source, bytes, bytes_in_flight_); }
+  __device__ void copy(const void* source, std::uint32_t bytes) { ring_.copy(source, bytes, rules()); }
+
+  /// Appends `count` pieces of `bytes` each, up to 32. Here the lanes differ: lane i gives the address of piece i.
+  __device__ void gather(const void* source, std::uint32_t bytes, std::uint32_t count) {
+    ring_.gather(source, bytes, count, rules());
+  }
 
   /// Hands the stage to `run`, with a word of your choice.
   __device__ void commit(std::uint32_t note = 0) { ring_.commit(note); }
 
  private:
+  __device__ detail::CopyRules rules() const {
+    return {static_cast<std::uint32_t>(capacity_), static_cast<std::uint32_t>(bytes_in_flight), rereads};
+  }
+
   detail::RingWriter& ring_;
-  int bytes_in_flight_;
+  int capacity_;
 };
 
 /// What `load` committed, in shared memory.
@@ -35,9 +52,10 @@ struct Stage {
   /// False if the command was aborted before it came: `data` and `note` then hold anything, so derive no address from
   /// them.
   bool valid;
+  std::uint32_t place;  ///< In the ring.
 };
 
-/// Given to `run`, which kStreamingThreads threads enter. Every warp acquires and releases every stage, in order.
+/// Given to `run`, which kStreamingThreads threads enter. Every warp acquires and releases every stage.
 class StreamingTile : public Tile {
  public:
   __device__ StreamingTile(Tile tile, detail::RingReader& ring) : Tile(tile), thread(threadIdx.x), ring_(ring) {
@@ -49,13 +67,14 @@ class StreamingTile : public Tile {
   /// compute once for the kernel's whole life, in registers that all other tasks then lack.
   std::uint32_t thread;
 
-  /// Waits for the next stage. Release it before acquiring another.
+  /// Waits for the next stage. Before the fourth after it is acquired, it must have been released.
   __device__ Stage acquire() {
-    const bool valid = ring_.acquire();
-    return {ring_.data(), ring_.note(), valid};
+    std::uint32_t place;
+    const bool valid = ring_.acquire(place);
+    return {ring_.data(place), detail::block_state().note[place], valid, place};
   }
 
-  __device__ void release(const Stage& stage) { ring_.release(stage.valid); }
+  __device__ void release(const Stage& stage) { ring_.release(stage.place, stage.valid); }
 
   /// The streaming scope's `__syncthreads`.
   __device__ void sync() { detail::sync_compute_warps(); }
