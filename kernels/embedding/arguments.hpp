@@ -1,7 +1,9 @@
 // The embedding task's arguments. A tile is one token.
 #pragma once
 
-#include <kernels/gemm/arguments.hpp>
+#include <everkernel/tile.hpp>
+
+#include <kernels/gemm/packed_layout.hpp>
 
 namespace everkernel::detail {
 

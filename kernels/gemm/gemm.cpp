@@ -13,15 +13,15 @@ namespace {
 /// The same arguments with the weights held another way.
 template <class To, class From>
 GemmArguments<To> with_weights(To weights, const GemmArguments<From>& from) {
-  return {weights,     from.input, from.norm,    from.bias,   from.residual,    from.live_rows,
-          from.output, from.rows,  from.outputs, from.strips, from.norm_epsilon};
+  return {weights,     from.input, from.norm,    from.bias,   from.residual,     from.live_rows,
+          from.output, from.rows,  from.outputs, from.strips, from.norm_epsilon, from.activation};
 }
 
 template <class Weights>
 Task make_task(const Gemm& gemm, const GemmArguments<Span<const void>>& arguments) {
   using Arguments = GemmArguments<Weights>;
   const PackedMatrix& matrix = gemm.weights;
-  const GemmTypes types{matrix.type, gemm.input.type, gemm.output.type, matrix.columns, matrix.gated};
+  const GemmTypes types{matrix.type, gemm.input.type, gemm.output.type, layout_of(matrix)};
   // Rows are the 8 columns of mma's B operand.
   const int max_rows = gemm.rows == 1 ? 1 : ceil_div(gemm.rows, 8) * 8;
   const auto type = built_in<Arguments>(
@@ -30,8 +30,9 @@ Task make_task(const Gemm& gemm, const GemmArguments<Span<const void>>& argument
        .scope = Scope::streaming,
        .parameters = {gemm.constant_weights ? "everkernel::Constant<void>" : "everkernel::Streamed<void>",
                       parameter(types.weights), parameter(types.input), parameter(types.output), parameter(max_rows),
-                      parameter(types.inputs), parameter(!gemm.norm.empty()), parameter(!gemm.bias.empty()),
-                      parameter(types.gated), parameter(!gemm.residual.empty())},
+                      parameter(matrix.columns), parameter(!gemm.norm.empty()), parameter(!gemm.bias.empty()),
+                      parameter(matrix.gated), parameter(!gemm.residual.empty()),
+                      parameter(static_cast<int>(matrix.quantization)), parameter(types.layout.group)},
        .tiles = [](const Arguments& given, int sms) { return std::min(given.strips, sms); },
        .cpu = [types](
                   const Arguments& given,
@@ -57,7 +58,7 @@ Task gemm(const Gemm& description) {
   const auto& [input, input_type] = description.input;
   const auto& [output, output_type] = description.output;
   const detail::GemmArguments<Span<const void>> arguments{
-      .weights = matrix.data.slice(0, packed_bytes(matrix.rows, matrix.columns)),
+      .weights = matrix.data.slice(0, layout.bytes()),
       .input = exactly("Gemm::input", input, rows * matrix.columns * size_of(input_type), 4 * size_of(input_type)),
       .norm = optional("Gemm::norm", description.norm, matrix.columns, 16),
       .bias = optional("Gemm::bias", description.bias, matrix.rows, 4),
@@ -67,7 +68,8 @@ Task gemm(const Gemm& description) {
       .rows = description.rows,
       .outputs = outputs,
       .strips = layout.strips(),
-      .norm_epsilon = description.norm_epsilon};
+      .norm_epsilon = description.norm_epsilon,
+      .activation = description.activation.value_or(matrix.gated ? Activation::silu : Activation::none)};
 
   const Span<const void> written(arguments.output.data(), arguments.output.bytes());
   detail::require_apart("Gemm::input", {arguments.input.data(), arguments.input.bytes()}, "Gemm::output", written);
@@ -77,5 +79,23 @@ Task gemm(const Gemm& description) {
   return description.constant_weights ? detail::make_task<Constant<void>>(description, arguments)
                                       : detail::make_task<Streamed<void>>(description, arguments);
 }
+
+std::vector<Task> gemm_tasks(const Gemm& description) {
+  const PackedMatrix& matrix = description.weights;
+  const std::size_t outputs = matrix.gated ? matrix.rows / 2 : matrix.rows;
+  std::vector<Task> tasks;
+  for (std::size_t first = 0; tasks.empty() || static_cast<int>(first) < description.rows; first += kMaxRows) {
+    Gemm part = description;
+    part.rows = std::min(kMaxRows, description.rows - static_cast<int>(first));
+    part.input.data = part.input.data.slice(first * matrix.columns * size_of(part.input.type));
+    part.output.data = part.output.data.slice(first * outputs * size_of(part.output.type));
+    part.residual = part.residual.slice(first * outputs);
+    if (description.rows > kMaxRows) part.live_rows = {};
+    tasks.push_back(gemm(part));
+  }
+  return tasks;
+}
+
+std::size_t gemm_scratch_bytes(int /*rows*/, int /*columns*/) { return 256; }
 
 }  // namespace everkernel

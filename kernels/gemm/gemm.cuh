@@ -6,7 +6,7 @@
 namespace everkernel::detail {
 
 template <class Weights, class Weight, class Input, class Output, int kMaxRows, int kInputs, bool kNorm, bool kBias,
-          bool kGated, bool kResidual>
+          bool kGated, bool kResidual, int kQuantization, int kScaleGroup>
 struct StreamingGemm {
   using Arguments = GemmArguments<Weights>;
 
@@ -15,7 +15,7 @@ struct StreamingGemm {
     float squares[32];
   };
 
-  static constexpr int kBlocks = ceil_div(kInputs, kBlockSide);
+  static constexpr int kBlocks = PackedLayout{1, kInputs, false}.padded_columns() / kBlockSide;
 
   static constexpr int kStages = ceil_div(kBlocks, kStageBlocks);
 

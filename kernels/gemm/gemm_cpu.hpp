@@ -10,8 +10,7 @@ struct GemmTypes {
   DataType weights;
   DataType input;
   DataType output;
-  int inputs;
-  bool gated;
+  PackedLayout layout;  // Without the rows.
 };
 
 void gemm_on_cpu(const GemmTypes& types, const GemmArguments<const void*>& arguments, Tile tile);

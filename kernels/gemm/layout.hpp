@@ -3,7 +3,7 @@
 
 #include <everkernel/gemm.hpp>
 
-#include "kernels/gemm/arguments.hpp"
+#include "kernels/gemm/packed_layout.hpp"
 
 namespace everkernel::detail {
 

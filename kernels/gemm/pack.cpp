@@ -2,13 +2,11 @@
 
 #include "kernels/built_in.hpp"
 #include "kernels/gemm/layout.hpp"
+#include "kernels/gemm/pack_arguments.hpp"
 
 namespace everkernel {
 namespace detail {
 namespace {
-
-// So that an index into 32 rows of input or output fits an int.
-constexpr int kMaxSide = 1 << 25;
 
 void pack_on_cpu(const PackArguments& given, Tile tile) {
   const PackArguments arguments = given;
@@ -20,27 +18,7 @@ void pack_on_cpu(const PackArguments& given, Tile tile) {
 
 }  // namespace
 
-PackedLayout layout_of(const PackedMatrix& matrix) {
-  require_bytes("PackedMatrix::data", matrix.data, packed_bytes(matrix.rows, matrix.columns), 16);
-  if (matrix.type == DataType::fp32) throw InvalidArgument("PackedMatrix::type must be bf16 or fp16.");
-  if (matrix.gated && matrix.rows % kBlockSide != 0) {
-    throw InvalidArgument(
-        fmt::format("PackedMatrix::rows is {}, but a gated matrix needs a multiple of 16.", matrix.rows));
-  }
-  return {matrix.rows, matrix.columns, matrix.gated};
-}
-
 }  // namespace detail
-
-std::size_t packed_bytes(int rows, int columns) {
-  detail::require_range("PackedMatrix::rows", rows, 1, detail::kMaxSide);
-  detail::require_range("PackedMatrix::columns", columns, 8, detail::kMaxSide);
-  if (columns % 8 != 0) {
-    throw InvalidArgument(fmt::format("PackedMatrix::columns is {}, but must be a multiple of 8.", columns));
-  }
-  const detail::PackedLayout layout{rows, columns, false};
-  return std::size_t{detail::kBlockBytes} * layout.strips() * layout.blocks_per_strip();
-}
 
 Task pack(const PackedMatrix& matrix, const Numbers<const void>& source, int first_row) {
   const detail::PackedLayout layout = detail::layout_of(matrix);
@@ -55,7 +33,7 @@ Task pack(const PackedMatrix& matrix, const Numbers<const void>& source, int fir
   const auto type =
       detail::built_in<detail::PackArguments>("kernels/gemm/pack.cuh", {.name = "Pack", .cpu = detail::pack_on_cpu});
   return type({.source = source.data,
-               .packed = matrix.data.slice(0, packed_bytes(matrix.rows, matrix.columns)),
+               .packed = matrix.data.slice(0, layout.bytes()),
                .layout = layout,
                .first_row = first_row,
                .rows = static_cast<int>(rows),

@@ -1,7 +1,7 @@
 // Writes rows of a matrix into the packed layout.
 #pragma once
 
-#include <kernels/gemm/arguments.hpp>
+#include <kernels/gemm/pack_arguments.hpp>
 
 namespace everkernel::detail {
 

@@ -1,12 +1,16 @@
-// Matrix products for 1 to 32 rows, on tensor cores, with the weights streamed through the load ring.
+// Matrix products on tensor cores, with the weights streamed through the load ring.
 #pragma once
 
+#include <everkernel/gemm_kinds.hpp>
 #include <everkernel/numbers.hpp>
 #include <everkernel/task.hpp>
 
+#include <optional>
+#include <vector>
+
 namespace everkernel {
 
-/// The most rows that one GEMM or attention task takes.
+/// The most rows that `gemm` takes.
 inline constexpr int kMaxRows = 32;
 
 /// Dense row-major numbers whose type is known at run time.
@@ -28,24 +32,30 @@ struct Numbers {
 
 /// A matrix of `rows` outputs by `columns` inputs, in a private layout that `pack` writes. Do not store it in files.
 struct PackedMatrix {
-  Span<void> data;  ///< packed_bytes(rows, columns) bytes, aligned to 16.
+  Span<void> data;  ///< packed_bytes(*this) bytes, aligned to 16.
   int rows = 0;
   int columns = 0;                 ///< A multiple of 8.
   DataType type = DataType::bf16;  ///< bf16 or fp16.
   /// For SwiGLU: the first half of the rows is the gate and the second the up projection. Each is a multiple of 8.
   bool gated = false;
+  /// How the weights are stored. They are unpacked to `type` in registers.
+  Quantization quantization = Quantization::none;
+  int group = 128;  ///< For INT4, the columns that share a scale and a zero: 32, 64 or 128.
 };
 
+/// Reads all of `matrix` but its data. Throws InvalidArgument.
+std::size_t packed_bytes(const PackedMatrix& matrix);
+/// For a matrix that is not quantised.
 std::size_t packed_bytes(int rows, int columns);
 
 /// Packs the whole rows in `source` into `matrix`, from its row `first_row` on. Throws InvalidArgument.
 Task pack(const PackedMatrix& matrix, const Numbers<const void>& source, int first_row = 0);
 
 /// output = residual + gate(norm(input) weights^T + bias), where each optional part that is empty is left out.
-/// The normalised input is rounded to the weights' type, and sums are fp32.
+/// The input is rounded to the weights' type after the norm's gains, and sums are fp32.
 struct Gemm {
   PackedMatrix weights;
-  int rows = 1;               ///< 1 to kMaxRows.
+  int rows = 1;               ///< At least 1.
   Numbers<const void> input;  ///< [rows][weights.columns], aligned to four elements.
   Numbers<void> output;       ///< [rows][weights.rows], or half as wide if the weights are gated. Apart from `input`.
   Span<const float> norm{};   ///< [weights.columns]: the gains of an RMSNorm, aligned to 16 bytes.
@@ -56,9 +66,21 @@ struct Gemm {
   Span<const std::int32_t> live_rows{};
   /// A promise that nothing queued or running writes the weights, which lets them load ahead across commands.
   bool constant_weights = false;
+  /// Applied to the gate, or to all outputs if there is none. By default SiLU for gated weights, else none.
+  std::optional<Activation> activation{};
+  /// For `gemm_tasks`: gemm_scratch_bytes, aligned to 16, zero before the first use and after a failed command.
+  /// Products of any shapes may share it.
+  Span<void> scratch{};
 };
 
-/// Throws InvalidArgument.
+/// One task, for up to kMaxRows rows. It needs no scratch. Throws InvalidArgument.
 Task gemm(const Gemm& description);
+
+/// The tasks to run in this order, for any number of rows; beyond 8 rows they are faster than `gemm`. Input and output
+/// have fewer than 2^31 elements each. Throws InvalidArgument.
+std::vector<Task> gemm_tasks(const Gemm& description);
+
+/// Enough for up to `rows` rows of up to `columns` inputs.
+std::size_t gemm_scratch_bytes(int rows, int columns);
 
 }  // namespace everkernel
