@@ -1,19 +1,18 @@
-# Each source file here and in benchmarks/ is a program. It sees only the public headers and the code in support/.
+# Each source file here and in benchmarks/ is a program. It uses only the public headers and runtime/measure/.
 find_package(CLI11 REQUIRED)
 
-file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
-add_library(everkernel_sample_support STATIC ${support})
-target_include_directories(everkernel_sample_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(everkernel_sample_support PUBLIC everkernel fmt::fmt nlohmann_json::nlohmann_json CLI11::CLI11)
+add_library(everkernel_sample_support INTERFACE)
+target_include_directories(everkernel_sample_support INTERFACE ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR})
+target_link_libraries(everkernel_sample_support INTERFACE everkernel fmt::fmt nlohmann_json::nlohmann_json CLI11::CLI11)
 
 # A sample's device source is copied beside its program, and is also built in as text, so the program runs anywhere.
-file(GLOB device_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cuh support/*.cuh benchmarks/*.cuh)
+file(GLOB device_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cuh benchmarks/*.cuh)
 foreach(file IN LISTS device_sources)
   configure_file(${file} ${file} COPYONLY)
   file(READ ${file} text)
   file(CONFIGURE OUTPUT text/${file}.txt CONTENT "R\"source(@text@)source\"\n" @ONLY)
 endforeach()
-target_include_directories(everkernel_sample_support PUBLIC ${CMAKE_CURRENT_BINARY_DIR}/text)
+target_include_directories(everkernel_sample_support INTERFACE ${CMAKE_CURRENT_BINARY_DIR}/text)
 
 file(GLOB programs CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp benchmarks/*.cpp)
 foreach(file IN LISTS programs)

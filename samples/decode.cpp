@@ -12,12 +12,14 @@
 #include <random>
 #include <sstream>
 
-#include "support/bandwidth.hpp"
-#include "support/timed_decode.hpp"
+#include "runtime/measure/bandwidth.hpp"
+#include "runtime/measure/timed_decode.hpp"
 
 namespace {
 
 using everkernel::InvalidArgument;
+using everkernel::detail::DecodeJob;
+using everkernel::detail::DecodeResult;
 using Json = nlohmann::ordered_json;
 
 struct Arguments {
@@ -159,7 +161,7 @@ Json run(const Arguments& arguments) {
   if (arguments.device == "gpu") options.device = everkernel::Device::gpu;
   if (arguments.device == "cpu") options.device = everkernel::Device::cpu;
   everkernel::Runtime runtime(options);
-  const double bytes_per_second = measure_read_bandwidth(options);
+  const double bytes_per_second = everkernel::detail::measure_read_bandwidth(options);
   const auto model = everkernel::Model::load(runtime, arguments.model);
   // With shared prefixes, the timed run would find its prompt computed already.
   everkernel::Decoder decoder(model, {.cache_tokens = cache_tokens(job), .share_prefixes = false});

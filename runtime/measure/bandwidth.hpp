@@ -3,6 +3,10 @@
 
 #include <everkernel/options.hpp>
 
+namespace everkernel::detail {
+
 /// The best of several ways and runs, in bytes per second. It uses a Runtime of its own and, for a moment, up to
 /// 4 GiB on a GPU or 256 MiB on the CPU.
-double measure_read_bandwidth(const everkernel::RuntimeOptions& options);
+double measure_read_bandwidth(const RuntimeOptions& options);
+
+}  // namespace everkernel::detail

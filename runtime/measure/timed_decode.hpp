@@ -7,9 +7,11 @@
 #include <optional>
 #include <vector>
 
+namespace everkernel::detail {
+
 struct DecodeJob {
   std::vector<std::int32_t> prompt;
-  everkernel::RequestOptions options;
+  RequestOptions options;
   /// So many continuations of the prompt. Each has the seed of the one before, plus one.
   int batch = 1;
   /// What a request in lock-step is answered with, at once.
@@ -20,7 +22,7 @@ struct DecodeJob {
 
 struct DecodeResult {
   std::vector<std::vector<std::int32_t>> tokens;
-  everkernel::Finish finish;  ///< Of the first request, like the time of the first token.
+  Finish finish;  ///< Of the first request, like the time of the first token.
   double first_token_us;
   std::vector<double> gaps_us;  ///< Between one request's tokens, for all requests, in ascending order.
   double total_us;
@@ -30,7 +32,9 @@ struct DecodeResult {
 };
 
 /// Throws the error of a request that fails.
-DecodeResult timed_decode(everkernel::Decoder& decoder, const DecodeJob& job);
+DecodeResult timed_decode(Decoder& decoder, const DecodeJob& job);
 
 /// What a step halfway through the job must read: each weight once, and the live KV cache.
-double step_bytes(const everkernel::ModelInfo& model, const DecodeJob& job, const DecodeResult& result);
+double step_bytes(const ModelInfo& model, const DecodeJob& job, const DecodeResult& result);
+
+}  // namespace everkernel::detail

@@ -1,23 +1,24 @@
-#include "support/timed_decode.hpp"
+#include "runtime/measure/timed_decode.hpp"
 
 #include <algorithm>
 #include <chrono>
 #include <cmath>
 
+namespace everkernel::detail {
 namespace {
 
 using Clock = std::chrono::steady_clock;
 
 double microseconds(Clock::duration time) { return std::chrono::duration<double, std::micro>(time).count(); }
 
-std::vector<everkernel::Request> start_requests(everkernel::Decoder& decoder, const DecodeJob& job) {
-  everkernel::RequestOptions options = job.options;
+std::vector<Request> start_requests(Decoder& decoder, const DecodeJob& job) {
+  RequestOptions options = job.options;
   options.keep_logits = job.on_logits != nullptr;
   if (job.batch == 1) return {decoder.generate(job.prompt, options)};
 
-  everkernel::Request prompt = decoder.generate(job.prompt, {.max_tokens = 0});
+  Request prompt = decoder.generate(job.prompt, {.max_tokens = 0});
   prompt.wait();
-  std::vector<everkernel::Request> requests;
+  std::vector<Request> requests;
   for (int i = 0; i < job.batch; ++i, ++options.seed) {
     requests.push_back(prompt.fork({}, options));
     options.keep_logits = false;
@@ -32,14 +33,14 @@ std::optional<double> DecodeResult::gap_us(double share) const {
   return gaps_us[static_cast<std::size_t>(std::ceil(share * static_cast<double>(gaps_us.size()))) - 1];
 }
 
-DecodeResult timed_decode(everkernel::Decoder& decoder, const DecodeJob& job) {
+DecodeResult timed_decode(Decoder& decoder, const DecodeJob& job) {
   DecodeResult result{.tokens = std::vector<std::vector<std::int32_t>>(job.batch)};
   for (auto& tokens : result.tokens) tokens.reserve(*job.options.max_tokens);
   result.gaps_us.reserve(result.tokens.size() * *job.options.max_tokens);
 
   const Clock::time_point start = Clock::now();
   std::vector<Clock::time_point> latest(job.batch);
-  std::vector<everkernel::Request> requests = start_requests(decoder, job);
+  std::vector<Request> requests = start_requests(decoder, job);
   const auto read_tokens = [&](int i) {
     while (const auto token = requests[i].poll()) {
       const Clock::time_point now = Clock::now();
@@ -61,14 +62,16 @@ DecodeResult timed_decode(everkernel::Decoder& decoder, const DecodeJob& job) {
   } while (decoder.step());
   result.total_us = microseconds(Clock::now() - start);
 
-  for (everkernel::Request& request : requests) request.wait();
+  for (Request& request : requests) request.wait();
   result.finish = *requests.front().finish();
   std::ranges::sort(result.gaps_us);
   return result;
 }
 
-double step_bytes(const everkernel::ModelInfo& model, const DecodeJob& job, const DecodeResult& result) {
-  const std::size_t running = std::min(job.batch, everkernel::Decoder::kMaxRunning);
+double step_bytes(const ModelInfo& model, const DecodeJob& job, const DecodeResult& result) {
+  const std::size_t running = std::min(job.batch, Decoder::kMaxRunning);
   const std::size_t live_tokens = job.prompt.size() + running * result.tokens.front().size() / 2;
   return static_cast<double>(model.step_weight_bytes + live_tokens * model.kv_bytes_per_token);
 }
+
+}  // namespace everkernel::detail

@@ -1,4 +1,4 @@
-#include "support/bandwidth.hpp"
+#include "runtime/measure/bandwidth.hpp"
 
 #include <everkernel/runtime.hpp>
 
@@ -6,30 +6,30 @@
 #include <chrono>
 #include <numeric>
 
-#include "support/read_memory.cuh"
+#include "kernels/bandwidth/read_memory.cuh"
+#include "kernels/built_in.hpp"
 
+namespace everkernel::detail {
 namespace {
 
-constexpr const char* kSource =
-#include "support/read_memory.cuh.txt"
-    ;
+constexpr const char* kProbeHeader = "kernels/bandwidth/read_memory.cuh";
 
-void read_on_cpu(const ReadArguments& arguments, everkernel::Tile tile) {
+void read_on_cpu(const ReadArguments& arguments, Tile tile) {
   const auto [begin, end] = tile.share(arguments.words.size());
   arguments.sums[tile.index] = std::accumulate(&arguments.words[begin], arguments.words.data() + end, std::uint64_t{0});
 }
 
-void fill_on_cpu(const NoiseArguments& arguments, everkernel::Tile tile) {
+void fill_on_cpu(const FillProbeArguments& arguments, Tile tile) {
   const auto [begin, end] = tile.share(arguments.words.size());
-  for (std::size_t i = begin; i < end; ++i) arguments.words[i] = noise(i);
+  for (std::size_t i = begin; i < end; ++i) arguments.words[i] = noise_word(i);
 }
 
-everkernel::Buffer<std::uint64_t> allocate_up_to(everkernel::Runtime& runtime, std::size_t bytes) {
+Buffer<std::uint64_t> allocate_up_to(Runtime& runtime, std::size_t bytes) {
   constexpr std::size_t kLeast = std::size_t{128} << 20;  // Less would measure the caches.
   for (;; bytes /= 2) {
     try {
       return runtime.allocate<std::uint64_t>(bytes / sizeof(std::uint64_t));
-    } catch (const everkernel::OutOfMemory&) {
+    } catch (const OutOfMemory&) {
       if (bytes <= kLeast) throw;
     }
   }
@@ -37,20 +37,20 @@ everkernel::Buffer<std::uint64_t> allocate_up_to(everkernel::Runtime& runtime, s
 
 }  // namespace
 
-double measure_read_bandwidth(const everkernel::RuntimeOptions& options) {
-  everkernel::Runtime runtime(options);
-  const bool on_gpu = runtime.device().kind == everkernel::Device::gpu;
+double measure_read_bandwidth(const RuntimeOptions& options) {
+  Runtime runtime(options);
+  const bool on_gpu = runtime.device().kind == Device::gpu;
   const auto words = allocate_up_to(runtime, std::size_t{on_gpu ? 4096U : 256U} << 20);
   const auto sums = runtime.allocate<std::uint64_t>(runtime.device().sms);
 
-  const everkernel::TaskType<NoiseArguments> fill({.name = "Noise", .source = kSource, .cpu = fill_on_cpu});
-  std::vector<everkernel::Task> tasks{fill({.words = words})};
+  const auto fill = built_in<FillProbeArguments>(kProbeHeader, {.name = "FillProbe", .cpu = fill_on_cpu});
+  std::vector<Task> tasks{fill({.words = words})};
   for (const char* stages_in_flight : {"3", "12"}) {
-    const everkernel::TaskType<ReadArguments> read({.name = "ReadMemory",
-                                                    .source = kSource,
-                                                    .scope = everkernel::Scope::streaming,
-                                                    .parameters = {stages_in_flight},
-                                                    .cpu = read_on_cpu});
+    const auto read = built_in<ReadArguments>(kProbeHeader, {.name = "ReadMemory",
+
+                                                             .scope = Scope::streaming,
+                                                             .parameters = {stages_in_flight},
+                                                             .cpu = read_on_cpu});
     tasks.push_back(read({.words = words, .sums = sums}));
   }
   runtime.prepare(tasks);
@@ -59,7 +59,7 @@ double measure_read_bandwidth(const everkernel::RuntimeOptions& options) {
   const std::uint32_t runs = on_gpu ? 4 : 1;
   double best = 0;
   for (int attempt = 0; attempt < 3; ++attempt) {
-    for (const everkernel::Task& read : std::span(tasks).subspan(1)) {
+    for (const Task& read : std::span(tasks).subspan(1)) {
       const auto start = std::chrono::steady_clock::now();
       runtime.submit(read, {.runs = runs}).wait();
       const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
@@ -68,3 +68,5 @@ double measure_read_bandwidth(const everkernel::RuntimeOptions& options) {
   }
   return best;
 }
+
+}  // namespace everkernel::detail
