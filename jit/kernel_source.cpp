@@ -12,16 +12,27 @@ std::string checks(const TypeRecord& type, const std::string& entry, const Targe
     return fmt::format("static_assert({}, {});\n", condition,
                        string_literal(fmt::format("{}{}: {}", kRefusal, type.definition.name, complaint)));
   };
+  std::string named_fields;
+  for (const auto& [name, offset, kind] : type.layout.fields) {
+    const std::string address = fmt::format("&(({}::Arguments*)0)->{}", entry, name);
+    named_fields += check(
+        fmt::format("(std::size_t)__INTADDR__({0}) == {1} && everkernel::detail::kKindAt<decltype({0})> == {2}ULL",
+                    address, offset, kind),
+        fmt::format("host and device disagree on the type or the place of its argument `{}`, which the host has at "
+                    "byte {}. Give both the same fields, in the same order.",
+                    name, offset));
+  }
   const bool streaming = type.definition.scope == Scope::streaming;
   const int limit = target.shared_bytes - kReservedSharedBytes - (streaming ? kLeastStages * kStageBytes : 0);
   return fmt::format("#line 1 {}\n", string_literal("the registration of " + type.definition.name)) +
          check(fmt::format("everkernel::detail::HasArguments<{}>", entry),
                "it must name its argument struct with `using Arguments = ...`.") +
-         check(
-             fmt::format("everkernel::detail::arguments_match<{}>({}ULL)", entry, type.layout.fingerprint),
-             fmt::format("host and device disagree on its argument struct, which has {} bytes on the host. Declare it "
-                         "once, in a file that both include.",
-                         type.layout.bytes)) +
+         named_fields +
+         check(fmt::format("everkernel::detail::arguments_match<{}>({}ULL)", entry, type.layout.fingerprint),
+               fmt::format(
+                   "host and device disagree on its argument struct, which has {} bytes on the host. {}",
+                   type.layout.bytes,
+                   named_fields.empty() ? "Declare it once, in a file that both include." : "Describe every field.")) +
          // `__shared__` variables can leave a limit below zero.
          check(fmt::format("static_cast<long long>(everkernel::detail::shared_bytes_of<{}>()) <= {}", entry, limit),
                fmt::format("its Shared takes too much shared memory; the most for its scope on this GPU is {} bytes.",

@@ -21,6 +21,10 @@ struct Private {
   static auto& state(auto& object) { return object.state_; }
   static auto& engine(auto& runtime) { return runtime.engine_; }
 
+  static Task task(std::shared_ptr<const TypeRecord> type, std::span<const std::byte> arguments) {
+    return {std::move(type), arguments};
+  }
+  static void install(auto& runtime, const auto& type, const auto& code) { runtime.install(type, code); }
   static const std::shared_ptr<const TypeRecord>& type(const Task& task) { return task.type_; }
   static std::span<const std::byte> arguments(const Task& task) { return task.arguments_; }
 

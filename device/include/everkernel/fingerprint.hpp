@@ -19,8 +19,26 @@ template <>
 inline constexpr std::uint64_t kFieldKind<const void> = 1;
 template <class T>
 inline constexpr std::uint64_t kFieldKind<T*> = 0x20008;
+
+EVERKERNEL_PORTABLE constexpr std::uint64_t view_kind(std::uint64_t element_kind, Access access) {
+  return element_kind << 24 | 0x30000 | static_cast<int>(access);
+}
 template <class T, Access kAccess>
-inline constexpr std::uint64_t kFieldKind<View<T, kAccess>> = kFieldKind<T> << 24 | 0x30000 | static_cast<int>(kAccess);
+inline constexpr std::uint64_t kFieldKind<View<T, kAccess>> = view_kind(kFieldKind<T>, kAccess);
+
+/// For a field that only its name leads to: `kKindAt<decltype(&arguments->name)>`.
+template <class Pointer>
+inline constexpr std::uint64_t kKindAt = 0;
+template <class T>
+inline constexpr std::uint64_t kKindAt<T*> = kFieldKind<T>;
+
+EVERKERNEL_PORTABLE constexpr std::uint64_t empty_fingerprint(std::size_t bytes, std::size_t alignment) {
+  return bytes << 8 | alignment;
+}
+
+EVERKERNEL_PORTABLE constexpr std::uint64_t with_field(std::uint64_t hash, std::uint64_t kind) {
+  return (hash ^ kind) * 0x100000001B3;
+}
 
 // Initialises any field that is not an aggregate, so braces elide and nested structs and arrays are walked in order.
 struct AnyField {
@@ -28,7 +46,7 @@ struct AnyField {
 
   template <class T>
   requires(!__is_aggregate(T)) EVERKERNEL_PORTABLE constexpr operator T() const {
-    *hash = (*hash ^ kFieldKind<T>)*0x100000001B3;
+    *hash = with_field(*hash, kFieldKind<T>);
     return T{};
   }
 };
@@ -53,7 +71,7 @@ EVERKERNEL_PORTABLE constexpr void visit_fields(AnyField next, Fields... fields)
 /// Covers size, alignment, and the kind and order of the first kFingerprintFields fields.
 template <class Arguments>
 EVERKERNEL_PORTABLE constexpr std::uint64_t fingerprint() {
-  std::uint64_t hash = sizeof(Arguments) << 8 | alignof(Arguments);
+  std::uint64_t hash = empty_fingerprint(sizeof(Arguments), alignof(Arguments));
   if constexpr (__is_aggregate(Arguments)) visit_fields<Arguments>(AnyField{&hash});
   return hash;
 }

@@ -54,11 +54,18 @@ struct ViewField {
   Access access;
 };
 
+struct NamedField {
+  std::string name;  ///< As in `inner.taps[2]`.
+  std::size_t offset;
+  std::uint64_t kind;
+};
+
 struct ArgumentLayout {
   const std::type_info* type;
   std::size_t bytes;
   std::uint64_t fingerprint;
   std::vector<ViewField> views;
+  std::vector<NamedField> fields{};  ///< Of a struct that C or Python describes; the device's must have the same.
 };
 
 /// A TypeDefinition whose functions take the arguments by address.
