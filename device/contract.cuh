@@ -5,6 +5,8 @@
 #include <everkernel/fingerprint.hpp>
 #include <everkernel/streaming.cuh>
 
+#include <device/traits.hpp>
+
 namespace everkernel::detail {
 
 template <class Type>
@@ -50,7 +52,7 @@ __device__ constexpr int stage_capacity_of() {
 
 template <class Type, bool kStreaming>
 __device__ constexpr bool can_run() {
-  using Given = cuda::std::conditional_t<kStreaming, StreamingTile&, Tile>;
+  using Given = Conditional<kStreaming, StreamingTile&, Tile>;
   if constexpr (HasShared<Type>) {
     return requires(const typename Type::Arguments& a, Given tile, typename Type::Shared& s) { Type::run(a, tile, s); };
   } else {

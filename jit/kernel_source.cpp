@@ -2,10 +2,14 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "device/protocol/layout.hpp"
 
 namespace everkernel::detail {
 namespace {
+
+constexpr std::string_view kOwnTypes = "everkernel::detail::";
 
 std::string checks(const TypeRecord& type, const std::string& entry, const Target& target) {
   const auto check = [&](const std::string& condition, const std::string& complaint) {
@@ -49,6 +53,9 @@ std::string kernel_source(std::span<const Variant> variants, const Target& targe
   std::string source = fmt::format(
       "#define EVERKERNEL_SHARED_BYTES {}\n#define EVERKERNEL_BYTES_IN_FLIGHT {}\n#include <device/main_loop.cuh>\n",
       target.shared_bytes, target.bytes_in_flight);
+  // Users' types may use libcu++'s atomics and traits without including them. The library's own spare that time.
+  const auto is_users = [](const Variant& variant) { return !variant.type->definition.name.starts_with(kOwnTypes); };
+  if (std::ranges::any_of(variants, is_users)) source += "#include <cuda/atomic>\n";
   std::string cases[2];
   for (std::size_t number = 0; number < variants.size(); ++number) {
     const auto& [type, type_source] = variants[number];

@@ -1,49 +1,100 @@
-// Short names for the atomic operations of the protocol, on both sides.
+// The atomic operations of the protocol, on both sides. The device has them as PTX: libcu++'s header would add two
+// seconds to every compile, and its read-modify-writes wait a round trip even when nobody wants the result.
 #pragma once
-
-#include <cuda/atomic>
 
 #include <everkernel/portable.hpp>
 
+#ifndef __CUDA_ARCH__
+#include <atomic>
+#endif
+
 namespace everkernel::detail {
 
-inline constexpr cuda::thread_scope kSystem = cuda::thread_scope_system;
-inline constexpr cuda::thread_scope kDevice = cuda::thread_scope_device;
-inline constexpr cuda::thread_scope kBlock = cuda::thread_scope_block;
+/// The threads that an operation is ordered with. On the host it is always all of them.
+enum Reach : std::uint8_t { kSystem, kDevice, kBlock };
 
-template <cuda::thread_scope kScope, class T>
-EVERKERNEL_PORTABLE cuda::atomic_ref<T, kScope> atomic(const T& word) {
-  return cuda::atomic_ref<T, kScope>(const_cast<T&>(word));
+#ifdef __CUDA_ARCH__
+#define EVERKERNEL_LOAD(kind)                                                        \
+  if constexpr (sizeof(T) == 4) {                                                    \
+    asm volatile("ld." kind ".b32 %0, [%1];" : "=r"(value) : "l"(&word) : "memory"); \
+  } else {                                                                           \
+    asm volatile("ld." kind ".b64 %0, [%1];" : "=l"(value) : "l"(&word) : "memory"); \
+  }
+#define EVERKERNEL_STORE(kind)                                                     \
+  if constexpr (sizeof(T) == 4) {                                                  \
+    asm volatile("st." kind ".b32 [%0], %1;" ::"l"(&word), "r"(value) : "memory"); \
+  } else {                                                                         \
+    asm volatile("st." kind ".b64 [%0], %1;" ::"l"(&word), "l"(value) : "memory"); \
+  }
+// The text of an `asm` must be a literal.
+#define EVERKERNEL_IN_SCOPE(ACCESS, order)  \
+  if constexpr (kScope == kSystem) {        \
+    ACCESS(order ".sys")                    \
+  } else if constexpr (kScope == kDevice) { \
+    ACCESS(order ".gpu")                    \
+  } else {                                  \
+    ACCESS(order ".cta")                    \
+  }
+
+template <Reach kScope = kDevice, class T>
+__device__ __forceinline__ T load_relaxed(const T& word) {
+  T value;
+  EVERKERNEL_IN_SCOPE(EVERKERNEL_LOAD, "relaxed")
+  return value;
 }
 
-template <cuda::thread_scope kScope = kDevice, class T>
-EVERKERNEL_PORTABLE T load_relaxed(const T& word) {
-  return atomic<kScope>(word).load(cuda::memory_order_relaxed);
+template <Reach kScope = kDevice, class T>
+__device__ __forceinline__ T load_acquire(const T& word) {
+  T value;
+  EVERKERNEL_IN_SCOPE(EVERKERNEL_LOAD, "acquire")
+  return value;
 }
 
-template <cuda::thread_scope kScope = kDevice, class T>
-EVERKERNEL_PORTABLE T load_acquire(const T& word) {
-  return atomic<kScope>(word).load(cuda::memory_order_acquire);
+template <Reach kScope = kDevice, class T>
+__device__ __forceinline__ void store_relaxed(T& word, T value) {
+  EVERKERNEL_IN_SCOPE(EVERKERNEL_STORE, "relaxed")
 }
 
-template <cuda::thread_scope kScope = kDevice, class T>
-EVERKERNEL_PORTABLE void store_relaxed(T& word, T value) {
-  atomic<kScope>(word).store(value, cuda::memory_order_relaxed);
+template <Reach kScope = kDevice, class T>
+__device__ __forceinline__ void store_release(T& word, T value) {
+  EVERKERNEL_IN_SCOPE(EVERKERNEL_STORE, "release")
 }
 
-template <cuda::thread_scope kScope = kDevice, class T>
-EVERKERNEL_PORTABLE void store_release(T& word, T value) {
-  atomic<kScope>(word).store(value, cuda::memory_order_release);
+#undef EVERKERNEL_IN_SCOPE
+#undef EVERKERNEL_STORE
+#undef EVERKERNEL_LOAD
+#else
+template <class T>
+std::atomic_ref<T> atomic(const T& word) {
+  return std::atomic_ref<T>(const_cast<T&>(word));
 }
 
-// On the device, libcu++'s read-modify-writes go through the generic address space: they wait a round trip even
-// when nobody wants the result, and ptxas may give them a stack.
+template <Reach = kDevice, class T>
+T load_relaxed(const T& word) {
+  return atomic(word).load(std::memory_order_relaxed);
+}
+
+template <Reach = kDevice, class T>
+T load_acquire(const T& word) {
+  return atomic(word).load(std::memory_order_acquire);
+}
+
+template <Reach = kDevice, class T>
+void store_relaxed(T& word, T value) {
+  atomic(word).store(value, std::memory_order_relaxed);
+}
+
+template <Reach = kDevice, class T>
+void store_release(T& word, T value) {
+  atomic(word).store(value, std::memory_order_release);
+}
+#endif
 
 EVERKERNEL_PORTABLE void add_relaxed(std::uint64_t& word, std::uint64_t value) {
 #ifdef __CUDA_ARCH__
   asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(&word), "l"(value) : "memory");
 #else
-  atomic<kDevice>(word).fetch_add(value, cuda::memory_order_relaxed);
+  atomic(word).fetch_add(value, std::memory_order_relaxed);
 #endif
 }
 
@@ -51,7 +102,7 @@ EVERKERNEL_PORTABLE void add_release(std::uint32_t& word, std::uint32_t value) {
 #ifdef __CUDA_ARCH__
   asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(&word), "r"(value) : "memory");
 #else
-  atomic<kDevice>(word).fetch_add(value, cuda::memory_order_release);
+  atomic(word).fetch_add(value, std::memory_order_release);
 #endif
 }
 
@@ -66,7 +117,7 @@ EVERKERNEL_PORTABLE T fetch_add(T& word, T value) {
   }
   return value;
 #else
-  return atomic<kDevice>(word).fetch_add(value, cuda::memory_order_acq_rel);
+  return atomic(word).fetch_add(value, std::memory_order_acq_rel);
 #endif
 }
 
@@ -78,7 +129,7 @@ EVERKERNEL_PORTABLE std::uint64_t compare_exchange(std::uint64_t& word, std::uin
                : "l"(&word), "l"(value)
                : "memory");
 #else
-  atomic<kDevice>(word).compare_exchange_strong(expected, value, cuda::memory_order_acq_rel);
+  atomic(word).compare_exchange_strong(expected, value, std::memory_order_acq_rel);
 #endif
   return expected;
 }
@@ -88,12 +139,12 @@ EVERKERNEL_PORTABLE std::uint32_t store_then_load(std::uint32_t& word, std::uint
                                                   const std::uint32_t& other) {
 #ifdef __CUDA_ARCH__
   store_release<kSystem>(word, value);
-  cuda::atomic_thread_fence(cuda::memory_order_seq_cst, kSystem);
+  asm volatile("fence.sc.sys;" ::: "memory");
   return load_acquire<kSystem>(other);
 #else
   // The same full fence, in the form that ThreadSanitizer follows.
-  atomic<kSystem>(word).store(value, cuda::memory_order_seq_cst);
-  return atomic<kSystem>(other).load(cuda::memory_order_seq_cst);
+  atomic(word).store(value, std::memory_order_seq_cst);
+  return atomic(other).load(std::memory_order_seq_cst);
 #endif
 }
 

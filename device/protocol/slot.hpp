@@ -13,7 +13,7 @@ EVERKERNEL_PORTABLE std::uint64_t head_word(std::uint32_t number, const Command&
 }
 
 /// Publishes `command`, and with it the body and all else written before.
-template <cuda::thread_scope kScope>
+template <Reach kScope>
 EVERKERNEL_PORTABLE void write_head(Head& head, std::uint32_t number, const Command& command) {
   for (int i = lane(); i < kHeadWords; i += kLanes) store_release<kScope>(head[i], head_word(number, command, i));
 }
@@ -31,7 +31,7 @@ EVERKERNEL_PORTABLE void write_plain_head(Head& head, std::uint32_t number, cons
 enum class Found : std::uint8_t { not_yet, whole, overwritten };
 
 /// Fills `command` if the head holds all of command `number`, and else leaves it alone.
-template <cuda::thread_scope kScope>
+template <Reach kScope>
 EVERKERNEL_PORTABLE Found read_head(const Head& head, std::uint32_t number, Command& command) {
   constexpr int kEach = kHeadWords / kLanes;
   std::uint32_t pieces[kEach];

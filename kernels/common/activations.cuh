@@ -4,7 +4,7 @@
 
 #include <everkernel/numbers.hpp>
 
-#include <cuda/std/type_traits>
+#include <device/traits.hpp>
 
 namespace everkernel::detail {
 
@@ -33,9 +33,9 @@ class Activations {
 
   /// `index` is a multiple of 4.
   __device__ auto load_four(int index) const {
-    using Word = cuda::std::conditional_t<sizeof(T) == 2, uint2, uint4>;
+    using Word = Conditional<sizeof(T) == 2, uint2, uint4>;
     const Word word = *reinterpret_cast<const Word*>(values_ + index);
-    return reinterpret_cast<const Several<cuda::std::remove_const_t<T>, 4>&>(word);
+    return reinterpret_cast<const Several<RemoveConst<T>, 4>&>(word);
   }
 
   __device__ void store(int index, float value) const { values_[index] = T(value); }

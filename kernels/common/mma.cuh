@@ -3,7 +3,7 @@
 
 #include <everkernel/numbers.hpp>
 
-#include <cuda/std/type_traits>
+#include <device/traits.hpp>
 
 namespace everkernel::detail {
 
@@ -11,7 +11,7 @@ namespace everkernel::detail {
 template <class T>
 __device__ __forceinline__ std::uint32_t pack_pair(float low, float high) {
   std::uint32_t word;
-  if constexpr (cuda::std::is_same_v<T, Bf16>) {
+  if constexpr (kIsSame<T, Bf16>) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
@@ -22,7 +22,7 @@ __device__ __forceinline__ std::uint32_t pack_pair(float low, float high) {
 /// sums (16 x 8) += a (16 x 16) b (16 x 8)
 template <class T>
 __device__ __forceinline__ void mma(float (&sums)[4], uint4 a, std::uint32_t b0, std::uint32_t b1) {
-  if constexpr (cuda::std::is_same_v<T, Bf16>) {
+  if constexpr (kIsSame<T, Bf16>) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));

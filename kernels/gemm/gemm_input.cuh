@@ -108,7 +108,7 @@ class InputSlice {
       const int t = i / kAtOnce, held = i % kAtOnce;
       const Several<Input, 4> four = raw_[t][held];
       const auto value = [&](int at) { return kNorm ? four[at] * scale(t) * gain_[held][at] : four[at]; };
-      if constexpr (!kNorm && cuda::std::is_same_v<Input, Weight>) {
+      if constexpr (!kNorm && kIsSame<Input, Weight>) {
         operands_[t][from + held] = to_operand(reinterpret_cast<const uint2&>(four), thread_ % 4);
       } else {
         operands_[t][from + held] =

@@ -2,8 +2,7 @@
 // arrived, so no exchange needs a fence or a second trip to memory.
 #pragma once
 
-#include <cuda/atomic>
-
+#include <device/protocol/atomics.hpp>
 #include <kernels/sampling/block.cuh>
 #include <kernels/sampling/scratch.hpp>
 
@@ -27,8 +26,8 @@ class Team {
     const std::uint64_t tag = exchanges_++ % 128 + 1;
     mine = block_.reduce_by_class(mine, parts);
     if (tile_.thread < parts) {
-      word(board[member_ * parts + tile_.thread][0]).store(tag << kKeyBits | mine.best, kRelaxed);
-      word(board[member_ * parts + tile_.thread][1]).store(tag << kKeyBits | mine.sum, kRelaxed);
+      store_relaxed(board[member_ * parts + tile_.thread][0], tag << kKeyBits | mine.best);
+      store_relaxed(board[member_ * parts + tile_.thread][1], tag << kKeyBits | mine.sum);
     }
     ended_ = last;
     if (last && !leads()) return {};
@@ -36,8 +35,8 @@ class Team {
     Tally part;
     if (tile_.thread < kParts) {
       const bool arrived = tile_.wait_until([&] {
-        part.best = word(board[tile_.thread][0]).load(kRelaxed) ^ tag << kKeyBits;
-        part.sum = word(board[tile_.thread][1]).load(kRelaxed) ^ tag << kKeyBits;
+        part.best = load_relaxed(board[tile_.thread][0]) ^ tag << kKeyBits;
+        part.sum = load_relaxed(board[tile_.thread][1]) ^ tag << kKeyBits;
         return (part.best | part.sum) >> kKeyBits == 0;
       });
       if (!arrived) part = {};
@@ -52,11 +51,11 @@ class Team {
   /// Thread t gets the total of the members' counts for bin t.
   __device__ std::uint32_t add_histograms(std::uint32_t mine) {
     // A bin's upper half counts arrivals. Bins only grow during a row, so what they held before is subtracted.
-    auto bin = word(scratch_.histograms[histograms_++ % 2][tile_.thread]);
+    auto& bin = scratch_.histograms[histograms_++ % 2][tile_.thread];
     const std::uint32_t arrivals = (histograms_ + 1) / 2 * size_;
-    bin.fetch_add(std::uint64_t{1} << 32 | mine, kRelaxed);
+    add_relaxed(bin, std::uint64_t{1} << 32 | mine);
     std::uint64_t now = 0;
-    const bool arrived = tile_.wait_until([&] { return (now = bin.load(kRelaxed)) >> 32 == arrivals; });
+    const bool arrived = tile_.wait_until([&] { return (now = load_relaxed(bin)) >> 32 == arrivals; });
     const std::uint32_t total = static_cast<std::uint32_t>(now) - held_in_this_;
     held_in_this_ = held_in_other_;
     held_in_other_ = static_cast<std::uint32_t>(now);
@@ -66,30 +65,30 @@ class Team {
   /// Adds a key to the open list, if it has room. Any thread may call this alone.
   __device__ void append(Key key) {
     const std::uint32_t at = atomicAdd(&scratch_.list_sizes[lists_], 1U);
-    if (at < kListKeys) word(scratch_.lists[lists_][at]).store(key, kRelaxed);
+    if (at < kListKeys) store_relaxed(scratch_.lists[lists_][at], key);
   }
 
   /// Closes the list, to which `count` keys were appended in all. The leader's thread t gets key t, or 0.
   __device__ Key take_list(std::uint64_t count) {
-    auto entry = word(scratch_.lists[lists_++][tile_.thread]);
+    auto& entry = scratch_.lists[lists_++][tile_.thread];
     Key key = 0;
-    if (leads() && tile_.thread < count) tile_.wait_until([&] { return (key = entry.load(kRelaxed)) != 0; });
+    if (leads() && tile_.thread < count) tile_.wait_until([&] { return (key = load_relaxed(entry)) != 0; });
     return key;
   }
 
   /// Lets the leader see who has left while it is still at work, which saves `disband` a trip to memory.
-  __device__ void look_for_leavers() { seen_gone_ = word(scratch_.gone[tile_.thread % kParts]).load(kRelaxed); }
+  __device__ void look_for_leavers() { seen_gone_ = load_relaxed(scratch_.gone[tile_.thread % kParts]); }
 
   /// Ends the row. When it returns in the leader, the others have read all that they will, and the scratch is zero.
   __device__ void disband() {
     if (exchanges_ == 0) return;
     if (!leads()) {
-      if (!ended_ && tile_.thread == 0) word(scratch_.gone[member_]).store(1, kRelaxed);
+      if (!ended_ && tile_.thread == 0) store_relaxed(scratch_.gone[member_], 1U);
       return;
     }
     if (!ended_) {
       if (tile_.thread > 0 && tile_.thread < size_ && seen_gone_ == 0) {
-        tile_.wait_until([&] { return word(scratch_.gone[tile_.thread]).load(kRelaxed) != 0; });
+        tile_.wait_until([&] { return load_relaxed(scratch_.gone[tile_.thread]) != 0; });
       }
       tile_.sync();
     }
@@ -102,14 +101,6 @@ class Team {
   }
 
  private:
-  static constexpr auto kRelaxed = cuda::std::memory_order_relaxed;
-
-  template <class T>
-  static __device__ cuda::atomic_ref<T, cuda::thread_scope_device> word(T& place) {
-    return cuda::atomic_ref<T, cuda::thread_scope_device>(
-        *static_cast<T*>(const_cast<void*>(in_global_memory(&place))));
-  }
-
   StreamingTile& tile_;
   Block block_;
   RowScratch& scratch_;
