@@ -7,6 +7,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace everkernel {
 
@@ -27,12 +28,19 @@ struct RuntimeOptions {
   std::optional<std::chrono::microseconds> longest_stay{};
   /// Commands fail when no tile ends anywhere for this long. By default 10 s on the GPU and 10 minutes on the CPU.
   std::optional<std::chrono::microseconds> deadline{};
-  /// A toolkit, or the `nvidia` folder of NVIDIA's wheels, to try for NVRTC after EVERKERNEL_CUDA_HOME.
+  /// The only place to take NVRTC from: a toolkit, a conda environment, or the `nvidia` folder of NVIDIA's wheels.
   std::filesystem::path cuda_home{};
   /// Makes the CPU executor compile the device code too, for this architecture (90 for sm_90a), to check it.
   int check_architecture = 0;
   /// Told of spills and serialised wgmma in a new kernel. By default they go to standard error.
   std::function<void(const std::string&)> on_warning{};
+  /// `nvidia` folders in which NVIDIA's wheels may be. They are tried first, unless a place is named as the only one.
+  std::vector<std::filesystem::path> cuda_wheels{};
+  /// Told when a kernel is not in the cache, before the wait for the compiler. By default it goes to standard error.
+  std::function<void(const std::string&)> on_compile{};
+  /// Compiles ahead of time for this architecture (90 for sm_90), with no GPU. Such a Runtime runs nothing: it only
+  /// puts the kernels that it is asked for into the cache, where a machine without NVRTC finds them. See docs/jit.md.
+  int compile_for = 0;
 };
 
 struct DeviceInfo {
@@ -51,6 +59,8 @@ struct KernelReport {
   bool serialised_wgmma = false;
   bool from_cache = false;
   std::string log;
+  std::string compiler{};  ///< As "NVRTC 12.9".
+  double jit_seconds = 0;  ///< All the time that this Runtime has spent to find, compile and fetch its kernels.
 };
 
 /// Counts since the Runtime was made.
