@@ -9,9 +9,13 @@ namespace everkernel::detail {
 
 struct EmbeddingArguments {
   In<void> table;
-  In<std::int32_t> tokens;
+  In<std::int32_t> ids;
   InOut<float> output;
   PackedLayout layout;
+  int id_stride;  ///< In words.
+  float scale;
+
+  EVERKERNEL_PORTABLE int id(Tile tile) const { return ids[tile.index * id_stride]; }
 };
 
 }  // namespace everkernel::detail

@@ -1,5 +1,6 @@
 #include "kernels/embedding/embedding.hpp"
 
+#include <cstddef>
 #include <limits>
 
 #include "kernels/built_in.hpp"
@@ -9,34 +10,51 @@
 namespace everkernel::detail {
 namespace {
 
-template <class Weight>
+template <class Weight, bool kAdd>
 void embed_on_cpu(const EmbeddingArguments& arguments, Tile tile) {
   const PackedLayout& layout = arguments.layout;
-  const int token = arguments.tokens[tile.index];
-  if (token < 0 || token >= layout.rows) return;
+  const int id = arguments.id(tile);
+  if (id < 0 || id >= layout.rows) return;
   float* output = &arguments.output[std::size_t{tile.index} * layout.columns];
   for (int column = 0; column < layout.columns; ++column) {
-    output[column] = static_cast<float>(arguments.table.as<const Weight>()[layout.index(token, column)]);
+    const float value = arguments.scale * weight_at<Weight>(layout, arguments.table.data(), id, column);
+    output[column] = kAdd ? output[column] + value : value;
   }
 }
 
-}  // namespace
-
-Task embedding(const PackedMatrix& table, Span<const std::int32_t> tokens, Span<float> output) {
+template <bool kAdd>
+Task look_up(const PackedMatrix& table, Span<const std::int32_t> ids, int id_stride, Span<float> output, float scale) {
   const PackedLayout layout = layout_of(table);
-  require_range("The number of tokens to embed", static_cast<std::int64_t>(tokens.size()), 0,
+  if (table.gated || table.quantization != Quantization::none) {
+    throw InvalidArgument("A table of embeddings must be neither gated nor quantised.");
+  }
+  const std::size_t rows = ids.size() / id_stride;
+  require_range("The number of tokens to embed", static_cast<std::int64_t>(rows), 0,
                 std::numeric_limits<int>::max() / table.columns);
   const auto type = built_in<EmbeddingArguments>(
       "kernels/embedding/embedding.cuh",
       {.name = "Embedding",
        .scope = Scope::streaming,
-       .parameters = {parameter(table.type)},
-       .tiles = [](const EmbeddingArguments& arguments, int) { return arguments.tokens.size(); },
-       .cpu = table.type == DataType::bf16 ? embed_on_cpu<Bf16> : embed_on_cpu<Fp16>});
+       .parameters = {parameter(table.type), parameter(kAdd)},
+       .tiles = [](const EmbeddingArguments& arguments, int) { return arguments.ids.size() / arguments.id_stride; },
+       .cpu = table.type == DataType::bf16 ? embed_on_cpu<Bf16, kAdd> : embed_on_cpu<Fp16, kAdd>});
   return type({.table = table.data,
-               .tokens = tokens,
-               .output = exactly("The output of the embedding", output, tokens.size() * table.columns, 4),
-               .layout = layout});
+               .ids = ids,
+               .output = exactly("The output of the embedding", output, rows * table.columns, 4),
+               .layout = layout,
+               .id_stride = id_stride,
+               .scale = scale});
+}
+
+}  // namespace
+
+Task embedding(const PackedMatrix& table, Span<const std::int32_t> tokens, Span<float> output, float scale) {
+  return look_up<false>(table, tokens, 1, output, scale);
+}
+
+Task add_positions(const PackedMatrix& table, Span<const AttentionRow> rows, Span<float> output) {
+  static_assert(offsetof(AttentionRow, position) == 0);
+  return look_up<true>(table, rows.as<const std::int32_t>(), sizeof(AttentionRow) / sizeof(std::int32_t), output, 1);
 }
 
 }  // namespace everkernel::detail

@@ -8,13 +8,13 @@
 
 namespace everkernel::detail {
 
-template <class Weight>
+template <class Weight, bool kAdd>
 struct Embedding {
   using Arguments = EmbeddingArguments;
 
   static __device__ void run(const Arguments& arguments, StreamingTile& tile) {
-    const PackedLayout layout = arguments.layout;
-    const int token = arguments.tokens[tile.index];
+    const PackedLayout layout{arguments.layout.rows, arguments.layout.columns, false};
+    const int token = arguments.id(tile);
     if (token < 0 || token >= layout.rows) return;
     const Activations<float> output(arguments.output);
 
@@ -33,8 +33,11 @@ struct Embedding {
         const int column = first + i * kStride;
         if (column >= layout.columns) break;
         const auto pair = reinterpret_cast<const Several<Weight, 2>&>(words[i]);
-        output.store(tile.index * layout.columns + column, pair[0]);
-        output.store(tile.index * layout.columns + column + 1, pair[1]);
+        const int at = tile.index * layout.columns + column;
+        float values[2] = {pair[0] * arguments.scale, pair[1] * arguments.scale};
+        if constexpr (kAdd) values[0] += output.load(at), values[1] += output.load(at + 1);
+        output.store(at, values[0]);
+        output.store(at + 1, values[1]);
       }
     }
   }

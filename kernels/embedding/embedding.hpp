@@ -1,12 +1,16 @@
 // Looks tokens up in a packed matrix, so that tied embeddings are stored once.
 #pragma once
 
+#include <everkernel/attention_row.hpp>
 #include <everkernel/gemm.hpp>
 
 namespace everkernel::detail {
 
-/// Row i of `output`, [tokens.size()][table.columns], becomes row tokens[i] of `table`, which must be constant.
-/// A token outside the table leaves its row alone. Throws InvalidArgument.
-Task embedding(const PackedMatrix& table, Span<const std::int32_t> tokens, Span<float> output);
+/// Row i of `output`, [tokens.size()][table.columns], becomes `scale` times row tokens[i] of `table`, which must be
+/// constant, and neither gated nor quantised. A token outside the table leaves its row alone. Throws InvalidArgument.
+Task embedding(const PackedMatrix& table, Span<const std::int32_t> tokens, Span<float> output, float scale = 1);
+
+/// The same, but it looks up each row's position, and adds to `output`.
+Task add_positions(const PackedMatrix& table, Span<const AttentionRow> rows, Span<float> output);
 
 }  // namespace everkernel::detail

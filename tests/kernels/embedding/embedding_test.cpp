@@ -56,6 +56,29 @@ TEST_P(EmbeddingTask, CopiesRowsExactlyAndLeavesThoseOfUnknownIdsAlone) {
   for (Lookup& lookup : lookups) EXPECT_TRUE(matches(lookup.output.read(), lookup.expected())) << lookup.table.columns;
 }
 
+TEST_P(EmbeddingTask, ScalesTokensAndAddsTheirPositions) {
+  Runtime runtime = make_runtime();
+  std::mt19937 engine(2);
+  constexpr int kColumns = 2056;
+  Lookup lookup(runtime, kColumns, DataType::bf16, engine);
+  const auto tokens = runtime.upload(std::array{3, 9, 36, 5});
+  constexpr std::array<AttentionRow, 4> kRows{{{36, 1}, {-1, 2}, {0, 3}, {37, 4}}};
+  const auto rows = runtime.upload(kRows);
+  const std::vector tasks{pack(lookup.table, lookup.source.input()),
+                          detail::embedding(lookup.table, tokens, lookup.output.floats(), 3),
+                          detail::add_positions(lookup.table, rows, lookup.output.floats())};
+  runtime.prepare(tasks);
+  for (const Task& task : tasks) runtime.submit(task).wait();
+
+  std::vector<Expected> expected;
+  const auto at = [&](int id, int column) { return id < 0 ? 0 : lookup.values[id * kColumns + column]; };
+  for (const auto& [token, position] : {std::pair(3, 36), {9, -1}, {36, 0}, {5, -1}}) {
+    for (int i = 0; i < kColumns; ++i) expected.push_back({3 * at(token, i) + at(position, i), 1e-6});
+  }
+  expected.resize(kTokens.size() * kColumns);
+  EXPECT_TRUE(matches(lookup.output.read(), expected));
+}
+
 TEST(EmbeddingRefusal, NamesAnOutputThatIsTooShort) {
   Runtime runtime({.device = Device::cpu, .sms = 1});
   std::mt19937 engine(1);
