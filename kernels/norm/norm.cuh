@@ -1,35 +1,109 @@
+// Each row has a team of threads: all of them if rows are few, and else one warp.
 #pragma once
 
+#include <everkernel/numbers.hpp>
 #include <everkernel/streaming.cuh>
 
 #include <kernels/norm/norm_arguments.hpp>
 
 namespace everkernel::detail {
 
+template <class Input, class Output, bool kNorm, bool kCentre, bool kReorder, bool kAdd>
 struct NormRows {
   using Arguments = NormArguments;
 
   struct Shared {
-    float warp_squares[kStreamingThreads / 32];
+    float2 warp_sums[kStreamingThreads / 32];
   };
 
+  /// How many values a thread asks for before it uses one.
+  static constexpr int kBatch = 8;
+
+  struct Team {
+    int member;
+    int size;
+  };
+
+  struct Statistics {
+    float mean;
+    float scale;
+  };
+
+  static __device__ Statistics measure(const Arguments& arguments, const Input* input, Team team, StreamingTile& tile,
+                                       Shared& shared) {
+    const int columns = arguments.columns;
+    // Sums about one of the values lose little when the mean is taken out, however large that is.
+    const float origin = kCentre ? static_cast<float>(input[0]) : 0;
+    float sum = 0, squares = 0;
+#pragma unroll 1
+    for (int first = team.member; first < columns; first += 2 * kBatch * team.size) {
+      float values[2 * kBatch];
+#pragma unroll
+      for (int i = 0; i < 2 * kBatch; ++i) {
+        values[i] = static_cast<float>(input[min(first + i * team.size, columns - 1)]);
+      }
+#pragma unroll
+      for (int i = 0; i < 2 * kBatch; ++i) {
+        const float value = first + i * team.size < columns ? values[i] - origin : 0;
+        sum += value;
+        squares += value * value;
+      }
+    }
+    for (int distance = 16; distance > 0; distance /= 2) {
+      if constexpr (kCentre) sum += __shfl_xor_sync(~0U, sum, distance);
+      squares += __shfl_xor_sync(~0U, squares, distance);
+    }
+    if (team.size > 32) {
+      if (tile.thread % 32 == 0) shared.warp_sums[tile.thread / 32] = {sum, squares};
+      tile.sync();
+      sum = squares = 0;
+      for (const float2 part : shared.warp_sums) sum += part.x, squares += part.y;
+    }
+    const float share = __fdividef(1, static_cast<float>(columns));
+    const float mean = kCentre ? sum * share : 0;
+    const float variance = squares * share - mean * mean;
+    return {origin + mean, rsqrtf((variance < 0 ? 0 : variance) + arguments.epsilon)};
+  }
+
+  // They come from DRAM, and can be on their way while the row is measured.
+  static __device__ void prefetch_weights(const Arguments& arguments, int thread) {
+    constexpr int kLineFloats = 32;
+    const int column = min(thread * kLineFloats, arguments.columns - 1);
+    prefetch_to_l2(&arguments.gains[column]);
+    if constexpr (kCentre) prefetch_to_l2(&arguments.bias[column]);
+  }
+
   static __device__ void run(const Arguments& arguments, StreamingTile& tile, Shared& shared) {
-    if (!arguments.is_live(tile.index)) return;
-    const auto columns = static_cast<std::uint32_t>(arguments.gains.size());
-    const float* input = &arguments.input[std::size_t{tile.index} * columns];
-    float* output = &arguments.output[std::size_t{tile.index} * columns];
+    const int thread = tile.thread, columns = arguments.columns;
+    const bool alone = arguments.rows_per_tile == 1;
+    const Team team = alone ? Team{thread, kStreamingThreads} : Team{thread % 32, 32};
+    const int row = tile.index * arguments.rows_per_tile + (alone ? 0 : thread / 32);
+    if (!arguments.is_live(row)) return;
+    const Input* input = arguments.input.as<const Input>() + std::int64_t{arguments.source_of(row)} * columns;
+    Output* output = arguments.output.as<Output>() + std::int64_t{row} * columns;
 
-    float squares = 0;
-    for (std::uint32_t i = threadIdx.x; i < columns; i += kStreamingThreads) squares += input[i] * input[i];
-    for (int distance = 16; distance > 0; distance /= 2) squares += __shfl_xor_sync(~0U, squares, distance);
-    if (threadIdx.x % 32 == 0) shared.warp_squares[threadIdx.x / 32] = squares;
-    tile.sync();
-
-    float total = 0;
-    for (const float part : shared.warp_squares) total += part;
-    const float scale = rsqrtf(__fdividef(total, static_cast<float>(columns)) + arguments.epsilon);
-    for (std::uint32_t i = threadIdx.x; i < columns; i += kStreamingThreads) {
-      output[i] = input[i] * scale * arguments.gains[i];
+    Statistics statistics{};
+    if constexpr (kNorm) {
+      if (alone) prefetch_weights(arguments, thread);
+      statistics = measure(arguments, input, team, tile, shared);
+    }
+#pragma unroll 1
+    for (int first = team.member; first < columns; first += kBatch * team.size) {
+      float values[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        // A thread's own first column stands in for those past the end, since no other thread writes it.
+        const int to = first + i * team.size < columns ? first + i * team.size : first;
+        const int from = kReorder ? arguments.order[to] : to;
+        values[i] = static_cast<float>(input[from]);
+        if constexpr (kNorm) values[i] = (values[i] - statistics.mean) * statistics.scale * arguments.gains[from];
+        if constexpr (kCentre) values[i] += arguments.bias[from];
+        if constexpr (kAdd) values[i] += static_cast<float>(output[to]);
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i * team.size < columns) output[first + i * team.size] = Output(values[i]);
+      }
     }
   }
 };

@@ -29,14 +29,16 @@ std::string name_of(const fs::path& given) {
 // As in transformers, tied tensors may be stored under either name, and two that differ are not tied after all.
 void settle_tie(Checkpoint& checkpoint) {
   Tensors& tensors = checkpoint.tensors;
-  const auto head = tensors.find(kHeadTensor);
-  if (!checkpoint.config.tied || head == tensors.end()) return;
-  const Tensor& embeddings = tensors.try_emplace(kEmbeddingsTensor, head->second).first->second;
-  checkpoint.config.tied = embeddings.bytes == head->second.bytes;
-  if (checkpoint.config.tied) tensors.erase(head);
+  family::Architecture& model = checkpoint.config.architecture;
+  const auto head = tensors.find(model.head + ".weight");
+  if (!model.tied || model.head == model.embeddings || head == tensors.end()) return;
+  const Tensor& embeddings = tensors.try_emplace(model.embeddings + ".weight", head->second).first->second;
+  model.tied = embeddings.bytes == head->second.bytes;
+  if (model.tied) tensors.erase(head);
 }
 
-void check_tensors(const fs::path& folder, const Tensors& tensors, const Layout& layout) {
+void check_tensors(const fs::path& folder, const Checkpoint& checkpoint, const Layout& layout) {
+  const Tensors& tensors = checkpoint.tensors;
   std::set<std::string_view> used;
   const auto require = [&](const std::string& name, const std::vector<std::int64_t>& shape) {
     const auto found = tensors.find(name);
@@ -61,8 +63,7 @@ void check_tensors(const fs::path& folder, const Tensors& tensors, const Layout&
 
   // A bias, norm or layer that the config is silent about would be left out of the sums without a word.
   for (const auto& [name, tensor] : tensors) {
-    const bool in_model = name.starts_with("model.") || name.starts_with("lm_head.");
-    if (in_model && !used.contains(name) && name.find(".rotary_emb.") == std::string::npos) {
+    if (!used.contains(name) && belongs_to_model(checkpoint.config, name)) {
       refuse(folder, fmt::format("tensor {} has no place in the model that config.json describes. Check that they "
                                  "belong together.",
                                  quote(name)));
@@ -70,14 +71,20 @@ void check_tensors(const fs::path& folder, const Tensors& tensors, const Layout&
   }
 }
 
-Checkpoint open_folder(const fs::path& folder) {
+Checkpoint open_folder(const fs::path& folder, const LoadOptions& options) {
   if (!is_present(folder / "config.json")) {
     refuse(folder, "there is no config.json. Give the folder that holds it and the model's safetensors files.");
   }
-  Checkpoint checkpoint{read_config(folder), map_tensors(folder)};
+  const Field file = Field::read(folder / "config.json");
+  for (const char* key : {"quantization_config", "quantization", "compression_config"}) {
+    if (file[key]) file[key].refuse("quantised checkpoints are not supported. Use the model's bf16 or fp16 version.");
+  }
+  Checkpoint checkpoint{.tensors = map_tensors(folder)};
+  checkpoint.config =
+      read_config(folder, options.families, [&](const std::string& name) { return checkpoint.tensors.contains(name); });
   settle_tie(checkpoint);
   const Layout layout = lay_out(checkpoint.config);
-  check_tensors(folder, checkpoint.tensors, layout);
+  check_tensors(folder, checkpoint, layout);
 
   // The tensors know their type better than the config's dtype or torch_dtype, which conversions leave stale.
   const auto is_fp16 = [&](const MatrixSlot& slot) {
@@ -88,10 +95,10 @@ Checkpoint open_folder(const fs::path& folder) {
   return checkpoint;
 }
 
-Checkpoint open_source(const std::string& source) {
+Checkpoint open_source(const std::string& source, const LoadOptions& options) {
   std::error_code error;
   const fs::file_status status = fs::status(source, error);
-  if (fs::is_directory(status)) return open_folder(source);
+  if (fs::is_directory(status)) return open_folder(source, options);
   if (std::optional<Config> preset = find_preset(source)) return {*std::move(preset), {}};
   if (fs::exists(status)) refuse(source, "this is a file. Give the folder with config.json and the safetensors files.");
   if (!fs::status_known(status)) refuse(source, fmt::format("the folder cannot be read ({}).", error.message()));
@@ -103,7 +110,8 @@ void count_bytes(Config& config) {
   ModelInfo& info = config.info;
   const Layout layout = lay_out(config);
   for (const MatrixSlot& slot : layout.matrices) {
-    const bool only_looked_up = !config.tied && slot.tensor == kEmbeddingsTensor;
+    const bool only_looked_up =
+        slot.role == MatrixRole::positions || (slot.role == MatrixRole::embeddings && !config.architecture.tied);
     if (!only_looked_up) info.step_weight_bytes += size_of(info.type) * slot.rows * slot.matrix.columns;
   }
   for (const VectorSlot& slot : layout.vectors) info.step_weight_bytes += sizeof(float) * slot.size;
@@ -112,8 +120,8 @@ void count_bytes(Config& config) {
 
 }  // namespace
 
-Checkpoint open_checkpoint(const std::string& source) {
-  Checkpoint checkpoint = open_source(source);
+Checkpoint open_checkpoint(const std::string& source, const LoadOptions& options) {
+  Checkpoint checkpoint = open_source(source, options);
   count_bytes(checkpoint.config);
   return checkpoint;
 }

@@ -13,6 +13,6 @@ struct Checkpoint {
 };
 
 /// A folder, or else a preset. Throws CheckpointError.
-Checkpoint open_checkpoint(const std::string& source);
+Checkpoint open_checkpoint(const std::string& source, const LoadOptions& options = {});
 
 }  // namespace everkernel::detail

@@ -4,25 +4,37 @@
 #include <everkernel/model.hpp>
 
 #include <filesystem>
+#include <map>
 #include <optional>
-
-#include "runtime/model/rope.hpp"
+#include <span>
 
 namespace everkernel::detail {
 
-struct Config {
-  ModelInfo info{};
-  Rope rope{};
-  float norm_epsilon = 1e-5F;
-  bool tied = false;  ///< The embeddings are the head too.
-  bool qkv_bias = false;
-  bool output_bias = false;
-  bool mlp_bias = false;
+struct MatrixFormat {
+  Quantization quantization = Quantization::none;
+  int group = 128;
+  bool reordered = false;  ///< Its columns are packed in an order of their own.
 };
 
-/// Reads config.json and generation_config.json. The name, type and byte counts in `info` are left to the caller.
+struct Config {
+  ModelInfo info{};
+  family::Architecture architecture{};
+  /// By MatrixSlot::linear. A matrix that is not here has 16 bits, as a table that is looked up must.
+  std::map<int, MatrixFormat> formats{};
+};
+
+/// Reads config.json and generation_config.json, through one of `families` or else a built-in one. The name, type and
+/// byte counts in `info` are left to the caller, as is quantisation.
 /// Throws CheckpointError, also for a model that we would compute wrongly.
-Config read_config(const std::filesystem::path& folder);
+Config read_config(const std::filesystem::path& folder, std::span<const Family> families = {},
+                   const family::HasTensor& has_tensor = {});
+
+/// The same for the text of a config.json alone.
+Config describe_model(const family::Setting& file, std::span<const Family> families = {},
+                      const family::HasTensor& has_tensor = {});
+
+/// Throws InvalidArgument, naming the family, if what it made cannot be run.
+void check_architecture(const family::Architecture& model, const std::string& model_type);
 
 std::optional<Config> find_preset(const std::string& name);
 

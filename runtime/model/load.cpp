@@ -80,11 +80,13 @@ std::vector<float> random_vector(const VectorSlot& slot, std::size_t index) {
 
 void load_vectors(Runtime& runtime, const Checkpoint& checkpoint, const Layout& layout) {
   const Config& config = checkpoint.config;
-  runtime.upload(layout.weights.rope_frequencies, rope_frequencies(config.rope, config.info.head_dim));
+  for (const ConstantSlot& slot : layout.constants) runtime.upload(slot.place, slot.values);
   for (std::size_t index = 0; index < layout.vectors.size(); ++index) {
     const VectorSlot& slot = layout.vectors[index];
-    runtime.upload(slot.values, config.info.random_weights ? random_vector(slot, index)
-                                                           : to_floats(checkpoint.tensors.at(slot.tensor)));
+    std::vector<float> values =
+        config.info.random_weights ? random_vector(slot, index) : to_floats(checkpoint.tensors.at(slot.tensor));
+    for (float& value : values) value += slot.offset;
+    runtime.upload(slot.values, values);
   }
 }
 
@@ -122,7 +124,7 @@ void load_matrices(Runtime& runtime, const Checkpoint& checkpoint, const Layout&
 }  // namespace detail
 
 Model Model::load(const Runtime& runtime, const std::string& source, const LoadOptions& options) {
-  const detail::Checkpoint checkpoint = detail::open_checkpoint(source);
+  const detail::Checkpoint checkpoint = detail::open_checkpoint(source, options);
   const detail::Layout sizes = detail::lay_out(checkpoint.config);
   const std::vector<detail::Chunk> chunks = detail::cut_into_chunks(checkpoint, sizes);
   const std::size_t staging_bytes = std::ranges::max(chunks, {}, &detail::Chunk::bytes).bytes;
@@ -136,7 +138,11 @@ Model Model::load(const Runtime& runtime, const std::string& source, const LoadO
       detail::ModelState{owner, checkpoint.config, memory, std::move(layout.weights)}));
 }
 
-ModelInfo Model::inspect(const std::string& source) { return detail::open_checkpoint(source).config.info; }
+ModelInfo Model::inspect(const std::string& source) { return inspect(source, {}); }
+
+ModelInfo Model::inspect(const std::string& source, const LoadOptions& options) {
+  return detail::open_checkpoint(source, options).config.info;
+}
 
 const ModelInfo& Model::info() const { return state_->config.info; }
 

@@ -1,7 +1,10 @@
-// The shapes of well-known models, for benchmarks and trials that need no download.
+// The configs of well-known models, for benchmarks and trials that need no download.
+#include <fmt/core.h>
+
 #include <array>
 
 #include "runtime/model/config.hpp"
+#include "runtime/model/files.hpp"
 
 namespace everkernel {
 namespace detail {
@@ -9,51 +12,46 @@ namespace {
 
 struct Preset {
   std::string_view name;
-  int hidden, layers, heads, kv_heads, head_dim, ffn, vocabulary, context;
+  std::string_view model_type;
+  family::Shape shape;
   bool tied;
-  bool qkv_bias;
-  float norm_epsilon;
-  Rope rope;
+  double norm_epsilon;
+  double rope_theta;
+  int llama3_factor = 1;
 };
 
-constexpr Rope llama3_rope(double factor) {
-  return {.theta = 5e5,
-          .scaling = RopeScaling::llama3,
-          .factor = factor,
-          .original_context = 8192,
-          .slow_turns = 1,
-          .fast_turns = 4};
-}
-
 constexpr std::array<Preset, 6> kPresets{{
-    {"smollm2-135m", 576, 30, 9, 3, 64, 1536, 49152, 8192, true, false, 1e-5F, {.theta = 1e5}},
-    {"qwen2.5-0.5b", 896, 24, 14, 2, 64, 4864, 151936, 32768, true, true, 1e-6F, {.theta = 1e6}},
-    {"qwen3-0.6b", 1024, 28, 16, 8, 128, 3072, 151936, 40960, true, false, 1e-6F, {.theta = 1e6}},
-    {"llama-3.2-1b", 2048, 16, 32, 8, 64, 8192, 128256, 131072, true, false, 1e-5F, llama3_rope(32)},
-    {"llama-3.1-8b", 4096, 32, 32, 8, 128, 14336, 128256, 131072, false, false, 1e-5F, llama3_rope(8)},
-    {"qwen3-8b", 4096, 36, 32, 8, 128, 12288, 151936, 40960, false, false, 1e-6F, {.theta = 1e6}},
+    {"smollm2-135m", "llama", {576, 30, 9, 3, 64, 1536, 49152, 8192}, true, 1e-5, 1e5},
+    {"qwen2.5-0.5b", "qwen2", {896, 24, 14, 2, 64, 4864, 151936, 32768}, true, 1e-6, 1e6},
+    {"qwen3-0.6b", "qwen3", {1024, 28, 16, 8, 128, 3072, 151936, 40960}, true, 1e-6, 1e6},
+    {"llama-3.2-1b", "llama", {2048, 16, 32, 8, 64, 8192, 128256, 131072}, true, 1e-5, 5e5, 32},
+    {"llama-3.1-8b", "llama", {4096, 32, 32, 8, 128, 14336, 128256, 131072}, false, 1e-5, 5e5, 8},
+    {"qwen3-8b", "qwen3", {4096, 36, 32, 8, 128, 12288, 151936, 40960}, false, 1e-6, 1e6},
 }};
+
+std::string config_json(const Preset& preset) {
+  const family::Shape& shape = preset.shape;
+  return fmt::format(
+      R"({{"model_type": "{}", "hidden_size": {}, "num_hidden_layers": {}, "num_attention_heads": {},
+           "num_key_value_heads": {}, "head_dim": {}, "intermediate_size": {}, "vocab_size": {},
+           "max_position_embeddings": {}, "tie_word_embeddings": {}, "rms_norm_eps": {}, "rope_theta": {},
+           "rope_scaling": {{"rope_type": "{}", "factor": {}, "low_freq_factor": 1, "high_freq_factor": 4,
+                             "original_max_position_embeddings": 8192}}}})",
+      preset.model_type, shape.hidden, shape.layers, shape.heads, shape.kv_heads, shape.head_dim, shape.ffn,
+      shape.vocabulary, shape.context, preset.tied, preset.norm_epsilon, preset.rope_theta,
+      preset.llama3_factor == 1 ? "default" : "llama3", preset.llama3_factor);
+}
 
 }  // namespace
 
 std::optional<Config> find_preset(const std::string& name) {
   for (const Preset& preset : kPresets) {
     if (preset.name != name) continue;
-    return Config{.info = {.name = name,
-                           .random_weights = true,
-                           .type = DataType::bf16,
-                           .hidden = preset.hidden,
-                           .layers = preset.layers,
-                           .heads = preset.heads,
-                           .kv_heads = preset.kv_heads,
-                           .head_dim = preset.head_dim,
-                           .ffn = preset.ffn,
-                           .vocabulary = preset.vocabulary,
-                           .context = preset.context},
-                  .rope = preset.rope,
-                  .norm_epsilon = preset.norm_epsilon,
-                  .tied = preset.tied,
-                  .qkv_bias = preset.qkv_bias};
+    Config config = describe_model(family::Setting(Field::parse(name, config_json(preset))));
+    config.info.name = name;
+    config.info.random_weights = true;
+    config.info.type = DataType::bf16;
+    return config;
   }
   return std::nullopt;
 }

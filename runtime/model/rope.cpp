@@ -11,7 +11,7 @@ constexpr double kTurn = 2 * std::numbers::pi;
 
 double ramp(double value, double from, double to) { return std::clamp((value - from) / (to - from), 0.0, 1.0); }
 
-double llama3_share(const Rope& rope, double frequency) {
+double llama3_share(const RopeSettings& rope, double frequency) {
   const double turns = rope.original_context * frequency / kTurn;
   // The two limits may be equal, which leaves nothing to blend over.
   if (turns >= rope.fast_turns) return 0;
@@ -20,7 +20,7 @@ double llama3_share(const Rope& rope, double frequency) {
 }
 
 // YaRN's blend is linear in the pair's index, where Llama 3's is linear in its frequency.
-double yarn_share(const Rope& rope, int head_dim, int pair) {
+double yarn_share(const RopeSettings& rope, int head_dim, int pair) {
   const auto pair_that_makes = [&](double turns) {
     return head_dim * std::log(rope.original_context / (turns * kTurn)) / (2 * std::log(rope.theta));
   };
@@ -32,7 +32,7 @@ double yarn_share(const Rope& rope, int head_dim, int pair) {
 }
 
 // How much of the slowing a pair gets, from 0 to 1.
-double slowed_share(const Rope& rope, int head_dim, int pair, double frequency) {
+double slowed_share(const RopeSettings& rope, int head_dim, int pair, double frequency) {
   switch (rope.scaling) {
     case RopeScaling::none: return 0;
     case RopeScaling::linear: return 1;
@@ -44,7 +44,7 @@ double slowed_share(const Rope& rope, int head_dim, int pair, double frequency) 
 
 }  // namespace
 
-std::vector<float> rope_frequencies(const Rope& rope, int head_dim) {
+std::vector<float> rope_frequencies(const RopeSettings& rope, int head_dim) {
   std::vector<float> frequencies;
   for (int pair = 0; pair < head_dim / 2; ++pair) {
     const double frequency = std::pow(rope.theta, -2.0 * pair / head_dim);

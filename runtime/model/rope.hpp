@@ -10,7 +10,7 @@ enum class RopeScaling : std::uint8_t { none, linear, llama3, yarn };
 
 /// Scaling slows pairs of elements down by `factor`. Linear scaling does so to all. The others leave alone a pair that
 /// makes `fast_turns` in the original context, slow down one that makes `slow_turns`, and blend in between.
-struct Rope {
+struct RopeSettings {
   double theta = 10000;
   RopeScaling scaling = RopeScaling::none;
   double factor = 1;
@@ -22,6 +22,6 @@ struct Rope {
 };
 
 /// [head_dim / 2] radians per position.
-std::vector<float> rope_frequencies(const Rope& rope, int head_dim);
+std::vector<float> rope_frequencies(const RopeSettings& rope, int head_dim);
 
 }  // namespace everkernel::detail

@@ -1,7 +1,8 @@
-// Model: a Llama-architecture checkpoint, packed into a Runtime's memory.
+// Model: a language model's checkpoint, packed into a Runtime's memory.
 #pragma once
 
 #include <everkernel/attention_row.hpp>
+#include <everkernel/family.hpp>
 #include <everkernel/numbers.hpp>
 #include <everkernel/runtime.hpp>
 
@@ -30,30 +31,55 @@ struct ModelInfo {
   std::vector<std::int32_t> eos_ids;
   std::size_t step_weight_bytes;   ///< What one step reads: each weight once.
   std::size_t kv_bytes_per_token;  ///< Over all layers.
+  /// For each layer, how many tokens each one sees, itself included; 0 for the whole context.
+  std::vector<int> windows{};
 };
 
 struct LoadOptions {
   /// Told how many bytes of weights are loaded. An exception from it ends the load.
   std::function<void(std::size_t done, std::size_t total)> progress{};
+  /// Families of your own. One wins over a built-in one of the same `model_type`.
+  std::vector<Family> families{};
 };
+
+struct CacheFormat {
+  int page_tokens = kPageTokens;  ///< A multiple of 16, up to 128.
+  KvType type = KvType::same;
+};
+
+/// Which layers a cache is for, by their entry in ModelInfo::windows.
+enum class CacheLayers : std::uint8_t { all, global, windowed };
 
 /// The memory of one forward step. Rows of one sequence see each other causally; see also `Attention`.
 struct ForwardStep {
-  int rows = 1;  ///< 1 to 32.
+  static constexpr int kMostRows = 65536;
+
+  int rows = 1;  ///< 1 to kMostRows.
   /// [rows][hidden]: the input embeddings. The step overwrites them.
   Span<float> hidden;
   Span<const AttentionRow> sequences;  ///< [rows]
   Span<const std::int32_t> page_table;
-  /// Model::cache_bytes(pages) bytes: all pages of the first layer, then those of the second, and so on.
+  /// Model::cache_bytes bytes: all pages of the first layer, then those of the second, and so on.
   Span<void> cache;
-  /// Model::workspace_bytes(rows) bytes or more, zero before the first use and after a failed command. Steps of any
-  /// row counts may share it.
+  /// Model::workspace_bytes bytes or more, zero before the first use and after a failed command. Steps of any row
+  /// counts may share it, if they have one cache format and those of more than kMaxRows rows are all given the same
+  /// span.
   Span<void> workspace;
   /// One word, read on the device: only that many of the rows are computed. Optional.
   /// The other rows must have a negative position in `sequences`.
   Span<const std::int32_t> live_rows{};
   Span<float> logits{};        ///< [rows][vocabulary]. Optional.
   Span<float> final_hidden{};  ///< [rows][hidden], after the last norm. Optional.
+  CacheFormat cache_format{};
+  /// Optional. The layers that have a window then use these two, so that their pages can be reused sooner, and `cache`
+  /// holds only the global layers. AttentionRow::first_page counts in both tables.
+  Span<void> window_cache{};
+  Span<const std::int32_t> window_page_table{};
+  /// Up to kMaxRows indices of rows, read on the device. Optional. `logits` and `final_hidden` then have a row for
+  /// each.
+  Span<const std::int32_t> logit_rows{};
+  /// One word, read on the device: only that many of `logit_rows` are computed. Optional.
+  Span<const std::int32_t> live_logit_rows{};
 };
 
 /// A handle: copies share the weights, which never change. Any thread may call any function.
@@ -65,6 +91,7 @@ class Model {
 
   /// Reads only what `load` would need to describe the model, which is quick. Throws CheckpointError.
   static ModelInfo inspect(const std::string& source);
+  static ModelInfo inspect(const std::string& source, const LoadOptions& options);
 
   static std::vector<std::string> presets();
 
@@ -72,7 +99,11 @@ class Model {
   [[nodiscard]] Runtime runtime() const;
 
   [[nodiscard]] std::size_t cache_bytes(std::size_t pages) const;
+  [[nodiscard]] std::size_t cache_bytes(std::size_t pages, const CacheFormat& format,
+                                        CacheLayers layers = CacheLayers::all) const;
+  /// Enough for up to `rows` rows.
   [[nodiscard]] std::size_t workspace_bytes(int rows) const;
+  [[nodiscard]] std::size_t workspace_bytes(int rows, const CacheFormat& format) const;
 
   /// Adds the lookup of `tokens` into `hidden`. An id outside the vocabulary leaves its row alone.
   void embed(Graph& graph, Span<const std::int32_t> tokens, Span<float> hidden) const;

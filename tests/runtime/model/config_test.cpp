@@ -25,10 +25,10 @@ void expect_rope(const std::string& settings, const std::vector<double>& frequen
   for (const detail::Config& config :
        {edited(R"({"rope_scaling": {)" + settings + "}}"),
         edited(R"({"rope_parameters": {"rope_theta": 1e3, )" + settings + "}}", {"rope_theta"})}) {
-    const std::vector<float> actual = detail::rope_frequencies(config.rope, config.info.head_dim);
+    const auto& [actual, actual_gain] = config.architecture.layers[0].attention.rope;
     ASSERT_EQ(actual.size(), frequencies.size());
     for (std::size_t i = 0; i < actual.size(); ++i) EXPECT_NEAR(actual[i] / frequencies[i], 1, 1e-6) << settings;
-    EXPECT_NEAR(config.rope.gain, gain, 1e-6) << settings;
+    EXPECT_NEAR(actual_gain, gain, 1e-6) << settings;
   }
 }
 
@@ -62,9 +62,10 @@ TEST(ModelConfig, AbsentAndNullSettingsTakeTheDefaultsOfTransformers) {
     EXPECT_EQ(config.info.head_dim, 8);
     EXPECT_EQ(config.info.kv_heads, 6);
     EXPECT_EQ(config.info.context, 2048);
-    EXPECT_EQ(config.rope.theta, 10000);
-    EXPECT_EQ(config.norm_epsilon, 1e-6F);
-    EXPECT_FALSE(config.tied || config.mlp_bias);
+    const family::Architecture& model = config.architecture;
+    EXPECT_FLOAT_EQ(model.layers[0].attention.rope.frequencies[1], 0.1F);
+    EXPECT_EQ(model.norm_epsilon, 1e-6F);
+    EXPECT_FALSE(model.tied || model.layers[0].feed_forward.up.bias);
     EXPECT_THAT(config.info.eos_ids, ElementsAre());
   }
 }
@@ -77,24 +78,10 @@ TEST(ModelConfig, EndIdsAreMergedWithThoseOfTheGenerationConfig) {
   EXPECT_THAT(Model::inspect(checkpoint.folder()).eos_ids, ElementsAre(2, 7));
 }
 
-TEST(ModelConfig, TakesMistralAndQwen2WhileTheirWindowCoversTheContext) {
-  const std::string mistral = R"({"model_type": "mistral", "architectures": ["MistralForCausalLM"], )";
-  EXPECT_EQ(edited(mistral + R"("sliding_window": 256})").info.context, 256);
-  EXPECT_EQ(edited(mistral + R"("sliding_window": null, "max_position_embeddings": 8192})").info.context, 8192);
-  expect_bad_config(mistral + R"("sliding_window": 255})", "sliding window of 255");
-  expect_bad_config(mistral + R"("max_position_embeddings": 8192})", "sliding window of 4096");
-
-  const std::string qwen = R"({"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "sliding_window": 16)";
-  const detail::Config config = edited(qwen + '}');
-  EXPECT_TRUE(config.qkv_bias && !config.output_bias);
-  expect_bad_config(qwen + R"(, "use_sliding_window": true})", "sliding window of 16");
-}
-
 TEST(ModelConfig, RefusesByNameWhatWouldBeComputedWrongly) {
   expect_bad_config(R"({"model_type": "gemma2"})", R"("model_type" is "gemma2")");
   expect_bad_config(R"({"architectures": ["LlamaForSequenceClassification"]})", "LlamaForSequenceClassification");
   expect_bad_config(R"({"hidden_act": "gelu"})", R"("hidden_act" is "gelu")");
-  expect_bad_config(R"({"quantization_config": {"quant_method": "awq"}})", "quantised");
   expect_bad_config(R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor");
   expect_bad_config(R"({"rope_parameters": {"partial_rotary_factor": 0.5}})", "partial_rotary_factor");
   expect_bad_config(R"({"rope_scaling": {"type": "dynamic", "factor": 2}})", R"("rope_scaling.type" is "dynamic")");
@@ -120,7 +107,7 @@ TEST(ModelConfig, RefusesByNameAValueThatMakesNoSense) {
 }
 
 TEST(ModelConfig, PresetsHaveTheSizesOfTheirNamesakes) {
-  // The real models' numbers of parameters. Qwen3's lack the query and key norms.
+  // The real models' numbers of parameters.
   const std::map<std::string, double> parameters{{"smollm2-135m", 134.5e6},  {"qwen2.5-0.5b", 494.0e6},
                                                  {"qwen3-0.6b", 596.0e6},    {"llama-3.2-1b", 1235.8e6},
                                                  {"llama-3.1-8b", 8030.3e6}, {"qwen3-8b", 8190.7e6}};

@@ -84,7 +84,7 @@ TEST_P(ModelForward, JoinsAGraphBetweenOtherTasks) {
 
   // With a huge epsilon and gains to match, a norm only scales.
   const auto scale = [&](Span<const float> from, Span<float> to, const Guarded& gains) {
-    return detail::rms_norm({kMaxRows, from, gains.floats(), to, 0x1p60F});
+    return detail::norm({kMaxRows, hidden, from, to, gains.floats(), {}, 0x1p60F});
   };
   const Guarded same(runtime, Values(hidden, 0x1p30)), twice(runtime, Values(hidden, 0x1p31));
   Guarded embeddings(runtime, kMaxRows * hidden), result(runtime, kMaxRows * hidden);
@@ -182,7 +182,7 @@ TEST(ModelRefusal, NamesTheFieldOfAStepThatIsAtFault) {
     EXPECT_THAT([&] { model.forward(graph, step); }, refuses<InvalidArgument>("ForwardStep::" + text));
   };
   expect_refused([](ForwardStep& step) { step.rows = 0; }, "rows is 0");
-  expect_refused([](ForwardStep& step) { step.rows = 33; }, "rows is 33");
+  expect_refused([](ForwardStep& step) { step.rows = 65537; }, "rows is 65537");
   expect_refused([](ForwardStep& step) { step.hidden = step.hidden.slice(2); }, "hidden has");
   expect_refused([](ForwardStep& step) { step.sequences = step.sequences.slice(1); }, "sequences has");
   expect_refused([](ForwardStep& step) { step.page_table = {}; }, "page_table has");

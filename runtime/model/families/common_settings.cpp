@@ -1,0 +1,78 @@
+// The settings that most families spell alike.
+#include <everkernel/family.hpp>
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+
+namespace everkernel::family {
+namespace {
+
+int read_size(const Setting& setting, int most, int fallback, int multiple = 1) {
+  const int size = setting.integer(1, most, fallback > 0 ? std::optional(fallback) : std::nullopt);
+  if (size % multiple != 0) setting.refuse(fmt::format("only multiples of {} are supported.", multiple));
+  return size;
+}
+
+}  // namespace
+
+Shape read_shape(const Setting& config, const Shape& defaults) {
+  const Shape& most = kLargestShape;
+  Shape shape{.hidden = read_size(config["hidden_size"], most.hidden, defaults.hidden, 8),
+              .layers = read_size(config["num_hidden_layers"], most.layers, defaults.layers),
+              .heads = read_size(config["num_attention_heads"], most.heads, defaults.heads),
+              .ffn = read_size(config["intermediate_size"], most.ffn, defaults.ffn, 8),
+              .vocabulary = read_size(config["vocab_size"], most.vocabulary, defaults.vocabulary),
+              .context = read_size(config["max_position_embeddings"], most.context, defaults.context)};
+
+  // Null means one for each head even in a family that has another default.
+  const Setting kv_heads = config["num_key_value_heads"];
+  const bool grouped = !kv_heads.is_present() && defaults.kv_heads > 0 && shape.heads % defaults.kv_heads == 0;
+  shape.kv_heads = read_size(kv_heads, most.kv_heads, grouped ? defaults.kv_heads : shape.heads);
+  if (shape.heads % shape.kv_heads != 0) {
+    kv_heads.refuse(fmt::format("must divide the {} attention heads.", shape.heads));
+  }
+
+  const Setting head_dim = config["head_dim"];
+  shape.head_dim =
+      read_size(head_dim, most.hidden, defaults.head_dim > 0 ? defaults.head_dim : shape.hidden / shape.heads);
+  if (shape.head_dim > most.head_dim || shape.head_dim % 2 != 0 || shape.heads * shape.head_dim % 8 != 0) {
+    head_dim.refuse(
+        fmt::format("{} heads of size {} are not supported: the size must be even and from 2 to {}, and all heads "
+                    "together a multiple of 8.",
+                    shape.heads, shape.head_dim, most.head_dim));
+  }
+  return shape;
+}
+
+Activation read_activation(const Setting& name, Activation fallback) {
+  // transformers has five ways of writing the one formula.
+  constexpr std::array<std::string_view, 5> kTanhGelus{"gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast",
+                                                       "gelu_accurate"};
+  if (!name) return fallback;
+  const std::string text = name.text();
+  if (text == "silu" || text == "swish") return Activation::silu;
+  if (std::ranges::count(kTanhGelus, text) > 0) return Activation::gelu_tanh;
+  name.refuse("only silu and the tanh form of GELU (gelu_new, gelu_pytorch_tanh) are supported.");
+}
+
+std::vector<bool> read_sliding_layers(const Setting& config, const Shape& shape,
+                                      const std::function<bool(int layer)>& fallback) {
+  std::vector<bool> sliding;
+  const Setting types = config["layer_types"];
+  if (!types) {
+    for (int layer = 0; layer < shape.layers; ++layer) sliding.push_back(fallback(layer));
+    return sliding;
+  }
+  for (const Setting& type : types.elements()) {
+    sliding.push_back(type.text() == "sliding_attention");
+    if (!sliding.back() && type.text() != "full_attention") {
+      type.refuse("only full_attention and sliding_attention are supported.");
+    }
+  }
+  if (std::ssize(sliding) != shape.layers) types.refuse(fmt::format("must list all {} layers.", shape.layers));
+  return sliding;
+}
+
+}  // namespace everkernel::family

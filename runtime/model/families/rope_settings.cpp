@@ -1,0 +1,89 @@
+// transformers 4 has rope_scaling beside rope_theta, and 5 has everything in rope_parameters.
+#include <everkernel/family.hpp>
+
+#include <fmt/core.h>
+
+#include <cmath>
+
+#include "runtime/model/rope.hpp"
+
+namespace everkernel::family {
+namespace {
+
+using detail::RopeScaling;
+using detail::RopeSettings;
+
+void read_turns(const Setting& slow, const Setting& fast, std::optional<double> slow_default,
+                std::optional<double> fast_default, RopeSettings& rope) {
+  rope.slow_turns = slow.number(1e-6, 1e9, slow_default);
+  rope.fast_turns = fast.number(1e-6, 1e9, fast_default);
+  if (rope.fast_turns < rope.slow_turns) fast.refuse(fmt::format("must be at least {:g}.", rope.slow_turns));
+}
+
+double read_yarn_gain(const Setting& parameters, double factor) {
+  const auto gain = [&](double weight) { return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1; };
+  const double above = parameters["mscale"].number(0, 100, 0);
+  const double below = parameters["mscale_all_dim"].number(0, 100, 0);
+  return parameters["attention_factor"].number(0.01, 100, above > 0 && below > 0 ? gain(above) / gain(below) : gain(1));
+}
+
+RopeSettings read_scaling(const Setting& parameters, const Setting& original_context, int context) {
+  RopeSettings rope;
+  const Setting type = parameters[!parameters["rope_type"] && parameters["type"] ? "type" : "rope_type"];
+  const std::string kind = type.text("default");
+  if (kind == "default") return rope;
+
+  rope.original_context = original_context.integer(1, kLargestShape.context, context);
+  if (kind == "linear") {
+    rope.scaling = RopeScaling::linear;
+    rope.factor = parameters["factor"].number(1e-3, 1e9);
+  } else if (kind == "llama3") {
+    rope.scaling = RopeScaling::llama3;
+    rope.factor = parameters["factor"].number(1e-3, 1e9);
+    read_turns(parameters["low_freq_factor"], parameters["high_freq_factor"], {}, {}, rope);
+  } else if (kind == "yarn") {
+    rope.scaling = RopeScaling::yarn;
+    rope.factor = parameters["factor"].number(1e-3, 1e9, context / rope.original_context);
+    read_turns(parameters["beta_slow"], parameters["beta_fast"], 1, 32, rope);
+    rope.whole_pairs = parameters["truncate"].flag(true);
+    rope.gain = read_yarn_gain(parameters, rope.factor);
+  } else {
+    type.refuse("only default, linear, llama3 and yarn RoPE are supported.");
+  }
+  return rope;
+}
+
+// Parameters of the other form would pass for the default kind with no parameters.
+void check_form(const Setting& parameters, bool by_layer_type) {
+  if (!parameters) return;
+  for (const std::string& key : parameters.keys()) {
+    if ((key == "full_attention" || key == "sliding_attention") == by_layer_type) continue;
+    parameters.refuse(by_layer_type ? "this family needs them under full_attention and sliding_attention."
+                                    : "RoPE settings for each kind of layer are not supported here.");
+  }
+}
+
+}  // namespace
+
+Rope read_rope(const Setting& config, const Shape& shape, const std::string& layer_type, double theta) {
+  const bool by_layer_type = !layer_type.empty();
+  const Setting scaling = config["rope_scaling"], all = config["rope_parameters"];
+  check_form(scaling, false);
+  check_form(all, by_layer_type);
+  const Setting new_style = by_layer_type ? all[layer_type] : all;
+  const bool old_style = scaling && !scaling.keys().empty() && layer_type != "sliding_attention";
+  const Setting& parameters = old_style ? scaling : new_style;
+
+  const Setting part = (parameters["partial_rotary_factor"] ? parameters : config)["partial_rotary_factor"];
+  if (part.number(0, 1, 1) != 1) part.refuse("only RoPE over the whole head is supported.");
+
+  const std::string original = "original_max_position_embeddings";
+  RopeSettings rope =
+      read_scaling(parameters, (config[original] && !by_layer_type ? config : parameters)[original], shape.context);
+  // A user who adds rope_scaling to a new file means to keep its theta.
+  const Setting& outer = config["rope_theta"] && !by_layer_type ? config : new_style;
+  rope.theta = (parameters["rope_theta"] ? parameters : outer)["rope_theta"].number(2, 1e30, theta);
+  return {detail::rope_frequencies(rope, shape.head_dim), rope.gain};
+}
+
+}  // namespace everkernel::family
