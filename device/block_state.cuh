@@ -5,6 +5,7 @@
 #include <device/protocol/clerk.hpp>
 #include <device/protocol/herald.hpp>
 #include <device/protocol/relay.hpp>
+#include <device/protocol/trace.hpp>
 #include <device/protocol/waits.hpp>
 #include <device/protocol/watchdog.hpp>
 #include <device/ptx.cuh>
@@ -60,6 +61,9 @@ struct BlockState {
   Command relay_command;
   Desk desk;
   Command herald_command;
+
+  TrackWriter runs;  // Only a kernel that traces uses these.
+  TrackWriter loads;
 };
 static_assert(sizeof(BlockState) <= kReservedSharedBytes);
 

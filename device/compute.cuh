@@ -38,6 +38,7 @@ __device__ __forceinline__ bool await_work(const Launch& launch, std::uint32_t n
 __device__ __forceinline__ void retire(const Launch& launch, std::uint32_t number) {
   BlockState& state = block_state();
   const Work& work = state.work[number % kWorkSlots];
+  trace_run_ends();
   const Signal signal(work);
   const bool aborted = state.aborted.acquire() != 0;
   if (aborted && work.instruction.tile < work.instruction.tiles) {
@@ -45,6 +46,7 @@ __device__ __forceinline__ void retire(const Launch& launch, std::uint32_t numbe
     report(status_of(work, stall != Stall::none ? stall : Stall::running));
   }
   if (!aborted) signal.send(launch, state.desk);
+  trace_signalled(launch, work);
   // All reads of the slot have returned, and a release would wait for the signal to land.
   state.retired.store(number + 1);
 }
@@ -72,6 +74,7 @@ __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t n
     const bool may_run = all_compute_warps(threadIdx.x >= 32 || await_work(launch, number));
     const Work& work = state.work[number % kWorkSlots];
     const Instruction& instruction = work.instruction;
+    if (threadIdx.x == kSignallingThread) trace_run_begins();
     if (!may_run || instruction.has(Instruction::kWholeBlock | Instruction::kLeave)) {
       if (threadIdx.x != 0) return;
       state.ring = ring.position();

@@ -54,6 +54,7 @@ __device__ __forceinline__ void be_loader(const Launch& launch, std::uint32_t nu
       fence_bulk_copies();
       fenced = true, fenced_round = work.round;
     }
+    trace_load_begins();
     for (Tile tile{instruction.tile, instruction.tiles}; tile.index < tile.count; tile.index += instruction.stride) {
       Variants::streaming(instruction.variant, [&]<class Type>() { call_load<Type>(work, tile, ring); });
     }
@@ -61,6 +62,7 @@ __device__ __forceinline__ void be_loader(const Launch& launch, std::uint32_t nu
       status = status_of(work, ring.stall());
       break;
     }
+    trace_load_ends(launch, work);
     __syncwarp();
     if (lane() == 0) {
       state.ring_after[number % kWorkSlots] = ring.position().word();

@@ -23,6 +23,7 @@ __device__ __forceinline__ void set_up_block(const Launch& launch) {
   state.clerk = Clerk(launch, blockIdx.x);
   state.watchdog = {};
   state.watched_at = now_cycles();
+  trace_set_up(launch);
   if (faces_host(launch)) state.relay = Relay(launch, state.desk), state.herald = Herald(launch);
 }
 

@@ -1,7 +1,7 @@
 // The load ring: stages of shared memory that the loader fills and the compute warps drain.
 #pragma once
 
-#include <device/block_state.cuh>
+#include <device/trace.cuh>
 
 namespace everkernel::detail {
 
@@ -105,6 +105,7 @@ class RingWriter {
     __syncwarp();
     at_.advance(shape_.stages);
     ++pending_stages_;
+    trace_stage(filled_);
     filled_ = 0;
     is_open_ = false;
   }

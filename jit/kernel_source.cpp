@@ -56,6 +56,7 @@ std::string kernel_source(std::span<const Variant> variants, const Target& targe
   // Users' types may use libcu++'s atomics and traits without including them. The library's own spare that time.
   const auto is_users = [](const Variant& variant) { return !variant.type->definition.name.starts_with(kOwnTypes); };
   if (std::ranges::any_of(variants, is_users)) source += "#include <cuda/atomic>\n";
+  if (target.trace) source.insert(0, "#define EVERKERNEL_TRACE\n");
   std::string cases[2];
   for (std::size_t number = 0; number < variants.size(); ++number) {
     const auto& [type, type_source] = variants[number];

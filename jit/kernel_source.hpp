@@ -23,6 +23,7 @@ struct Target {
   int architecture;
   int shared_bytes;  // All that a block may have.
   int bytes_in_flight;
+  bool trace = false;
 };
 
 std::string kernel_source(std::span<const Variant> variants, const Target& target);

@@ -35,6 +35,8 @@ struct Arguments {
   int batch = 1;
   std::optional<std::string> lock_step;
   std::string dump_logits;
+  std::string trace;
+  int trace_tasks = 1024;
   bool json = false;
 };
 
@@ -63,6 +65,9 @@ void declare(CLI::App& app, Arguments& to) {
       ->default_str("tokens")
       ->check(CLI::IsMember({"tokens", "masks", "logits"}));
   app.add_option("--dump-logits", to.dump_logits, "Writes the model's logits here: float32, one row per new token");
+  auto* trace =
+      app.add_option("--trace", to.trace, "Writes a Perfetto timeline of the last steps here, and sums it up");
+  app.add_option("--trace-tasks", to.trace_tasks, "The trace keeps so many of each SM")->check(positive)->needs(trace);
   app.add_flag("--json", to.json, "Prints one JSON object");
 }
 
@@ -135,8 +140,8 @@ void warm_up(everkernel::Decoder& decoder, DecodeJob job) {
   timed_decode(decoder, job);
 }
 
-void require_written(const std::ostream& file, const std::string& path) {
-  if (!file) throw InvalidArgument(fmt::format("Cannot write the logits to {}: {}.", path, std::strerror(errno)));
+void require_written(const std::ostream& file, const std::string& path, const char* what = "logits") {
+  if (!file) throw InvalidArgument(fmt::format("Cannot write the {} to {}: {}.", what, path, std::strerror(errno)));
 }
 
 /// A run of its own, which keeps the copies out of the timed one. The same input gives the same bits.
@@ -156,12 +161,15 @@ Json run(const Arguments& arguments) {
   const DecodeJob job = make_job(arguments, everkernel::Model::inspect(arguments.model));
   const bool dumps = !arguments.dump_logits.empty();
   if (dumps) require_written(std::ofstream(arguments.dump_logits, std::ios::app), arguments.dump_logits);
+  const bool traces = !arguments.trace.empty();
+  if (traces) require_written(std::ofstream(arguments.trace, std::ios::app), arguments.trace, "trace");
 
   everkernel::RuntimeOptions options;
   if (arguments.device == "gpu") options.device = everkernel::Device::gpu;
   if (arguments.device == "cpu") options.device = everkernel::Device::cpu;
-  everkernel::Runtime runtime(options);
   const double bytes_per_second = everkernel::detail::measure_read_bandwidth(options);
+  if (traces) options.trace_tasks = arguments.trace_tasks;
+  everkernel::Runtime runtime(options);
   const auto model = everkernel::Model::load(runtime, arguments.model);
   // With shared prefixes, the timed run would find its prompt computed already.
   everkernel::Decoder decoder(model, {.cache_tokens = cache_tokens(job), .share_prefixes = false});
@@ -173,6 +181,7 @@ Json run(const Arguments& arguments) {
     warm_up(decoder, job);
   }
   runtime.park();
+  if (traces) runtime.take_trace();  // Forgets the warm-up.
   const std::uint64_t launches = runtime.statistics().launches;
   const DecodeResult result = timed_decode(decoder, job);
   if (dumped && dumped->tokens != result.tokens) {
@@ -198,6 +207,12 @@ Json run(const Arguments& arguments) {
               {"efficiency", median_us ? Json(floor_us / *median_us) : Json()},
               {"kernel_launches", runtime.statistics().launches - launches}};
   if (job.batch > 1) report["batch_tokens"] = result.tokens;
+  if (traces) {
+    const everkernel::Trace trace = runtime.take_trace();
+    std::ofstream file(arguments.trace);
+    require_written(file << trace.json() << std::flush, arguments.trace, "trace");
+    report["trace_summary"] = trace.summary(bytes_per_second);
+  }
   return report;
 }
 
@@ -219,6 +234,7 @@ void print(const Json& report) {
   }
   fmt::print("in all       {:.1f} tokens/s, kernel launches: {}\n", number("tokens_per_second"),
              number("kernel_launches"));
+  if (report.contains("trace_summary")) fmt::print("\n{}", text("trace_summary"));
 }
 
 }  // namespace

@@ -30,4 +30,15 @@ EVERKERNEL_PORTABLE std::uint32_t now_cycles() {
 #endif
 }
 
+/// The same count, which does not wrap. Each SM has its own.
+EVERKERNEL_PORTABLE std::uint64_t now_long_cycles() {
+#ifdef __CUDA_ARCH__
+  std::uint64_t now;
+  asm volatile("mov.u64 %0, %%clock64;" : "=l"(now)::"memory");
+  return now;
+#else
+  return 2 * now_ns();
+#endif
+}
+
 }  // namespace everkernel::detail

@@ -202,6 +202,40 @@ struct DeviceQueue {
   Slot slots[kQueueSlots];
 };
 
+// Traces
+
+/// One SM's run, or load, of its tiles of one task.
+struct alignas(8) TraceRecord {
+  std::uint64_t ns;  // The timer and the SM's cycles at one moment, soon after the end.
+  std::uint64_t cycles;
+  std::uint64_t began;  // In cycles.
+  std::uint64_t ended;
+  std::uint64_t bytes;
+  std::uint32_t launch;
+  std::uint32_t command;
+  std::uint32_t round;
+  std::uint16_t task;
+  std::uint16_t variant;
+};
+
+/// Each SM has these two rings of records.
+enum class Track : std::uint8_t { runs, loads };
+
+EVERKERNEL_PORTABLE constexpr std::uint32_t track_number(std::uint32_t sm, Track track) {
+  return 2 * sm + static_cast<std::uint32_t>(track);
+}
+
+struct alignas(8) TrackCursor {
+  std::uint32_t next;
+  std::uint32_t wrapped;
+};
+
+struct TraceMemory {
+  TraceRecord* records;
+  TrackCursor* cursors;
+  std::uint32_t capacity;  // Of each track; 0 without a trace.
+};
+
 /// The kernel's parameter.
 struct Launch {
   HostQueue* host;
@@ -211,6 +245,7 @@ struct Launch {
   std::uint64_t idle_ns;
   std::uint64_t longest_stay_ns;
   std::uint64_t deadline_ns;
+  TraceMemory trace;
 };
 
 inline constexpr std::size_t kStagedArgumentBytes = 160;

@@ -25,7 +25,8 @@ class CpuExecutor final : public Executor {
       : info_{Device::cpu, "CPU", options.sms != 0 ? options.sms : std::min(usable_cores(), 16), 0,
               physical_memory_bytes()},
         cuda_home_(options.cuda_home),
-        check_architecture_(options.check_architecture) {}
+        check_architecture_(options.check_architecture),
+        traces_(options.trace_tasks > 0) {}
 
   ~CpuExecutor() override {
     if (last_launch_.joinable()) last_launch_.join();
@@ -39,7 +40,7 @@ class CpuExecutor final : public Executor {
     const int architecture = check_architecture_;
     const int shared_kib = architecture == 90 || architecture / 10 == 10 ? 227 : architecture == 80 ? 163 : 99;
     return std::make_unique<Compiler>(Nvrtc::find(cuda_home_, architecture, 0),
-                                      Target{architecture, shared_kib * 1024, 2 * kStageBytes});
+                                      Target{architecture, shared_kib * 1024, 2 * kStageBytes, traces_});
   }
 
   Allocation allocate(std::size_t bytes, Memory where) override {
@@ -123,6 +124,7 @@ class CpuExecutor final : public Executor {
   DeviceInfo info_;
   std::filesystem::path cuda_home_;
   int check_architecture_;
+  bool traces_;
   std::size_t allocated_ = 0;
   std::vector<Variant> variants_;
   std::thread last_launch_;

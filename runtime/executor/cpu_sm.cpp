@@ -5,9 +5,11 @@
 #include "device/protocol/clerk.hpp"
 #include "device/protocol/herald.hpp"
 #include "device/protocol/relay.hpp"
+#include "device/protocol/trace.hpp"
 #include "device/protocol/waits.hpp"
 #include "device/protocol/watchdog.hpp"
 #include "runtime/executor/backoff.hpp"
+#include "runtime/graph/regions.hpp"
 
 namespace everkernel::detail {
 namespace {
@@ -18,6 +20,7 @@ class CpuSm {
         const std::function<void(const char*)>& on_exception)
       : launch_(launch), sm_(sm), variants_(variants), on_exception_(on_exception), clerk_(launch, sm) {
     if (sm + 1 == launch.sms) front_.emplace(Front{Relay(launch, desk_), Herald(launch)});
+    if (launch.trace.capacity > 0) trace_.emplace(launch, sm, Track::runs);
   }
 
   void run() {
@@ -79,6 +82,7 @@ class CpuSm {
     const void* arguments = instruction.argument_bytes <= kStagedArgumentBytes ? work_.staged : work_.arguments;
     const std::uint32_t tiles = instruction.has(Instruction::kWholeGrid) ? 1 : instruction.tiles;
     report(status_of(work_, Stall::running));
+    if (trace_) trace_->begin();
     try {
       for (std::uint32_t tile = instruction.tile; tile < tiles && !is_aborted(launch_); tile += instruction.stride) {
         variants_[instruction.variant].type->definition.cpu(arguments, {tile, tiles});
@@ -90,7 +94,18 @@ class CpuSm {
       return fail("an exception of unknown type");
     }
     report({});
+    if (trace_ && instruction.tile < tiles) record(arguments);
     return !is_aborted(launch_);
+  }
+
+  /// There is no loader to count bytes, so the first SM answers for all of the task's constants.
+  void record(const void* arguments) {
+    trace_->end();
+    for (const ViewField& field : variants_[work_.instruction.variant].type->layout.views) {
+      const Region region = region_of(field, arguments);
+      if (field.access == Access::constant && work_.instruction.tile == 0) trace_->add_bytes(region.end - region.begin);
+    }
+    trace_->write(launch_, work_);
   }
 
   bool fail(const char* what) {
@@ -110,6 +125,7 @@ class CpuSm {
   Work work_{};
   Desk desk_{};
   std::optional<Front> front_;
+  std::optional<TrackWriter> trace_;
 };
 
 }  // namespace

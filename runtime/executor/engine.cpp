@@ -29,7 +29,8 @@ Engine::Engine(const RuntimeOptions& options, std::uint32_t origin)
       origin_(origin),
       on_warning_(options.on_warning),
       compiler_(executor_->make_compiler()),
-      queue_(*executor_, mutex_, options, origin) {
+      trace_(*executor_, options.trace_tasks),
+      queue_(*executor_, mutex_, options, origin, trace_.memory()) {
   if (!on_warning_) on_warning_ = [](const std::string& warning) { fmt::print(stderr, "everkernel: {}\n", warning); };
 }
 
@@ -101,6 +102,18 @@ void Engine::copy(void* to, const void* from, std::size_t bytes) {
 void Engine::run_before(Stream stream) {
   const std::lock_guard lock(mutex_);
   queue_.run_before(stream);
+}
+
+Timeline Engine::take_trace() {
+  if (trace_.memory().capacity == 0) {
+    throw InvalidArgument("This Runtime records no trace. Make it with RuntimeOptions::trace_tasks above 0.");
+  }
+  std::unique_lock lock(mutex_);
+  park();
+  const std::vector<SmRecords> records = trace_.take();
+  std::vector<std::string> names = variants_.full_names();
+  lock.unlock();
+  return make_timeline(device().name, std::move(names), records);
 }
 
 }  // namespace everkernel::detail

@@ -6,6 +6,7 @@
 
 #include "runtime/executor/program.hpp"
 #include "runtime/executor/queue.hpp"
+#include "runtime/executor/trace_buffer.hpp"
 #include "runtime/executor/variant_table.hpp"
 
 namespace everkernel::detail {
@@ -25,6 +26,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void copy(void* to, const void* from, std::size_t bytes);
   void park();
   void run_before(Stream stream);
+  Timeline take_trace();
   Queue& queue() { return queue_; }
 
   // engine_types.cpp
@@ -56,6 +58,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   // Recursive, because dropping a task type can drop a Buffer that its CPU version holds.
   std::recursive_mutex mutex_;
+  TraceBuffer trace_;
   Queue queue_;
   std::vector<Allocation> released_;  // Commands may still use these.
   VariantTable variants_;             // Changed under both mutexes.

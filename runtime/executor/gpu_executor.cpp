@@ -15,7 +15,9 @@ CUdeviceptr device_pointer(const void* address) { return reinterpret_cast<CUdevi
 class GpuExecutor final : public Executor {
  public:
   GpuExecutor(std::unique_ptr<Driver> driver, const RuntimeOptions& options)
-      : context_(std::move(driver), options.gpu_index), cuda_home_(options.cuda_home) {
+      : context_(std::move(driver), options.gpu_index),
+        cuda_home_(options.cuda_home),
+        traces_(options.trace_tasks > 0) {
     const int sms = std::min(context_.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT), kMaxSms);
     const int architecture = 10 * context_.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                              context_.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
@@ -33,7 +35,7 @@ class GpuExecutor final : public Executor {
                                 context_.attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH);
     const int stages = std::clamp(static_cast<int>(1.1 * bytes_per_us / info_.sms / kStageBytes) + 1, 2, 8);
     const Target target{info_.architecture, context_.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
-                        stages * kStageBytes};
+                        stages * kStageBytes, traces_};
     return std::make_unique<Compiler>(Nvrtc::find(cuda_home_, info_.architecture, context_.driver_major()), target);
   }
 
@@ -127,6 +129,7 @@ class GpuExecutor final : public Executor {
   Context context_;
   const Driver& driver_ = context_.driver();
   std::filesystem::path cuda_home_;
+  bool traces_;
   DeviceInfo info_;
   Context::Owned<CUstream> launches_ = context_.make_stream();
   Context::Owned<CUstream> copies_ = context_.make_stream();

@@ -35,8 +35,10 @@ Launch first_launch(const DeviceInfo& device, const RuntimeOptions& options, std
 
 }  // namespace
 
-Queue::Queue(Executor& executor, std::recursive_mutex& mutex, const RuntimeOptions& options, std::uint32_t origin)
+Queue::Queue(Executor& executor, std::recursive_mutex& mutex, const RuntimeOptions& options, std::uint32_t origin,
+             const TraceMemory& trace)
     : executor_(executor), mutex_(mutex), launch_(first_launch(executor.info(), options, origin)), tail_(origin) {
+  launch_.trace = trace;
   host_memory_ = executor.allocate(sizeof(HostQueue), Memory::host);
   try {
     device_memory_ = executor.allocate(sizeof(DeviceQueue), Memory::device);

@@ -20,7 +20,8 @@ using TaskNames = std::shared_ptr<const std::vector<std::string>>;
 class Queue {
  public:
   /// All numbers of the protocol start from `origin`.
-  Queue(Executor& executor, std::recursive_mutex& mutex, const RuntimeOptions& options, std::uint32_t origin);
+  Queue(Executor& executor, std::recursive_mutex& mutex, const RuntimeOptions& options, std::uint32_t origin,
+        const TraceMemory& trace);
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
   ~Queue();

@@ -65,6 +65,12 @@ void Runtime::park() { engine_->park(); }
 
 void Runtime::run_before(Stream stream) { engine_->run_before(stream); }
 
+Trace Runtime::take_trace() {
+  Trace trace;
+  Private::state(trace) = std::make_shared<const detail::Timeline>(engine_->take_trace());
+  return trace;
+}
+
 void Ticket::wait() const {
   if (!engine_) return;
   engine_->queue().wait(number_);

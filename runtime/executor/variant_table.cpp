@@ -1,6 +1,6 @@
 #include "runtime/executor/variant_table.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "runtime/graph/dependencies.hpp"
 
@@ -36,6 +36,19 @@ void VariantTable::set(const std::shared_ptr<const TypeRecord>& type, std::share
   keys_.push_back(type);
   by_address_[type.get()] = number;
   if (!type->definition.identity.empty()) by_identity_[type->definition.identity] = number;
+}
+
+std::vector<std::string> VariantTable::full_names() const {
+  std::vector<std::string> names;
+  for (const Variant& variant : variants_) {
+    const auto& definition = variant.type->definition;
+    std::string& name = names.emplace_back(definition.name);
+    if (!definition.parameters.empty()) name += fmt::format("<{}>", fmt::join(definition.parameters, ", "));
+    for (const std::string_view ours : {"everkernel::detail::", "everkernel::"}) {
+      for (std::size_t at = name.find(ours); at != std::string::npos; at = name.find(ours)) name.erase(at, ours.size());
+    }
+  }
+  return names;
 }
 
 }  // namespace everkernel::detail

@@ -22,6 +22,8 @@ class VariantTable {
   [[nodiscard]] std::span<const Variant> all() const { return variants_; }
   /// The name of a task of this variant that is submitted alone.
   [[nodiscard]] const TaskNames& lone_name(std::uint16_t number) const { return lone_names_[number]; }
+  /// Of each variant, as "Scale<float, 4>".
+  [[nodiscard]] std::vector<std::string> full_names() const;
 
  private:
   std::vector<Variant> variants_;

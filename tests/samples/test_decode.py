@@ -153,3 +153,14 @@ def test_too_little_memory_gets_one_message(decode_sample):
     limited = ["sh", "-c", 'ulimit -v 2000000 && exec "$@"', "sh", decode_sample]
     command = [*limited, "--model", "llama-3.1-8b", "--device", "cpu"]
     assert_refused(subprocess.run(command, capture_output=True, text=True, timeout=300, check=False), "memory")
+
+
+def test_a_trace_has_a_track_for_each_sm_and_changes_no_token(report, tmp_path):
+    path = tmp_path / "trace.json"
+    traced = report(*PROMPT, "--new-tokens", 5, "--ignore-eos", "--trace", path)
+    assert traced["tokens"] == report(*PROMPT, "--new-tokens", 5, "--ignore-eos")["tokens"]
+    rows = [line.split() for line in traced["trace_summary"].splitlines()]
+    assert [row[0] for row in rows if row[-1] == "SampleTokens"] == ["5"]
+    events = json.loads(path.read_text())["traceEvents"]
+    assert {"Critical path", "SM 000"} <= {event["args"]["name"] for event in events if event["ph"] == "M"}
+    assert {"waiting", "running"} <= {event.get("cat") for event in events}

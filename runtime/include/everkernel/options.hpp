@@ -41,6 +41,9 @@ struct RuntimeOptions {
   /// Compiles ahead of time for this architecture (90 for sm_90), with no GPU. Such a Runtime runs nothing: it only
   /// puts the kernels that it is asked for into the cache, where a machine without NVRTC finds them. See docs/jit.md.
   int compile_for = 0;
+  /// Records the last so many tasks of each SM, up to 2^20, for Runtime::take_trace. Each takes 112 bytes of device
+  /// memory. With 0, the kernel has no code for it.
+  int trace_tasks = 0;
 };
 
 struct DeviceInfo {

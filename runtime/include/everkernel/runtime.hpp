@@ -5,6 +5,7 @@
 #include <everkernel/command.hpp>
 #include <everkernel/graph.hpp>
 #include <everkernel/options.hpp>
+#include <everkernel/trace.hpp>
 
 #include <initializer_list>
 #include <ranges>
@@ -94,6 +95,10 @@ class Runtime {
 
   /// Makes later work in `stream` wait for the submitted commands, without blocking. The CPU executor refuses it.
   void run_before(Stream stream);
+
+  /// Parks, and returns what has been recorded since the last call. Throws InvalidArgument if the Runtime was made
+  /// without RuntimeOptions::trace_tasks.
+  Trace take_trace();
 
  private:
   friend struct detail::Private;
