@@ -1,7 +1,8 @@
 """What the Python tests share. None of it needs the everkernel package.
 
-EVERKERNEL_DECODE names the decode sample, by default build/samples/decode.
+EVERKERNEL_DECODE names the decode sample, by default build/samples/decode. The other samples lie beside it.
 EVERKERNEL_CHECKPOINT names a folder with the real checkpoint, which by default comes from the Hugging Face Hub.
+EVERKERNEL_GPT2 does the same for GPT-2.
 """
 
 import ctypes
@@ -43,13 +44,27 @@ def decode_sample():
 
 
 @pytest.fixture(scope="session")
-def real_checkpoint():
-    if folder := os.environ.get("EVERKERNEL_CHECKPOINT"):
+def perplexity_sample(decode_sample):
+    return decode_sample.with_name("perplexity")
+
+
+def find_checkpoint(name, variable):
+    if folder := os.environ.get(variable):
         return Path(folder).resolve()
     from huggingface_hub import snapshot_download
 
     files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
     try:
-        return Path(snapshot_download(REAL_MODEL, allow_patterns=files))
+        return Path(snapshot_download(name, allow_patterns=files))
     except OSError as error:
-        pytest.skip(f"{REAL_MODEL} cannot be had, and EVERKERNEL_CHECKPOINT names no copy: {error}")
+        pytest.skip(f"{name} cannot be had, and {variable} names no copy: {error}")
+
+
+@pytest.fixture(scope="session")
+def real_checkpoint():
+    return find_checkpoint(REAL_MODEL, "EVERKERNEL_CHECKPOINT")
+
+
+@pytest.fixture(scope="session")
+def real_gpt2():
+    return find_checkpoint("openai-community/gpt2", "EVERKERNEL_GPT2")

@@ -1,24 +1,31 @@
-"""Llama checkpoints with random weights, written by transformers."""
+"""Checkpoints with random weights, written by transformers."""
 
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers.pytorch_utils import Conv1D
 
 
-def save_random_llama(folder, *, dtype=torch.bfloat16, shard_size="50GB", torch_device="cpu", **config):
+def random_model(config, dtype=torch.bfloat16, torch_device="cpu"):
     """Every weight matters to the logits, which is not so with transformers' own initialisation.
 
     That one has zero biases, unit norms, and scores so small that attention is an average, whatever RoPE does.
     """
     torch.manual_seed(0)
     with torch.device(torch_device):
-        model = AutoModelForCausalLM.from_config(LlamaConfig(**config), dtype=dtype)
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if "norm" in name:
-                weight.uniform_(0.5, 1.5)
-            elif name.endswith("bias"):
+            module = model.get_submodule(name.rpartition(".")[0])
+            if name.endswith("bias"):
                 weight.normal_(std=0.3)
+            elif weight.dim() == 1:
+                # Gemma stores its gains less one.
+                weight.uniform_(0.5, 1.5).sub_(int("Gemma" in type(module).__name__))
             else:
-                weight.normal_(std=weight.shape[1] ** -0.5)
-    model.save_pretrained(folder, max_shard_size=shard_size)
+                weight.normal_(std=weight.shape[0 if isinstance(module, Conv1D) else 1] ** -0.5)
+    return model
+
+
+def save_random_llama(folder, *, dtype=torch.bfloat16, shard_size="50GB", torch_device="cpu", **config):
+    random_model(LlamaConfig(**config), dtype, torch_device).save_pretrained(folder, max_shard_size=shard_size)
     return folder

@@ -1,0 +1,189 @@
+// Measures how well a model predicts a text. It also shows Model::forward without a Decoder.
+#include <everkernel/model.hpp>
+
+#include <fmt/format.h>
+#include <CLI/CLI.hpp>
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <cmath>
+#include <fstream>
+#include <map>
+#include <numeric>
+
+namespace {
+
+using everkernel::Buffer;
+using everkernel::InvalidArgument;
+using everkernel::KvType;
+using Tokens = std::span<const std::int32_t>;
+
+struct Arguments {
+  std::string model;
+  std::string tokens;
+  std::string device = "auto";
+  int context = 2048;
+  std::vector<int> rows{128};
+  everkernel::LoadOptions load;
+  everkernel::CacheFormat cache;
+  std::string dump_logits;
+  bool json = false;
+};
+
+void declare(CLI::App& app, Arguments& to) {
+  const std::map<std::string, KvType> kv_types{
+      {"bf16", KvType::bf16}, {"fp16", KvType::fp16}, {"fp8", KvType::fp8}, {"int8", KvType::int8}};
+  app.add_option("--model", to.model, "A Hugging Face folder")->required();
+  app.add_option("--tokens", to.tokens, "A file with the text's token ids, as a JSON list")->required();
+  app.add_option("--device", to.device)->check(CLI::IsMember({"auto", "gpu", "cpu"}))->capture_default_str();
+  app.add_option("--context", to.context, "Cuts the text into passages of at most so many tokens")
+      ->check(CLI::Range(2, 1 << 24))
+      ->capture_default_str();
+  app.add_option("--rows", to.rows, "The tokens in each step. Several, as in 64,1,1, take turns")
+      ->delimiter(',')
+      ->check(CLI::Range(1, 4096))
+      ->capture_default_str();
+  app.add_option_function<std::string>(
+         "--kv-dtype", [&to, kv_types](const std::string& name) { to.cache.type = kv_types.at(name); },
+         "Of the KV cache; by default the weights'")
+      ->check(CLI::IsMember(kv_types));
+  app.add_option("--dump-logits", to.dump_logits, "Writes the logits here: float32, one row per predicted token");
+  app.add_flag("--json", to.json, "Prints one JSON object");
+}
+
+std::vector<std::int32_t> read_tokens(const std::string& path, int vocabulary) {
+  std::ifstream file(path);
+  if (!file) throw InvalidArgument(fmt::format("Cannot read the token ids in {}.", path));
+  const auto list = nlohmann::json::parse(file, nullptr, /*allow_exceptions=*/false);
+  const auto is_id = [&](const nlohmann::json& id) { return id.is_number_unsigned() && id < vocabulary; };
+  if (!list.is_array() || list.size() < 2 || !std::all_of(list.begin(), list.end(), is_id)) {
+    throw InvalidArgument(
+        fmt::format("{} must hold a JSON list of two or more token ids, each from 0 to {}.", path, vocabulary - 1));
+  }
+  return list.get<std::vector<std::int32_t>>();
+}
+
+/// The buffers of one sequence, and a Program for each width of step.
+class Reader {
+ public:
+  Reader(const everkernel::Model& model, const Arguments& arguments, int context)
+      : runtime_(model.runtime()), vocabulary_(model.info().vocabulary) {
+    const int widest = std::ranges::max(arguments.rows);
+    std::vector<std::int32_t> pages(context / arguments.cache.page_tokens + 1);
+    std::iota(pages.begin(), pages.end(), 0);
+    page_table_ = runtime_.upload(pages);
+    tokens_ = runtime_.allocate<std::int32_t>(widest);
+    live_rows_ = runtime_.allocate<std::int32_t>(1);
+    sequences_ = runtime_.allocate<everkernel::AttentionRow>(widest);
+    hidden_ = runtime_.allocate<float>(std::size_t{1} * widest * model.info().hidden);
+    logits_ = runtime_.allocate<float>(widest * vocabulary_);
+    cache_ = runtime_.allocate<std::byte>(model.cache_bytes(pages.size(), arguments.cache));
+    workspace_ = runtime_.allocate<std::byte>(model.workspace_bytes(widest, arguments.cache));
+
+    std::vector<everkernel::Graph> graphs;
+    for (const int rows : arguments.rows) {
+      model.embed(graphs.emplace_back(), tokens_.slice(0, rows), hidden_);
+      model.forward(graphs.back(), {.rows = rows,
+                                    .hidden = hidden_,
+                                    .sequences = sequences_,
+                                    .page_table = page_table_,
+                                    .cache = cache_,
+                                    .workspace = workspace_,
+                                    .live_rows = live_rows_.slice(0, rows == 1 ? 0 : 1),
+                                    .logits = logits_,
+                                    .cache_format = arguments.cache});
+    }
+    programs_ = runtime_.compile(graphs);
+  }
+
+  /// The logits after each of `tokens`, of which the first is at `position`.
+  std::vector<float> step(std::size_t program, Tokens tokens, int position) {
+    std::vector<everkernel::AttentionRow> rows(sequences_.size(), {-1, 0});
+    for (std::size_t i = 0; i < tokens.size(); ++i) rows[i].position = position++;
+    runtime_.upload(sequences_, rows);
+    runtime_.upload(tokens_, tokens);
+    runtime_.upload(live_rows_, std::vector{static_cast<std::int32_t>(tokens.size())});
+    runtime_.submit(programs_[program]).wait();
+    return runtime_.download(logits_.slice(0, tokens.size() * vocabulary_));
+  }
+
+ private:
+  everkernel::Runtime runtime_;
+  std::size_t vocabulary_;
+  Buffer<std::int32_t> page_table_, tokens_, live_rows_;
+  Buffer<everkernel::AttentionRow> sequences_;
+  Buffer<float> hidden_, logits_;
+  Buffer<std::byte> cache_, workspace_;
+  std::vector<everkernel::Program> programs_;
+};
+
+/// Minus the logarithm of the token's probability.
+double surprise(const float* logits, std::size_t vocabulary, std::int32_t token) {
+  const float best = *std::max_element(logits, logits + vocabulary);
+  double sum = 0;
+  for (std::size_t i = 0; i < vocabulary; ++i) sum += std::exp(logits[i] - best);
+  return std::log(sum) + best - logits[token];
+}
+
+nlohmann::ordered_json measure(const Arguments& arguments) {
+  const everkernel::ModelInfo info = everkernel::Model::inspect(arguments.model, arguments.load);
+  const std::vector<std::int32_t> text = read_tokens(arguments.tokens, info.vocabulary);
+  const std::size_t context = std::min<std::size_t>(std::min(arguments.context, info.context), text.size());
+  std::ofstream dump;
+  if (!arguments.dump_logits.empty()) dump.open(arguments.dump_logits, std::ios::binary);
+  const auto require_written = [&] {
+    if (!dump) throw InvalidArgument(fmt::format("Cannot write the logits to {}.", arguments.dump_logits));
+  };
+  require_written();
+
+  everkernel::RuntimeOptions options;
+  if (arguments.device == "gpu") options.device = everkernel::Device::gpu;
+  if (arguments.device == "cpu") options.device = everkernel::Device::cpu;
+  const everkernel::Runtime runtime(options);
+  const auto model = everkernel::Model::load(runtime, arguments.model, arguments.load);
+  Reader reader(model, arguments, static_cast<int>(context));
+
+  double sum = 0;
+  std::size_t predicted = 0, steps = 0;
+  for (std::size_t start = 0; start < text.size(); start += context) {
+    const Tokens passage = Tokens(text).subspan(start, std::min(context, text.size() - start));
+    for (std::size_t at = 0; at + 1 < passage.size();) {
+      const std::size_t program = steps++ % arguments.rows.size();
+      const std::size_t count = std::min<std::size_t>(arguments.rows[program], passage.size() - 1 - at);
+      const std::vector<float> logits = reader.step(program, passage.subspan(at, count), static_cast<int>(at));
+      for (std::size_t row = 0; row < count; ++row, ++predicted) {
+        sum += surprise(&logits[row * info.vocabulary], info.vocabulary, passage[++at]);
+      }
+      if (dump.is_open()) dump.write(reinterpret_cast<const char*>(logits.data()), std::ssize(logits) * 4).flush();
+      require_written();
+    }
+  }
+  const double perplexity = std::exp(sum / static_cast<double>(predicted));
+  if (!std::isfinite(perplexity)) throw everkernel::Error("The perplexity is not finite. Check the model's weights.");
+  return {{"model", info.name},
+          {"device_name", runtime.device().name},
+          {"predicted_tokens", predicted},
+          {"perplexity", perplexity}};
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  CLI::App app("Measures a model's perplexity on a text.");
+  Arguments arguments;
+  declare(app, arguments);
+  CLI11_PARSE(app, argc, argv);
+  try {
+    const auto report = measure(arguments);
+    if (arguments.json) {
+      fmt::print("{}\n", report.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
+    } else {
+      fmt::print("{} on {}: perplexity {:.4f} over {} tokens\n", report["model"].get<std::string>(),
+                 report["device_name"].get<std::string>(), report["perplexity"].get<double>(),
+                 report["predicted_tokens"].get<std::size_t>());
+    }
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "perplexity: {}\n", error.what());
+    return 1;
+  }
+}
