@@ -1,44 +1,80 @@
+#include "kernels/gemm/pack.hpp"
+
 #include <fmt/core.h>
+
+#include <string>
 
 #include "kernels/built_in.hpp"
 #include "kernels/gemm/layout.hpp"
-#include "kernels/gemm/pack_arguments.hpp"
+#include "kernels/gemm/pack_groups.hpp"
 
 namespace everkernel {
 namespace detail {
 namespace {
 
+constexpr const char* kHeader = "kernels/gemm/pack.cuh";
+
 void pack_on_cpu(const PackArguments& given, Tile tile) {
   const PackArguments arguments = given;
   const auto [begin, end] = tile.share(arguments.rows);
   for (auto row = static_cast<int>(begin); row < static_cast<int>(end); ++row) {
-    for (int column = 0; column < arguments.layout.padded_columns(); column += 2) pack_values(arguments, row, column);
+    for (int column = 0; column < arguments.layout.padded_columns(); column += 2) pack_pair(arguments, row, column);
   }
+}
+
+template <class Coder>
+TaskType<PackArguments> pack_groups_type(const std::string& coder) {
+  const auto on_cpu = [](const PackArguments& given, Tile tile) {
+    const PackArguments arguments = given;
+    const auto [begin, end] = tile.share(std::size_t{1} * arguments.rows * groups_in_row(arguments.layout));
+    for (std::size_t item = begin; item < end; ++item) pack_groups<Coder>(arguments, item);
+  };
+  return built_in<PackArguments>(kHeader,
+                                 {.name = "PackGroups", .parameters = {"everkernel::detail::" + coder}, .cpu = on_cpu});
+}
+
+TaskType<PackArguments> pack_type(Quantization quantization, bool from_codes) {
+  if (quantization == Quantization::none) return built_in<PackArguments>(kHeader, {.name = "Pack", .cpu = pack_on_cpu});
+  if (from_codes) return pack_groups_type<CopyCodes>("CopyCodes");
+  return quantization == Quantization::int4 ? pack_groups_type<QuantizeInt4>("QuantizeInt4")
+                                            : pack_groups_type<QuantizeFp8>("QuantizeFp8");
 }
 
 }  // namespace
 
+Task pack_rows(const PackedMatrix& matrix, const PackSource& source, int first_row) {
+  const PackedLayout layout = layout_of(matrix);
+  require_range("The first row to pack", first_row, 0, matrix.rows);
+  require_range("The number of rows to pack", source.rows, 0, matrix.rows - first_row);
+  const bool from_codes = !source.scales.empty() && !layout.is(Quantization::none);
+  const std::size_t rows = source.rows;
+  const std::size_t bits = from_codes ? layout.code_bits() : 8 * size_of(source.values.type);
+  const std::size_t groups = from_codes ? rows * ceil_div(matrix.columns, layout.group) : 0;
+  return pack_type(matrix.quantization, from_codes)(
+      {.source = exactly("The source of pack", source.values.data, rows * matrix.columns * bits / 8, (bits + 7) / 8),
+       .scales = exactly("The scales to pack", source.scales, groups, 4),
+       .zeros = exactly("The zeros to pack", source.zeros, layout.is(Quantization::int4) ? groups : 0, 1),
+       .order = exactly("The order to pack in", source.order, source.order.empty() ? 0 : matrix.columns, 4),
+       .packed = matrix.data.slice(0, layout.bytes()),
+       .layout = layout,
+       .first_row = first_row,
+       .rows = source.rows,
+       .arrangement = source.arrangement,
+       .source_type = source.values.type,
+       .packed_type = matrix.type});
+}
+
 }  // namespace detail
 
 Task pack(const PackedMatrix& matrix, const Numbers<const void>& source, int first_row) {
-  const detail::PackedLayout layout = detail::layout_of(matrix);
-  const std::size_t row_bytes = matrix.columns * size_of(source.type);
-  detail::require_bytes("The source of pack", source.data, 0, size_of(source.type));
+  const std::size_t row_bytes = detail::layout_of(matrix).columns * size_of(source.type);
   detail::require_range("The first row to pack", first_row, 0, matrix.rows);
   const std::size_t rows = source.data.bytes() / row_bytes;
   if (source.data.bytes() % row_bytes != 0 || rows > static_cast<std::size_t>(matrix.rows - first_row)) {
     throw InvalidArgument(fmt::format("The source of pack has {} bytes, but must be up to {} whole rows of {} bytes.",
                                       source.data.bytes(), matrix.rows - first_row, row_bytes));
   }
-  const auto type =
-      detail::built_in<detail::PackArguments>("kernels/gemm/pack.cuh", {.name = "Pack", .cpu = detail::pack_on_cpu});
-  return type({.source = source.data,
-               .packed = matrix.data.slice(0, layout.bytes()),
-               .layout = layout,
-               .first_row = first_row,
-               .rows = static_cast<int>(rows),
-               .source_type = source.type,
-               .packed_type = matrix.type});
+  return detail::pack_rows(matrix, {source, static_cast<int>(rows)}, first_row);
 }
 
 }  // namespace everkernel

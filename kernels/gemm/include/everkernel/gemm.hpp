@@ -48,7 +48,8 @@ std::size_t packed_bytes(const PackedMatrix& matrix);
 /// For a matrix that is not quantised.
 std::size_t packed_bytes(int rows, int columns);
 
-/// Packs the whole rows in `source` into `matrix`, from its row `first_row` on. Throws InvalidArgument.
+/// Packs the whole rows in `source` into `matrix`, from its row `first_row` on, and quantises them if it is
+/// quantised. Throws InvalidArgument.
 Task pack(const PackedMatrix& matrix, const Numbers<const void>& source, int first_row = 0);
 
 /// output = residual + gate(norm(input) weights^T + bias), where each optional part that is empty is left out.
