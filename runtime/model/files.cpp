@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
 #include <cmath>
 #include <system_error>
 
@@ -81,6 +82,7 @@ Field Field::parse(const std::filesystem::path& file, std::string_view text) {
   if (text.size() > kMaxJsonBytes) {
     detail::refuse(file, fmt::format("its JSON takes {} bytes, and the limit is {}.", text.size(), kMaxJsonBytes));
   }
+  if (text.starts_with("\xFF\xFE")) detail::refuse(file, "it is saved as UTF-16. Save it as UTF-8.");
   if (nests_too_deep(text)) detail::refuse(file, fmt::format("its JSON nests more than {} deep.", kMaxJsonDepth));
   try {
     const auto document = std::make_shared<const Document>(Document{file, Json::parse(text)});
@@ -94,6 +96,8 @@ Field Field::parse(const std::filesystem::path& file, std::string_view text) {
 Field::operator bool() const { return value_ != nullptr && !value_->is_null(); }
 
 bool Field::is_list() const { return value_ != nullptr && value_->is_array(); }
+
+bool Field::is_unset() const { return !*this || value_->empty() || (value_->is_boolean() && !value_->get<bool>()); }
 
 Field Field::operator[](const std::string& key) const {
   if (*this && !value_->is_object()) refuse("must be an object.");

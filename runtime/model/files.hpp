@@ -3,6 +3,7 @@
 
 #include <nlohmann/json_fwd.hpp>
 
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <optional>
@@ -40,6 +41,8 @@ class Field {
   explicit operator bool() const;
   [[nodiscard]] bool is_present() const { return value_ != nullptr; }
   [[nodiscard]] bool is_list() const;
+  /// Whether it is absent, null, false, or an empty list or object: the ways in which files say "none".
+  [[nodiscard]] bool is_unset() const;
 
   Field operator[](const std::string& key) const;
   [[nodiscard]] std::vector<std::string> keys() const;

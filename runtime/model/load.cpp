@@ -2,65 +2,57 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <future>
+#include <iterator>
+#include <optional>
+#include <span>
 
 #include "kernels/random/random.hpp"
+#include "runtime/executor/executor.hpp"
 #include "runtime/model/checkpoint.hpp"
+#include "runtime/model/load_chunk.hpp"
 #include "runtime/model/state.hpp"
 
 namespace everkernel {
 namespace detail {
 namespace {
 
-constexpr std::size_t kMaxStagingBytes = std::size_t{64} << 20;
-
-// Whole rows of one tensor, few enough for the staging buffer.
-struct Chunk {
-  std::size_t slot;
-  int first_row;
-  DataType type;
-  std::size_t offset;
-  std::size_t bytes;
-};
+constexpr std::size_t kMaxChunkBytes = std::size_t{16} << 20;
+// One thread reads the page cache several times slower than PCIe takes the bytes.
+constexpr std::size_t kReaders = 4;
 
 std::vector<Chunk> cut_into_chunks(const Checkpoint& checkpoint, const Layout& layout) {
+  // The device stages one chunk, which must add less than a tenth to a small model too.
+  const std::size_t most_bytes = std::min(kMaxChunkBytes, layout.bytes / 12);
   std::vector<Chunk> chunks;
   for (std::size_t index = 0; index < layout.matrices.size(); ++index) {
-    const MatrixSlot& slot = layout.matrices[index];
-    const DataType type =
-        checkpoint.config.info.random_weights ? DataType::bf16 : checkpoint.tensors.at(slot.tensor).type;
-    const std::size_t row_bytes = size_of(type) * slot.matrix.columns;
-    const auto most_rows = static_cast<int>(kMaxStagingBytes / row_bytes);
-    for (int row = 0; row < slot.rows; row += most_rows) {
-      chunks.push_back(
-          {index, slot.first_row + row, type, row * row_bytes, std::min(most_rows, slot.rows - row) * row_bytes});
-    }
+    std::ranges::copy(Chunk::cut(layout.matrices[index], checkpoint.matrices[index], most_bytes),
+                      std::back_inserter(chunks));
   }
   return chunks;
 }
 
-std::string readable(std::size_t bytes) {
-  const double mebibytes = static_cast<double>(bytes) / (1 << 20);
-  return mebibytes < 1024 ? fmt::format("{:.1f} MiB", mebibytes) : fmt::format("{:.1f} GiB", mebibytes / 1024);
-}
-
 // The memory of the weights, and the staging buffer.
 std::pair<Buffer<std::byte>, Buffer<std::byte>> allocate(Runtime& runtime, const ModelInfo& info,
-                                                         std::size_t weight_bytes, std::size_t staging_bytes) {
+                                                         std::size_t staging_bytes) {
   const DeviceInfo& device = runtime.device();
+  const std::size_t needed = info.weight_bytes + staging_bytes;
   const auto shortage = [&](std::string_view reason) {
-    return OutOfMemory(fmt::format("{} needs {} of memory to load, but {} {}", info.name,
-                                   readable(weight_bytes + staging_bytes), device.name, reason));
+    return OutOfMemory(fmt::format("{} needs {} of memory to load, but {} {} a smaller model{}.", info.name,
+                                   readable_bytes(needed), device.name, reason,
+                                   info.quantization == Quantization::int4 ? "" : ", or quantise it to int4"));
   };
   // The host would promise the memory, and end the process once it is used.
-  if (weight_bytes + staging_bytes > device.memory_bytes) {
-    throw shortage(fmt::format("has only {}. Choose a smaller model.", readable(device.memory_bytes)));
+  if (needed > device.memory_bytes) {
+    throw shortage(fmt::format("has only {}. Choose", readable_bytes(device.memory_bytes)));
   }
   try {
-    return {runtime.allocate<std::byte>(weight_bytes), runtime.allocate<std::byte>(staging_bytes)};
+    return {runtime.allocate<std::byte>(info.weight_bytes), runtime.allocate<std::byte>(staging_bytes)};
   } catch (const OutOfMemory&) {
-    throw shortage(fmt::format("has less than that free of its {}. Free some, or choose a smaller model.",
-                               readable(device.memory_bytes)));
+    throw shortage(
+        fmt::format("has less than that free of its {}. Free some, choose", readable_bytes(device.memory_bytes)));
   }
 }
 
@@ -78,46 +70,101 @@ std::vector<float> random_vector(const VectorSlot& slot, std::size_t index) {
   return values;
 }
 
+std::vector<float> stored_vector(const Tensor& tensor) {
+  const DataType type = *tensor.type();
+  std::vector<float> values(tensor.bytes.size() / size_of(type));
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = tensor.number_at(type, i);
+  return values;
+}
+
 void load_vectors(Runtime& runtime, const Checkpoint& checkpoint, const Layout& layout) {
-  const Config& config = checkpoint.config;
   for (const ConstantSlot& slot : layout.constants) runtime.upload(slot.place, slot.values);
   for (std::size_t index = 0; index < layout.vectors.size(); ++index) {
     const VectorSlot& slot = layout.vectors[index];
     std::vector<float> values =
-        config.info.random_weights ? random_vector(slot, index) : to_floats(checkpoint.tensors.at(slot.tensor));
+        checkpoint.mapped ? stored_vector(checkpoint.mapped->tensors.at(slot.tensor)) : random_vector(slot, index);
     for (float& value : values) value += slot.offset;
     runtime.upload(slot.values, values);
   }
+  for (std::size_t index = 0; index < layout.matrices.size(); ++index) {
+    const std::vector<std::int32_t>& order = checkpoint.matrices[index].order;
+    if (!order.empty()) runtime.upload(layout.matrices[index].order, order);
+  }
 }
 
-void load_matrices(Runtime& runtime, const Checkpoint& checkpoint, const Layout& layout, std::span<const Chunk> chunks,
-                   Span<void> staging, const LoadOptions& options) {
-  const bool random = checkpoint.config.info.random_weights;
+/// Reads the next few chunks into pinned memory, each on a thread, while the earlier ones are uploaded and packed.
+class ReadAhead {
+ public:
+  ReadAhead(Runtime& runtime, std::span<const Chunk> chunks, std::size_t chunk_bytes)
+      : chunks_(chunks), memory_(runtime.allocate<std::byte>(kReaders * chunk_bytes, Memory::host)) {
+    for (std::size_t index = 0; index < kReaders; ++index) start(index);
+  }
+
+  /// For each index in turn.
+  void upload(Runtime& runtime, std::size_t index, Span<void> to) {
+    reads_[index % kReaders].get();
+    runtime.copy(to, place(index));
+    start(index + kReaders);
+  }
+
+ private:
+  [[nodiscard]] Span<void> place(std::size_t index) const {
+    return memory_.slice(index % kReaders * (memory_.size() / kReaders), chunks_[index].bytes());
+  }
+
+  void start(std::size_t index) {
+    if (index >= chunks_.size()) return;
+    // It is deferred only if no thread can be had.
+    reads_[index % kReaders] =
+        std::async(std::launch::async | std::launch::deferred, &Chunk::read, &chunks_[index], place(index));
+  }
+
+  std::span<const Chunk> chunks_;
+  Buffer<std::byte> memory_;
+  std::array<std::future<void>, kReaders> reads_;  // They wait for their threads, so they go before the memory.
+};
+
+Task random_rows(const Chunk& chunk, const Layout& layout, Span<void> staging) {
+  const MatrixSlot& slot = chunk.slot();
+  const std::size_t columns = slot.matrix.columns;
+  return fill_random(staging.as<Bf16>().slice(0, chunk.rows() * columns),
+                     random_matrix(slot, &slot - layout.matrices.data()), chunk.first_row() * columns);
+}
+
+void load_matrices(Runtime& runtime, const Checkpoint& checkpoint, const Layout& layout, Span<void> staging,
+                   const LoadOptions& options) {
+  const std::vector<Chunk> chunks = cut_into_chunks(checkpoint, layout);
   std::size_t total = 0;
   std::vector<Task> tasks;
   for (const Chunk& chunk : chunks) {
-    tasks.push_back(
-        pack(layout.matrices[chunk.slot].matrix, {staging.slice(0, chunk.bytes), chunk.type}, chunk.first_row));
-    total += chunk.bytes;
+    tasks.push_back(chunk.pack(staging));
+    total += chunk.bytes();
   }
-  if (random) tasks.push_back(fill_random(staging.as<Bf16>(), {}));
+  std::optional<ReadAhead> reader;
+  if (checkpoint.mapped) {
+    reader.emplace(runtime, chunks, staging.bytes());
+  } else {
+    tasks.push_back(random_rows(chunks.front(), layout, staging));
+  }
 
   std::size_t done = 0;
   if (options.progress) options.progress(done, total);
   runtime.prepare(tasks);
-  for (std::size_t i = 0; i < chunks.size(); ++i) {
-    const Chunk& chunk = chunks[i];
-    const MatrixSlot& slot = layout.matrices[chunk.slot];
-    if (random) {
-      const Span<Bf16> values = staging.slice(0, chunk.bytes).as<Bf16>();
-      runtime.submit(fill_random(values, random_matrix(slot, chunk.slot), chunk.offset / sizeof(Bf16)));
+  for (std::size_t index = 0; index < chunks.size(); ++index) {
+    if (reader) {
+      reader->upload(runtime, index, staging);
     } else {
-      runtime.upload(staging, checkpoint.tensors.at(slot.tensor).bytes.substr(chunk.offset, chunk.bytes));
+      runtime.submit(random_rows(chunks[index], layout, staging));
     }
-    runtime.submit(tasks[i]).wait();
-    done += chunk.bytes;
+    runtime.submit(tasks[index]).wait();
+    done += chunks[index].bytes();
     if (options.progress) options.progress(done, total);
   }
+}
+
+std::size_t staging_bytes(const Checkpoint& checkpoint) {
+  const Layout layout = lay_out(checkpoint.config);
+  return std::ranges::max(cut_into_chunks(checkpoint, layout), {}, &Chunk::bytes).bytes();
 }
 
 }  // namespace
@@ -125,15 +172,11 @@ void load_matrices(Runtime& runtime, const Checkpoint& checkpoint, const Layout&
 
 Model Model::load(const Runtime& runtime, const std::string& source, const LoadOptions& options) {
   const detail::Checkpoint checkpoint = detail::open_checkpoint(source, options);
-  const detail::Layout sizes = detail::lay_out(checkpoint.config);
-  const std::vector<detail::Chunk> chunks = detail::cut_into_chunks(checkpoint, sizes);
-  const std::size_t staging_bytes = std::ranges::max(chunks, {}, &detail::Chunk::bytes).bytes;
-
   Runtime owner = runtime;
-  const auto [memory, staging] = detail::allocate(owner, checkpoint.config.info, sizes.bytes, staging_bytes);
+  const auto [memory, staging] = detail::allocate(owner, checkpoint.config.info, detail::staging_bytes(checkpoint));
   detail::Layout layout = detail::lay_out(checkpoint.config, memory);
   detail::load_vectors(owner, checkpoint, layout);
-  detail::load_matrices(owner, checkpoint, layout, chunks, staging, options);
+  detail::load_matrices(owner, checkpoint, layout, staging, options);
   return Model(std::make_shared<const detail::ModelState>(
       detail::ModelState{owner, checkpoint.config, memory, std::move(layout.weights)}));
 }

@@ -4,9 +4,8 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
+#include <utility>
 
-#include "kernels/built_in.hpp"
 #include "runtime/model/files.hpp"
 
 namespace everkernel::detail {
@@ -18,11 +17,12 @@ static_assert(std::endian::native == std::endian::little, "Safetensors files are
 
 constexpr std::int64_t kMaxFileBytes = std::int64_t{1} << 48;
 
-std::optional<DataType> known_type(const std::string& dtype) {
-  if (dtype == "BF16") return DataType::bf16;
-  if (dtype == "F16") return DataType::fp16;
-  if (dtype == "F32") return DataType::fp32;
-  return std::nullopt;
+// Zero for a type that no model here can use.
+int element_bytes(std::string_view dtype) {
+  if (dtype == "I64") return 8;
+  if (dtype == "F32" || dtype == "I32") return 4;
+  if (dtype == "BF16" || dtype == "F16") return 2;
+  return dtype == "F8_E4M3" || dtype == "F8_E8M0" || dtype == "I8" ? 1 : 0;
 }
 
 std::string_view header_of(const fs::path& file, std::string_view bytes) {
@@ -30,6 +30,9 @@ std::string_view header_of(const fs::path& file, std::string_view bytes) {
   if (bytes.size() < sizeof size) refuse(file, "the file is cut short before its header. Download it again.");
   std::memcpy(&size, bytes.data(), sizeof size);
   if (size > kMaxJsonBytes) {
+    if (bytes.starts_with("GGUF")) refuse(file, kGgufAdvice);
+    // torch.save writes a zip archive, and once wrote a bare pickle.
+    if (bytes.starts_with("PK\3\4") || bytes.starts_with("\x80\2")) refuse(file, kPickleAdvice);
     refuse(file, fmt::format("this is no safetensors file, or its header is damaged: it claims {} bytes, and the limit "
                              "is {}. Download it again.",
                              size, kMaxJsonBytes));
@@ -70,26 +73,33 @@ void check_cover(const fs::path& file, std::vector<Extent>& extents, std::size_t
   }
 }
 
-Tensor read_tensor(const Field& entry, std::string_view bytes, const MappedFile& mapping) {
-  const std::string dtype = entry["dtype"].text();
-  const std::optional<DataType> type = known_type(dtype);
-  Tensor tensor{dtype, type.has_value(), type.value_or(DataType::fp32), {}, bytes, mapping};
+Tensor read_tensor(const Field& entry, std::string_view bytes) {
+  Tensor tensor{entry["dtype"].text(), {}, bytes};
   // A double cannot wrap round, and is exact for every count that a file can hold.
-  double count = 1;
+  double needed = element_bytes(tensor.dtype);
   for (const Field& size : entry["shape"].elements()) {
     tensor.shape.push_back(size.integer(0, kMaxFileBytes));
-    count *= static_cast<double>(tensor.shape.back());
+    needed *= static_cast<double>(tensor.shape.back());
   }
-  if (type && count * static_cast<double>(size_of(*type)) != static_cast<double>(bytes.size())) {
-    entry["shape"].refuse(fmt::format("the tensor has {} bytes of {}. Download the file again.", bytes.size(), dtype));
+  if (element_bytes(tensor.dtype) != 0 && needed != static_cast<double>(bytes.size())) {
+    entry["shape"].refuse(
+        fmt::format("the tensor has {} bytes of {}. Download the file again.", bytes.size(), tensor.dtype));
   }
   return tensor;
 }
 
-Tensors map_one_file(const fs::path& file) {
-  const MappedFile mapping = map_file(file);
-  const std::string_view header_text = header_of(file, mapping.bytes());
-  const std::string_view data = mapping.bytes().substr(sizeof(std::uint64_t) + header_text.size());
+}  // namespace
+
+std::optional<DataType> Tensor::type() const {
+  if (dtype == "BF16") return DataType::bf16;
+  if (dtype == "F16") return DataType::fp16;
+  if (dtype == "F32") return DataType::fp32;
+  return std::nullopt;
+}
+
+Tensors parse_safetensors(const fs::path& file, std::string_view bytes) {
+  const std::string_view header_text = header_of(file, bytes);
+  const std::string_view data = bytes.substr(sizeof(std::uint64_t) + header_text.size());
   const Field header = Field::parse(file, header_text);
 
   std::vector<Extent> extents;
@@ -100,58 +110,27 @@ Tensors map_one_file(const fs::path& file) {
 
   Tensors tensors;
   for (const auto& [begin, end, name] : extents) {
-    tensors.emplace(name, read_tensor(header[name], data.substr(begin, end - begin), mapping));
+    tensors.emplace(name, read_tensor(header[name], data.substr(begin, end - begin)));
   }
   return tensors;
 }
 
-// The name is judged, not where it leads: the Hugging Face cache is made of links that leave their folder.
 bool stays_in_folder(const std::string& name) {
   const fs::path path(name);
   return !name.empty() && name.size() < 256 && std::ranges::none_of(name, [](unsigned char c) { return c < ' '; }) &&
          path.is_relative() && std::find(path.begin(), path.end(), "..") == path.end();
 }
 
-Tensors map_shards(const fs::path& index) {
-  const Field weight_map = Field::read(index)["weight_map"];
-  std::map<std::string, Tensors> shards;
-  Tensors tensors;
-  for (const std::string& name : weight_map.keys()) {
-    const std::string shard = weight_map[name].text();
-    if (!stays_in_folder(shard)) weight_map[name].refuse("must name a file inside the checkpoint's folder.");
-    const fs::path file = index.parent_path() / shard;
-    if (!shards.contains(shard)) shards[shard] = map_one_file(file);
-    auto tensor = shards[shard].extract(name);
-    if (tensor.empty()) {
-      refuse(file, fmt::format("it lacks tensor {}, which the index puts here. Download both again.", quote(name)));
-    }
-    tensors.insert(std::move(tensor));
+std::map<std::string, std::vector<std::string>> parse_index(const fs::path& file, std::string_view text) {
+  const Field weight_map = Field::parse(file, text)["weight_map"];
+  std::map<std::string, std::vector<std::string>> shards;
+  for (const std::string& tensor : weight_map.keys()) {
+    const std::string shard = weight_map[tensor].text();
+    if (!stays_in_folder(shard)) weight_map[tensor].refuse("must name a file inside the checkpoint's folder.");
+    shards[fs::path(shard).lexically_normal().string()].push_back(tensor);
+    if (shards.size() > kMaxShards) refuse(file, fmt::format("it names more than {} shards, the limit.", kMaxShards));
   }
-  return tensors;
-}
-
-}  // namespace
-
-Tensors map_tensors(const fs::path& folder) {
-  if (is_present(folder / "model.safetensors")) return map_one_file(folder / "model.safetensors");
-  if (is_present(folder / "model.safetensors.index.json")) return map_shards(folder / "model.safetensors.index.json");
-  if (is_present(folder / "pytorch_model.bin") || is_present(folder / "pytorch_model.bin.index.json")) {
-    refuse(folder,
-           "the weights are in PyTorch's .bin files, and only safetensors are read. Load the model in transformers "
-           "and call save_pretrained to convert it.");
-  }
-  refuse(folder, "there is neither model.safetensors nor model.safetensors.index.json. Download the weights too.");
-}
-
-std::vector<float> to_floats(const Tensor& tensor) {
-  std::vector<float> values;
-  with_type(tensor.type, [&](auto element) {
-    for (std::size_t at = 0; at < tensor.bytes.size(); at += sizeof element) {
-      std::memcpy(&element, &tensor.bytes[at], sizeof element);
-      values.push_back(static_cast<float>(element));
-    }
-  });
-  return values;
+  return shards;
 }
 
 }  // namespace everkernel::detail

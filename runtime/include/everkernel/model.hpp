@@ -3,6 +3,7 @@
 
 #include <everkernel/attention_row.hpp>
 #include <everkernel/family.hpp>
+#include <everkernel/gemm_kinds.hpp>
 #include <everkernel/numbers.hpp>
 #include <everkernel/runtime.hpp>
 
@@ -33,6 +34,8 @@ struct ModelInfo {
   std::size_t kv_bytes_per_token;  ///< Over all layers.
   /// For each layer, how many tokens each one sees, itself included; 0 for the whole context.
   std::vector<int> windows{};
+  Quantization quantization = Quantization::none;  ///< Of the matrices that have the fewest bits.
+  std::size_t weight_bytes = 0;                    ///< What all weights take in the device's memory.
 };
 
 struct LoadOptions {
@@ -40,6 +43,9 @@ struct LoadOptions {
   std::function<void(std::size_t done, std::size_t total)> progress{};
   /// Families of your own. One wins over a built-in one of the same `model_type`.
   std::vector<Family> families{};
+  /// Rounds the layers' matrices to this format, but for those that have no more bits already. The embeddings and the
+  /// head stay as they are.
+  Quantization quantize = Quantization::none;
 };
 
 struct CacheFormat {

@@ -207,7 +207,7 @@ TEST(HugeCheckpoint, IsRefusedWithTheMemoryThatItNeeds) {
 
   const Runtime runtime({.device = Device::cpu, .sms = 1});
   if (error || runtime.device().memory_bytes > kTableBytes) GTEST_SKIP() << "No sparse file outgrows this machine.";
-  EXPECT_THAT([&] { Model::load(runtime, checkpoint.folder()); }, refuses<OutOfMemory>("needs 512.1 GiB"));
+  EXPECT_THAT([&] { Model::load(runtime, checkpoint.folder()); }, refuses<OutOfMemory>("needs 512.0 GiB"));
 }
 
 }  // namespace

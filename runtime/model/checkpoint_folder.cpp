@@ -1,0 +1,127 @@
+#include "runtime/model/checkpoint_folder.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <system_error>
+
+#include "runtime/model/files.hpp"
+
+namespace everkernel::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kIndexEnding = ".safetensors.index.json";
+
+// Sorted, and without hidden files such as the "._model.safetensors" that macOS leaves on other systems' disks.
+std::vector<std::string> files_ending_in(const fs::path& folder, std::string_view ending) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
+    std::string name = entry->path().filename().string();
+    if (name.ends_with(ending) && !name.starts_with('.')) names.push_back(std::move(name));
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+bool is_pickle(std::string_view name) {
+  // Trainers leave other pickles, such as training_args.bin, beside the weights.
+  return (name.ends_with(".bin") && name.find("model") != std::string_view::npos) || name.ends_with(".pt") ||
+         name.ends_with(".pth") || name.ends_with(".ckpt") || name.ends_with(".bin.index.json");
+}
+
+// Returns if the folder holds nothing that could be taken for a model.
+void refuse_other_formats(const fs::path& folder) {
+  if (!files_ending_in(folder, ".gguf").empty()) refuse(folder, kGgufAdvice);
+  if (is_present(folder / "adapter_config.json")) {
+    refuse(folder, "this is an adapter and not a whole model. Merge it with PEFT's merge_and_unload, and save that.");
+  }
+  if (std::ranges::any_of(files_ending_in(folder, ""), is_pickle)) refuse(folder, kPickleAdvice);
+}
+
+std::string choose_weights(const fs::path& folder) {
+  for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
+    if (is_present(folder / name)) return name;
+  }
+  // AutoGPTQ writes names like gptq_model-4bit-128g.safetensors.
+  for (const std::string_view ending : {kIndexEnding, std::string_view(".safetensors")}) {
+    std::vector<std::string> names = files_ending_in(folder, ending);
+    std::erase(names, "adapter_model.safetensors");
+    if (names.empty()) continue;
+    if (names.front().find("-of-") != std::string::npos) {
+      refuse(folder, "there are shards, but model.safetensors.index.json is missing. Download it too.");
+    }
+    if (names.size() == 1) return names.front();
+    refuse(folder, fmt::format("both {} and {} could be the weights. Rename the right one to model{}.", quote(names[0]),
+                               quote(names[1]), ending));
+  }
+  refuse_other_formats(folder);
+  refuse(folder, "there is neither model.safetensors nor model.safetensors.index.json. Download the weights too.");
+}
+
+Tensors map_one_file(const fs::path& file, std::vector<MappedFile>& files) {
+  return parse_safetensors(file, files.emplace_back(map_file(file)).bytes());
+}
+
+Tensors map_shards(const fs::path& index, std::vector<MappedFile>& files) {
+  Tensors listed;
+  Tensors unlisted;
+  for (const auto& [shard, names] : parse_index(index, map_file(index).bytes())) {
+    const fs::path file = index.parent_path() / shard;
+    Tensors tensors = map_one_file(file, files);
+    for (const std::string& name : names) {
+      auto tensor = tensors.extract(name);
+      if (tensor.empty()) {
+        refuse(file, fmt::format("it lacks tensor {}, which the index puts here. Download both again.", quote(name)));
+      }
+      listed.insert(std::move(tensor));
+    }
+    unlisted.merge(tensors);
+  }
+  // transformers loads all that a shard holds.
+  listed.merge(unlisted);
+  return listed;
+}
+
+}  // namespace
+
+fs::path find_snapshot(const fs::path& folder) {
+  if (is_present(folder / "config.json")) return folder;
+  if (const fs::path branch = folder / "refs" / "main"; is_present(branch)) {
+    const MappedFile text = map_file(branch);
+    const std::string commit(text.bytes().substr(0, text.bytes().find_first_not_of("0123456789abcdef")));
+    if (is_present(folder / "snapshots" / commit / "config.json")) return folder / "snapshots" / commit;
+  }
+  refuse_other_formats(folder);
+  refuse(folder, "there is no config.json. Give the folder that holds it and the model's safetensors files.");
+}
+
+std::string name_of(const fs::path& folder) {
+  std::error_code ignored;
+  fs::path path = fs::absolute(folder, ignored).lexically_normal();
+  if (!path.has_filename()) path = path.parent_path();
+  // The cache has models--<owner>--<name>/snapshots/<commit>.
+  const std::string repository = path.parent_path().parent_path().filename().string();
+  if (path.parent_path().filename() == "snapshots" && repository.starts_with("models--")) {
+    return repository.substr(repository.rfind("--") + 2);
+  }
+  return path.filename().string();
+}
+
+MappedTensors map_tensors(const fs::path& folder, const std::string& chosen) {
+  const std::string name = chosen.empty() ? choose_weights(folder) : chosen;
+  MappedTensors mapped;
+  mapped.tensors = name.ends_with(kIndexEnding) ? map_shards(folder / name, mapped.files)
+                                                : map_one_file(folder / name, mapped.files);
+  return mapped;
+}
+
+void refuse_lone_file(const fs::path& file) {
+  if (file.extension() == ".gguf") refuse(file, kGgufAdvice);
+  if (is_pickle(file.filename().string())) refuse(file, kPickleAdvice);
+  refuse(file, "this is a file. Give the folder with config.json and the safetensors files.");
+}
+
+}  // namespace everkernel::detail

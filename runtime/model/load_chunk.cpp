@@ -1,0 +1,98 @@
+#include "runtime/model/load_chunk.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "runtime/model/arena.hpp"
+
+namespace everkernel::detail {
+namespace {
+
+int columns_per_scale(const PackedMatrix& matrix) {
+  return matrix.quantization == Quantization::int4 ? matrix.group : 128;
+}
+
+}  // namespace
+
+std::vector<Chunk> Chunk::cut(const MatrixSlot& slot, const MatrixSource& source, std::size_t bytes) {
+  // AWQ has 8 rows in a word.
+  const std::size_t eights = std::max<std::size_t>(bytes / Chunk(slot, source, 0, 8).bytes(), 1);
+  const auto most = static_cast<int>(std::min<std::size_t>(8 * eights, slot.rows));
+  std::vector<Chunk> chunks;
+  for (int row = 0; row < slot.rows; row += most)
+    chunks.push_back({slot, source, row, std::min(most, slot.rows - row)});
+  return chunks;
+}
+
+bool Chunk::is_expanded() const { return source_->stored.quantization != Quantization::none && !source_->keeps_codes; }
+
+std::size_t Chunk::value_bits() const {
+  if (source_->keeps_codes) return source_->stored.quantization == Quantization::int4 ? 4 : 8;
+  return 8 * size_of(is_expanded() ? DataType::fp32 : source_->stored.type);
+}
+
+Chunk::Places Chunk::place(Span<void> staging) const {
+  const PackedMatrix& matrix = slot_->matrix;
+  const std::size_t rows = rows_;
+  const std::size_t scales = source_->keeps_codes ? rows * ceil_div(matrix.columns, columns_per_scale(matrix)) : 0;
+  Arena arena(staging);
+  return {.values = arena.take(rows * matrix.columns * value_bits() / 8),
+          .scales = arena.take<float>(scales),
+          .zeros = arena.take<std::uint8_t>(matrix.quantization == Quantization::int4 ? scales : 0),
+          .bytes = arena.used()};
+}
+
+// Every arrangement is a list of lines, each of which goes through all rows. The same part of each is copied.
+void Chunk::copy_values(Span<void> to) const {
+  const StoredMatrix& stored = source_->stored;
+  const std::size_t columns_in_line = stored.arrangement == Arrangement::rows   ? stored.columns
+                                      : stored.arrangement == Arrangement::gptq ? 8
+                                                                                : 1;
+  const auto bytes_of = [&](std::size_t rows) { return rows * columns_in_line * value_bits() / 8; };
+  const std::size_t part = bytes_of(rows_), whole = bytes_of(stored.rows);
+  const char* from = stored.values->bytes.data() + bytes_of(first_row_);
+  for (std::size_t line = 0; line < stored.columns / columns_in_line; ++line) {
+    std::memcpy(static_cast<char*>(to.data()) + line * part, from + line * whole, part);
+  }
+}
+
+void Chunk::copy_scales(const Places& to) const {
+  const StoredMatrix& stored = source_->stored;
+  const int step = columns_per_scale(slot_->matrix);
+  std::size_t at = 0;
+  for (int row = first_row_; row < first_row_ + rows_; ++row) {
+    for (int column = 0; column < stored.columns; column += step, ++at) {
+      const int group = stored.groups[source_->order.empty() ? column : source_->order[column]];
+      to.scales.data()[at] = stored.scale(row, group);
+      if (!to.zeros.empty()) to.zeros.data()[at] = static_cast<std::uint8_t>(stored.zero(row, group));
+    }
+  }
+}
+
+void Chunk::read(Span<void> staging) const {
+  const Places places = place(staging);
+  if (!is_expanded()) {
+    copy_values(places.values);
+    if (source_->keeps_codes) copy_scales(places);
+    return;
+  }
+  float* to = places.values.as<float>().data();
+  for (int row = first_row_; row < first_row_ + rows_; ++row) {
+    for (int column = 0; column < source_->stored.columns; ++column) *to++ = source_->stored.weight(row, column);
+  }
+}
+
+Task Chunk::pack(Span<void> staging) const {
+  const Places places = place(staging);
+  const StoredMatrix& stored = source_->stored;
+  return pack_rows(slot_->matrix,
+                   {.values = {places.values, is_expanded() ? DataType::fp32 : stored.type},
+                    .rows = rows_,
+                    .arrangement = is_expanded() ? Arrangement::rows : stored.arrangement,
+                    .scales = places.scales,
+                    .zeros = places.zeros,
+                    .order = slot_->order},
+                   slot_->first_row + first_row_);
+}
+
+}  // namespace everkernel::detail
