@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include <charconv>
+#include <chrono>
 #include <cstring>
 #include <fstream>
 #include <random>
@@ -14,6 +15,7 @@
 
 #include "runtime/measure/bandwidth.hpp"
 #include "runtime/measure/timed_decode.hpp"
+#include "support/loading.hpp"
 
 namespace {
 
@@ -24,6 +26,7 @@ using Json = nlohmann::ordered_json;
 
 struct Arguments {
   std::string model = "smollm2-135m";
+  std::string quantize = "none";
   std::string device = "auto";
   std::optional<std::string> prompt_ids;
   int prompt_length = 32;
@@ -47,6 +50,8 @@ void declare(CLI::App& app, Arguments& to) {
   app.add_option("--model", to.model,
                  fmt::format("A Hugging Face folder, or a preset with random weights: {}",
                              fmt::join(everkernel::Model::presets(), ", ")));
+  app.add_option("--quantize", to.quantize, "Rounds the layers' weights to this format while loading")
+      ->check(CLI::IsMember(kQuantizations));
   app.add_option("--device", to.device)->check(CLI::IsMember({"auto", "gpu", "cpu"}));
   auto* ids = app.add_option_function<std::string>(
       "--prompt-ids", [&](const std::string& list) { to.prompt_ids = list; }, "The prompt, as in 1,2,3");
@@ -157,8 +162,9 @@ DecodeResult dump_logits(everkernel::Decoder& decoder, DecodeJob job, const std:
 Json number_or_null(std::optional<double> value) { return value ? Json(*value) : Json(); }
 
 Json run(const Arguments& arguments) {
+  const everkernel::LoadOptions loading = load_options(arguments.quantize);
   // All that can be checked quickly comes before the slow parts.
-  const DecodeJob job = make_job(arguments, everkernel::Model::inspect(arguments.model));
+  const DecodeJob job = make_job(arguments, everkernel::Model::inspect(arguments.model, loading));
   const bool dumps = !arguments.dump_logits.empty();
   if (dumps) require_written(std::ofstream(arguments.dump_logits, std::ios::app), arguments.dump_logits);
   const bool traces = !arguments.trace.empty();
@@ -170,9 +176,12 @@ Json run(const Arguments& arguments) {
   const double bytes_per_second = everkernel::detail::measure_read_bandwidth(options);
   if (traces) options.trace_tasks = arguments.trace_tasks;
   everkernel::Runtime runtime(options);
-  const auto model = everkernel::Model::load(runtime, arguments.model);
+  const auto start = std::chrono::steady_clock::now();
+  const auto model = everkernel::Model::load(runtime, arguments.model, loading);
+  const double load_seconds = seconds_since(start);
   // With shared prefixes, the timed run would find its prompt computed already.
   everkernel::Decoder decoder(model, {.cache_tokens = cache_tokens(job), .share_prefixes = false});
+  const double ready_seconds = seconds_since(start);
 
   std::optional<DecodeResult> dumped;
   if (dumps) {
@@ -192,6 +201,10 @@ Json run(const Arguments& arguments) {
   const double floor_us = 1e6 * step_bytes(model.info(), job, result) / bytes_per_second;
   Json report{{"model", model.info().name},
               {"random_weights", model.info().random_weights},
+              {"quantization", name_of(model.info().quantization)},
+              {"weight_bytes", model.info().weight_bytes},
+              {"load_seconds", load_seconds},
+              {"ready_seconds", ready_seconds},
               {"device", runtime.device().kind == everkernel::Device::gpu ? "gpu" : "cpu"},
               {"device_name", runtime.device().name},
               {"prompt_length", job.prompt.size()},
@@ -222,6 +235,8 @@ void print(const Json& report) {
   const auto tokens = report["tokens"].get<std::vector<std::int32_t>>();
   fmt::print("model        {}{}\n", text("model"),
              report["random_weights"].get<bool>() ? " (random weights: the tokens mean nothing)" : "");
+  fmt::print("weights      {:.2f} GB, quantisation {}; loaded in {:.2f} s, ready to decode in {:.2f} s\n",
+             number("weight_bytes") / 1e9, text("quantization"), number("load_seconds"), number("ready_seconds"));
   fmt::print("device       {} ({})\n", text("device"), text("device_name"));
   fmt::print("tokens       {} in, {} out, batch {}: {}\n", number("prompt_length"), tokens.size(), number("batch"),
              fmt::join(tokens, " "));
