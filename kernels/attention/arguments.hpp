@@ -1,58 +1,79 @@
-// The layout of the KV cache, and the arguments of the tasks that use it.
+// The arguments of the attention tasks, and what their host and device halves agree on.
 #pragma once
 
-#include <everkernel/attention_row.hpp>
 #include <everkernel/tile.hpp>
 
-#include <kernels/common/fragment.hpp>
+#include <kernels/attention/cache_layout.hpp>
 
 namespace everkernel::detail {
 
-/// The query heads that share a KV head are the 8 columns of mma's B operand. A larger group takes several bundles.
-inline constexpr int kBundleHeads = 8;
-/// The most parts that one row's context is split into.
+inline constexpr int kMaxAttentionRows = 65536;
+/// The most parts that one context is split into.
 inline constexpr int kMaxSplits = 32;
-/// The most (row, bundle, split) triples of a task that splits at all.
-inline constexpr int kMaxSplitItems = 256;
+/// The most parts that the split contexts of one task have together.
+inline constexpr int kMaxPartials = 256;
+/// The window of a task that has none.
+inline constexpr int kNoWindow = 1 << 30;
 
-/// A page is one leaf for each KV head. A leaf is the keys, as blocks of tokens by dimensions, then the values, as
-/// blocks of dimensions by tokens. Dimensions are zero-padded to whole blocks.
-struct CacheLayout {
-  int heads;
+/// What a variant is compiled with, as bits.
+enum AttentionFeature : std::uint8_t { kNormFeature = 1, kSinksFeature = 2, kCapFeature = 4, kTreeFeature = 8 };
+inline constexpr int kRareFeatures = kSinksFeature | kCapFeature | kTreeFeature;
+
+/// Queries that share a stream of keys are the columns of an item: a bundle of the heads of one KV head, for each of a
+/// band of rows at consecutive positions.
+struct Packing {
+  int most_columns;
+  int group;
   int kv_heads;
-  int head_dim;
 
-  EVERKERNEL_PORTABLE constexpr int blocks() const { return ceil_div(head_dim, kBlockSide); }
-  EVERKERNEL_PORTABLE constexpr int padded_dim() const { return blocks() * kBlockSide; }
-  EVERKERNEL_PORTABLE constexpr int leaf_elements() const { return 2 * blocks() * kBlockElements; }
-  EVERKERNEL_PORTABLE constexpr int group() const { return heads / kv_heads; }
-  EVERKERNEL_PORTABLE constexpr int bundles() const { return kv_heads * ceil_div(group(), kBundleHeads); }
-  EVERKERNEL_PORTABLE constexpr int bundle_heads() const { return smaller(group(), kBundleHeads); }
-
-  EVERKERNEL_PORTABLE constexpr std::size_t leaf(int page, int kv_head) const {
-    return (static_cast<std::size_t>(page) * kv_heads + kv_head) * leaf_elements();
-  }
-
-  /// Within a leaf.
-  EVERKERNEL_PORTABLE constexpr int index(bool is_value, unsigned token, unsigned dimension) const {
-    const unsigned within = dimension % kBlockSide;
-    const int block = static_cast<int>(dimension / kBlockSide) + (is_value ? blocks() : 0);
-    return block * kBlockElements + (is_value ? fragment_index(within, token) : fragment_index(token, within));
-  }
-
-  /// Where a head starts in qkv. Keys follow the queries, and values the keys.
-  EVERKERNEL_PORTABLE constexpr int qkv_index(int row, int head) const {
-    return (row * (heads + 2 * kv_heads) + head) * head_dim;
-  }
-
-  /// The scratch is a count for each item, then for each item and head its output and the log of its weight.
-  EVERKERNEL_PORTABLE constexpr int partial_floats() const { return bundle_heads() * (head_dim + 1); }
+  EVERKERNEL_PORTABLE constexpr int bundle_heads() const { return smaller(group, most_columns); }
+  EVERKERNEL_PORTABLE constexpr int bundles() const { return kv_heads * ceil_div(group, most_columns); }
+  EVERKERNEL_PORTABLE constexpr int band_rows() const { return most_columns / bundle_heads(); }
 };
-static_assert(kPageTokens == kBlockSide);
 
-struct AttentionArguments {
+EVERKERNEL_PORTABLE constexpr Packing decode_packing(const CacheLayout& layout) {
+  return {layout.head_dim > 128 ? 16 : 32, layout.group(), layout.kv_heads};
+}
+
+EVERKERNEL_PORTABLE constexpr Packing prefill_packing(const CacheLayout& layout) {
+  return {layout.head_dim > 128 ? 64 : 128, layout.group(), layout.kv_heads};
+}
+
+EVERKERNEL_PORTABLE constexpr bool continues(AttentionRow before, AttentionRow row) {
+  return row.position > 0 && before.position == row.position - 1 && before.first_page == row.first_page;
+}
+
+/// Rows of one sequence at consecutive positions.
+struct alignas(16) Band {
+  int first_row;
+  int rows;
+  AttentionRow first;
+};
+
+/// The scratch starts with a count for each partial, which stays zero between tasks. What follows is either the
+/// partials of split contexts, or what the append leaves for the prefill.
+struct ScratchLayout {
+  CacheLayout cache;
+
+  static constexpr std::size_t kPartials = kMaxPartials * 4;
+  /// For one column of one partial: its sums, then its peak and weight.
+  EVERKERNEL_PORTABLE constexpr int column_floats() const { return cache.padded_dim() + 4; }
+  EVERKERNEL_PORTABLE constexpr int partial_floats() const {
+    return decode_packing(cache).most_columns * column_floats();
+  }
+
+  static constexpr std::size_t kBandCount = kPartials;
+  static constexpr std::size_t kBands = kBandCount + sizeof(Band);
+  /// A query is padded_dim 16-bit numbers.
+  EVERKERNEL_PORTABLE constexpr std::size_t query(std::size_t rows, std::size_t row, int head) const {
+    return kBands + rows * sizeof(Band) + (row * cache.heads + head) * 2 * cache.padded_dim();
+  }
+};
+
+struct AttentionOperands {
   In<float> qkv;
   In<float> frequencies;
+  In<float> gains;
   Streamed<AttentionRow> rows;
   Streamed<std::int32_t> page_table;
   Streamed<void> cache;
@@ -60,14 +81,22 @@ struct AttentionArguments {
   InOut<void> output;
   InOut<void> scratch;
   float scale;
+  float norm_epsilon;
+  std::int32_t window;
+  bool tiled_output;
 };
 
-struct AppendArguments {
-  In<float> qkv;
-  In<float> frequencies;
-  In<AttentionRow> rows;
-  In<std::int32_t> page_table;
-  InOut<void> cache;
+/// These just fit among the arguments that the kernel keeps in shared memory.
+struct AttentionArguments {
+  AttentionOperands operands;
+};
+
+/// For a variant with any of kRareFeatures.
+struct RareAttentionArguments {
+  AttentionOperands operands;
+  In<float> sinks;
+  Streamed<std::uint32_t> tree;
+  float soft_cap;
 };
 
 }  // namespace everkernel::detail

@@ -4,18 +4,28 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <string_view>
+#include <type_traits>
 
 #include "kernels/attention/attention_cpu.hpp"
+#include "kernels/attention/attention_tasks.hpp"
 #include "kernels/built_in.hpp"
+#include "kernels/common/tiled.hpp"
 
 namespace everkernel {
 namespace detail {
 namespace {
 
+constexpr std::size_t kScratchAlignment = 16;
+
 CacheLayout cache_layout_of(const AttentionShape& shape) {
   require_range("AttentionShape::heads", shape.heads, 1, 4096);
   require_range("AttentionShape::kv_heads", shape.kv_heads, 1, shape.heads);
   require_range("AttentionShape::head_dim", shape.head_dim, 2, 256);
+  require_range("AttentionShape::page_tokens", shape.page_tokens, kLeafTokens, 128);
   if (shape.heads % shape.kv_heads != 0) {
     throw InvalidArgument(fmt::format("AttentionShape::kv_heads is {}, which does not divide the {} heads.",
                                       shape.kv_heads, shape.heads));
@@ -23,78 +33,176 @@ CacheLayout cache_layout_of(const AttentionShape& shape) {
   if (shape.head_dim % 2 != 0) {
     throw InvalidArgument(fmt::format("AttentionShape::head_dim is {}, but must be even.", shape.head_dim));
   }
-  if (shape.type == DataType::fp32) throw InvalidArgument("AttentionShape::type must be bf16 or fp16.");
-  return {shape.heads, shape.kv_heads, shape.head_dim};
+  if (shape.page_tokens % kLeafTokens != 0) {
+    throw InvalidArgument(
+        fmt::format("AttentionShape::page_tokens is {}, but must be a multiple of 16.", shape.page_tokens));
+  }
+  if (shape.type != DataType::bf16 && shape.type != DataType::fp16) {
+    throw InvalidArgument("AttentionShape::type must be bf16 or fp16.");
+  }
+  if (shape.kv_type > KvType::int8) throw InvalidArgument("AttentionShape::kv_type is none of KvType's values.");
+  const KvType same = shape.type == DataType::bf16 ? KvType::bf16 : KvType::fp16;
+  return {shape.heads, shape.kv_heads, shape.head_dim, shape.page_tokens,
+          shape.kv_type == KvType::same ? same : shape.kv_type};
 }
 
-TaskType<AppendArguments> append_type(const CacheLayout& layout, DataType type) {
-  return built_in<AppendArguments>(
-      "kernels/attention/append.cuh",
-      {.name = "AppendKv",
-       .scope = Scope::streaming,
-       .parameters = {parameter(type), parameter(layout.heads), parameter(layout.kv_heads), parameter(layout.head_dim)},
-       .tiles = [](const AppendArguments& arguments, int) { return arguments.rows.size(); },
-       .cpu = [=](const AppendArguments& arguments, Tile tile) { append_on_cpu(layout, type, arguments, tile); }});
+void check_settings(const Attention& description, const CacheLayout& layout) {
+  // Indices into qkv are ints.
+  require_range("Attention::rows", description.rows, 1, std::numeric_limits<int>::max() / layout.qkv_index(1, 0));
+  require_range("Attention::window", description.window, 0, std::numeric_limits<int>::max());
+  if (!std::isfinite(description.scale)) throw InvalidArgument("Attention::scale must be finite.");
+  if (description.soft_cap != 0 && (!std::isnormal(description.soft_cap) || description.soft_cap < 0)) {
+    throw InvalidArgument(
+        fmt::format("Attention::soft_cap is {}, but must be positive and finite, or 0.", description.soft_cap));
+  }
+  if (!std::isfinite(description.norm_epsilon) || description.norm_epsilon < 0) {
+    throw InvalidArgument(
+        fmt::format("Attention::norm_epsilon is {}, but must be finite and not negative.", description.norm_epsilon));
+  }
+  if (!description.tree_mask.empty() && description.rows > kMaxRows) {
+    throw InvalidArgument(fmt::format("Attention::tree_mask is for at most {} rows, but Attention::rows is {}.",
+                                      kMaxRows, description.rows));
+  }
 }
 
-TaskType<AttentionArguments> attention_type(const CacheLayout& layout, DataType type, int rows) {
-  const int units = rows * layout.bundles();
-  return built_in<AttentionArguments>(
-      "kernels/attention/attention.cuh",
-      {.name = "PagedAttention",
-       .scope = Scope::streaming,
-       .parameters = {parameter(type), parameter(rows), parameter(layout.heads), parameter(layout.kv_heads),
-                      parameter(layout.head_dim)},
-       .tiles = [=](const AttentionArguments&,
-                    int sms) { return units > sms ? sms : std::min(sms / units, kMaxSplits) * units; },
-       .cpu = [=](const AttentionArguments& arguments, Tile tile) { attend_on_cpu(layout, type, arguments, tile); }});
+template <class T>
+Span<T> optional(std::string_view what, Span<T> span, std::size_t size) {
+  return span.empty() ? span : exactly(what, span, size, sizeof(T));
+}
+
+RareAttentionArguments arguments_of(const Attention& description, const CacheLayout& layout, bool tiled_output) {
+  const int rows = description.rows;
+  const bool many = rows > kMaxRows;
+  const auto scratch =
+      exactly("Attention::scratch", description.scratch, attention_scratch_bytes(description.shape, rows), 4);
+  check_settings(description, layout);
+  const auto qkv = exactly("Attention::qkv", description.qkv, layout.qkv_index(rows, 0), many ? 16 : 4);
+  const auto sequences = exactly("Attention::sequences", description.sequences, rows, 4);
+  const int width = layout.heads * layout.head_dim;
+  const std::size_t outputs =
+      tiled_output ? std::size_t{kTiledColumns} * ceil_div(width, kTiledColumns) * tiled_rows(rows) : rows * width;
+  const auto output = exactly("Attention::output", description.output, 2 * outputs, many ? 4 : 2);
+  require_bytes("Attention::cache", description.cache, layout.leaf(1, 0, 0), 16);
+  require_bytes("Attention::page_table", description.page_table, sizeof(std::int32_t), 4);
+  require_apart("Attention::qkv", qkv, "Attention::output", output);
+
+  return {{.qkv = qkv,
+           .frequencies = optional("Attention::rope_frequencies", description.rope_frequencies, layout.head_dim / 2),
+           .gains = optional("Attention::qk_norm", description.qk_norm, 2 * layout.head_dim),
+           .rows = sequences,
+           .page_table = description.page_table,
+           .cache = description.cache,
+           .appended = description.cache,
+           .output = output,
+           .scratch = scratch.slice(-reinterpret_cast<std::uintptr_t>(scratch.data()) % kScratchAlignment),
+           .scale = description.scale != 0 ? description.scale : 1 / std::sqrt(static_cast<float>(layout.head_dim)),
+           .norm_epsilon = description.norm_epsilon,
+           .window = description.window == 0 ? kNoWindow : std::min(description.window, kNoWindow),
+           .tiled_output = tiled_output},
+          optional("Attention::sinks", description.sinks, layout.heads),
+          optional("Attention::tree_mask", description.tree_mask, rows),
+          description.soft_cap};
+}
+
+/// One of the tasks' templates, with its parameters after the variant.
+struct Kind {
+  std::string_view header;
+  std::string name;
+  std::vector<std::string> parameters;
+  int (*tiles)(const CacheLayout& layout, int rows, int sms);
+  void (*cpu)(const CacheLayout& layout, DataType type, const RareAttentionArguments& arguments, Tile tile);
+};
+
+Kind decode_kind(bool one_row) {
+  return {"kernels/attention/attention.cuh",
+          "PagedAttention",
+          {parameter(one_row)},
+          [](const CacheLayout& layout, int rows, int sms) {
+            const int bundles = decode_packing(layout).bundles();
+            return rows > 1 || bundles > sms ? sms : std::min(sms / bundles, kMaxSplits) * bundles;
+          },
+          attend_on_cpu};
+}
+
+Kind append_kind() {
+  return {"kernels/attention/append.cuh",
+          "AppendKv",
+          {},
+          [](const CacheLayout& /*layout*/, int /*rows*/, int sms) { return sms; },
+          append_on_cpu};
+}
+
+/// A tile is about one item, so the deadline sees progress however long the prompt.
+Kind prefill_kind() {
+  return {"kernels/attention/prefill.cuh",
+          "PrefillAttention",
+          {},
+          [](const CacheLayout& layout, int rows, int sms) {
+            const Packing packing = prefill_packing(layout);
+            return ceil_div(ceil_div(rows, packing.band_rows()) * packing.bundles(), sms) * sms;
+          },
+          attend_on_cpu};
+}
+
+template <class Arguments>
+Task task_with(Kind kind, const CacheLayout& layout, DataType type, const Arguments& arguments) {
+  return built_in<Arguments>(
+      kind.header, {.name = std::move(kind.name),
+                    .scope = Scope::streaming,
+                    .parameters = std::move(kind.parameters),
+                    .tiles = [layout, tiles = kind.tiles](
+                                 const Arguments& given,
+                                 int sms) { return tiles(layout, static_cast<int>(given.operands.rows.size()), sms); },
+                    .cpu =
+                        [layout, type, cpu = kind.cpu](const Arguments& given, Tile tile) {
+                          if constexpr (std::is_same_v<Arguments, AttentionArguments>) {
+                            cpu(layout, type, {given.operands}, tile);
+                          } else {
+                            cpu(layout, type, given, tile);
+                          }
+                        }})(arguments);
+}
+
+Task task_of(Kind kind, const CacheLayout& layout, DataType type, const RareAttentionArguments& arguments) {
+  const int features = (arguments.operands.gains.empty() ? 0 : kNormFeature) |
+                       (arguments.sinks.empty() ? 0 : kSinksFeature) | (arguments.soft_cap == 0 ? 0 : kCapFeature) |
+                       (arguments.tree.empty() ? 0 : kTreeFeature);
+  kind.parameters.insert(
+      kind.parameters.begin(),
+      fmt::format("everkernel::detail::AttentionVariant<{}, {}, {}, {}, {}, {}, {}>", parameter(type), layout.heads,
+                  layout.kv_heads, layout.head_dim, layout.page_tokens, static_cast<int>(layout.type), features));
+  if ((features & kRareFeatures) != 0) return task_with(std::move(kind), layout, type, arguments);
+  return task_with(std::move(kind), layout, type, AttentionArguments{arguments.operands});
 }
 
 }  // namespace
+
+std::vector<Task> attention_tasks(const Attention& description, bool tiled_output) {
+  const CacheLayout layout = cache_layout_of(description.shape);
+  const DataType type = description.shape.type;
+  RareAttentionArguments arguments = arguments_of(description, layout, tiled_output);
+  if (description.rows == 1) arguments.tree = {};
+  if (description.rows <= kMaxRows) return {task_of(decode_kind(description.rows == 1), layout, type, arguments)};
+
+  RareAttentionArguments append{arguments.operands};
+  append.operands.cache = {};
+  append.operands.output = {};
+  arguments.operands.appended = {};
+  return {task_of(append_kind(), layout, type, append), task_of(prefill_kind(), layout, type, arguments)};
+}
+
 }  // namespace detail
 
-std::size_t page_bytes(const AttentionShape& shape) {
-  return detail::cache_layout_of(shape).leaf(1, 0) * size_of(shape.type);
-}
+std::size_t page_bytes(const AttentionShape& shape) { return detail::cache_layout_of(shape).leaf(1, 0, 0); }
 
 std::size_t attention_scratch_bytes(const AttentionShape& shape, int rows) {
-  detail::require_range("Attention::rows", rows, 1, kMaxRows);
-  return sizeof(float) * detail::kMaxSplitItems * (1 + detail::cache_layout_of(shape).partial_floats());
+  using detail::ScratchLayout;
+  detail::require_range("Attention::rows", rows, 1, detail::kMaxAttentionRows);
+  const ScratchLayout layout{detail::cache_layout_of(shape)};
+  const std::size_t decode = ScratchLayout::kPartials + sizeof(float) * detail::kMaxPartials * layout.partial_floats();
+  return detail::kScratchAlignment + std::max(decode, rows > kMaxRows ? layout.query(rows, rows, 0) : 0);
 }
 
-std::vector<Task> attention(const Attention& description) {
-  using detail::exactly;
-  const AttentionShape& shape = description.shape;
-  const detail::CacheLayout layout = detail::cache_layout_of(shape);
-  const int rows = description.rows;
-  const auto scratch = exactly("Attention::scratch", description.scratch, attention_scratch_bytes(shape, rows), 4);
-  const auto qkv = exactly("Attention::qkv", description.qkv, layout.qkv_index(rows, 0), 4);
-  const auto sequences = exactly("Attention::sequences", description.sequences, rows, 4);
-  const auto output =
-      exactly("Attention::output", description.output, size_of(shape.type) * rows * shape.heads * shape.head_dim, 2);
-  Span<const float> frequencies = description.rope_frequencies;
-  if (!frequencies.empty()) frequencies = exactly("Attention::rope_frequencies", frequencies, shape.head_dim / 2, 4);
-  detail::require_bytes("Attention::cache", description.cache, page_bytes(shape), 16);
-  detail::require_bytes("Attention::page_table", description.page_table, sizeof(std::int32_t), 4);
-  detail::require_apart("Attention::qkv", qkv, "Attention::output", output);
-  if (!std::isfinite(description.scale)) throw InvalidArgument("Attention::scale must be finite.");
-
-  std::vector<Task> tasks;
-  if (rows > 1) {
-    tasks.push_back(detail::append_type(
-        layout, shape.type)({qkv, frequencies, sequences, description.page_table, description.cache}));
-  }
-  tasks.push_back(detail::attention_type(layout, shape.type, rows)(
-      {.qkv = qkv,
-       .frequencies = frequencies,
-       .rows = sequences,
-       .page_table = description.page_table,
-       .cache = description.cache,
-       .appended = rows == 1 ? description.cache : Span<void>(),
-       .output = output,
-       .scratch = scratch,
-       .scale = description.scale != 0 ? description.scale : 1 / std::sqrt(static_cast<float>(shape.head_dim))}));
-  return tasks;
-}
+std::vector<Task> attention(const Attention& description) { return detail::attention_tasks(description, false); }
 
 }  // namespace everkernel

@@ -1,112 +1,180 @@
-// Merges running attentions: those of a tile's warps, then those of a row's splits. The order is fixed, whoever does
+// Merges running attentions: those of a tile's warps, then those of a band's splits. The order is fixed, whoever does
 // it.
 #pragma once
 
-#include <everkernel/streaming.cuh>
-
 #include <device/protocol/atomics.hpp>
+#include <kernels/attention/items.cuh>
 #include <kernels/attention/softmax.cuh>
-#include <kernels/common/activations.cuh>
 
 namespace everkernel::detail {
 
-template <class T, int kHeads, int kKvHeads, int kHeadDim>
-class AttentionMerge {
-  static constexpr int kWarps = kStreamingThreads / 32;
-  static constexpr int kBlocks = CacheLayout{kHeads, kKvHeads, kHeadDim}.blocks();
-  static constexpr int kHeld = CacheLayout{kHeads, kKvHeads, kHeadDim}.bundle_heads();
-  static constexpr int kPartialFloats = CacheLayout{kHeads, kKvHeads, kHeadDim}.partial_floats();
+/// How a tile's warps share an item: side by side over its groups of eight columns, and in turns over its leaves.
+struct WarpGrid {
+  int shift;
 
-  // Dimensions pass through shared memory a few blocks at a time, one value to a thread.
-  static constexpr int kPassBlocks = smaller(kBlocks, kStreamingThreads / (kHeld * kBlockSide));
+  __device__ explicit WarpGrid(int columns) : shift(columns > 16 ? 2 : columns > 8 ? 1 : 0) {}
+  __device__ int turns() const { return kComputeWarps >> shift; }
+  __device__ int turn(int warp) const { return warp >> shift; }
+  __device__ int first_column(int warp) const { return (warp & ((1 << shift) - 1)) * 8; }
+  __device__ int warp(int column, int turn) const { return column / 8 + (turn << shift); }
+};
+
+/// kWidth dimensions of one column, summed over some parts. A part has sums, a peak, and a weight under that peak.
+template <int kWidth>
+struct Blend {
+  Several<float, kWidth> sums{};
+  float peak = kNoPeak;
+  float weight = 0;
+
+  template <int kParts>
+  __device__ void add(const Several<float, kWidth> (&parts)[kParts], const float2 (&peaks_and_weights)[kParts]) {
+    float highest = peak;
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) highest = fmaxf(highest, peaks_and_weights[part].x);
+    const float shrink = power_of_two(peak - highest);
+    peak = highest, weight *= shrink;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) sums.values[i] *= shrink;
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      const float factor = power_of_two(peaks_and_weights[part].x - highest);
+      weight += factor * peaks_and_weights[part].y;
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) sums.values[i] += factor * parts[part][i];
+    }
+  }
+};
+
+template <class Variant, bool kOneRow>
+class AttentionMerge {
+  using Plan = DecodePlan<Variant, kOneRow>;
+  using Item = typename Plan::Item;
+  static constexpr int kBlocks = Variant::kBlocks;
+  static constexpr int kPadded = kBlocks * kBlockSide;
+  static constexpr int kHeld = kOneRow ? smaller(Plan::kBundleHeads, 8) : 8;
+  static constexpr int kWidth = kOneRow && Plan::kBundleHeads * kPadded <= kStreamingThreads ? 1 : 4;
+  static constexpr int kColumnFloats = ScratchLayout{Variant::layout()}.column_floats();
+  static constexpr int kPartialFloats = ScratchLayout{Variant::layout()}.partial_floats();
+  using Sums = Several<float, kWidth>;
+
+  // Shared memory that this takes is lost to the ring, so the dimensions may pass through it a few blocks at a time.
+  static constexpr int kBudget = (kBlocks <= 4 ? 11 : 20) * 1024;
+  static constexpr int kPasses = ceil_div(kBlocks, kBudget / (kComputeWarps * kHeld * kBlockSide * 4));
+  static constexpr int kPassBlocks = ceil_div(kBlocks, kPasses);
   static constexpr int kPassDims = kPassBlocks * kBlockSide;
 
  public:
   struct Shared {
-    float output[kWarps][kHeld][kPassDims + 4];
-    float2 peak_and_weight[kWarps][kHeld];
+    alignas(16) float output[kComputeWarps][kHeld][kPassDims + 4];
+    float2 peak_and_weight[kComputeWarps][kHeld];
     bool is_last;
   };
 
-  template <class Item>
-  static __device__ void finish(const AttentionArguments& arguments, const Item& item,
-                                const RunningAttention<T, kBlocks>& running, StreamingTile& tile, Shared& shared) {
-    const Activations<T> output(arguments.output);
-    const int first_output = (item.row * kHeads + item.first_head()) * kHeadDim;
-    float* partials = arguments.scratch.as<float>() + kMaxSplitItems + item.unit * kPartialFloats;
-    constexpr int kSplitStride = Item::kUnits * kPartialFloats;
+  /// It starts with a barrier, so `shared` may be memory that the warps have used until now.
+  static __device__ void finish(const typename Variant::Arguments& arguments, const Item& item, int splits,
+                                const RunningAttention<Variant>& running, StreamingTile& tile, Shared& shared) {
+    const AttentionOperands& operands = arguments.operands;
+    constexpr int kSplitStride = Plan::kBundles * kPartialFloats;
+    float* partials = operands.scratch.as<float>() + ScratchLayout::kPartials / 4 + item.first_partial * kPartialFloats;
 
-    merge_warps(running, item.heads(), tile, shared, [&](int head, int dimension, float value, float log_weight) {
-      if (item.splits == 1) return output.store(first_output + head * kHeadDim + dimension, value);
-      float* mine = partials + item.split * kSplitStride + head * (kHeadDim + 1);
-      mine[dimension] = value;
-      if (dimension == 0) mine[kHeadDim] = log_weight;
+    merge_warps(arguments, item, running, tile, shared, [&](int column, int dimension, const Blend<kWidth>& blend) {
+      if (splits == 1) return store(operands, item, column, dimension, blend);
+      float* mine = partials + item.split * kSplitStride + column * kColumnFloats;
+      *reinterpret_cast<Sums*>(mine + dimension) = blend.sums;
+      if (dimension == 0) *reinterpret_cast<float2*>(mine + kPadded) = {blend.peak, blend.weight};
     });
-    if (item.splits == 1 || !is_last(arguments.scratch.as<std::uint32_t>()[item.unit], item.splits, tile, shared))
-      return;
+    if (splits == 1 || !is_last(operands.scratch.as<std::uint32_t>()[item.first_partial], splits, tile, shared)) return;
 
 #pragma unroll 1
-    for (int at = tile.thread; at < item.heads() * kHeadDim; at += kStreamingThreads) {
-      const float* first = partials + at / kHeadDim * (kHeadDim + 1);
-      constexpr int kMost = larger(1, smaller(kMaxSplits, kMaxSplitItems / Item::kUnits));
-      float values[kMost];
-      float2 weights[kMost];
+    for (unsigned at = tile.thread * kWidth; at < item.columns() * kPadded; at += kStreamingThreads * kWidth) {
+      constexpr int kBatch = 16;
+      Blend<kWidth> blend;
+#pragma unroll 1
+      for (int first = 0; first < splits; first += kBatch) {
+        Sums parts[kBatch];
+        float2 weights[kBatch];
 #pragma unroll
-      for (int split = 0; split < kMost; ++split) {
-        values[split] = split < item.splits ? first[split * kSplitStride + at % kHeadDim] : 0;
-        weights[split] = {split < item.splits ? first[split * kSplitStride + kHeadDim] : minus_infinity(), 1};
+        for (int i = 0; i < kBatch; ++i) {
+          const float* part = partials + at / kPadded * kColumnFloats + min(first + i, splits - 1) * kSplitStride;
+          parts[i] = *reinterpret_cast<const Sums*>(part + at % kPadded);
+          weights[i] = *reinterpret_cast<const float2*>(part + kPadded);
+          if (first + i >= splits) weights[i].x = minus_infinity();
+        }
+        blend.add(parts, weights);
       }
-      output.store(first_output + at, blend(values, weights).x);
+      store(operands, item, at / kPadded, at % kPadded, blend);
     }
   }
 
  private:
-  /// The mean of some parts, and the log of their weight. A part has a sum, a peak and a weight under that peak.
-  template <int kParts>
-  static __device__ float2 blend(const float (&sums)[kParts], const float2 (&peak_and_weight)[kParts]) {
-    float peak = minus_infinity(), sum = 0, weight = 0;
+  static __device__ void store(const AttentionOperands& operands, const Item& item, unsigned column, int dimension,
+                               const Blend<kWidth>& blend) {
+    const int head = column % Plan::kBundleHeads, row = item.first_row + (kOneRow ? 0 : column / Plan::kBundleHeads);
+    if (head >= item.bundle.heads()) return;
+    const Activations<typename Variant::Output> output(operands.output);
+    const float inverse = __fdividef(1, blend.weight);
+    // Two neighbours stay neighbours in the tiled order.
 #pragma unroll
-    for (int i = 0; i < kParts; ++i) peak = fmaxf(peak, peak_and_weight[i].x);
+    for (int i = 0; i < kWidth; i += 2) {
+      if (kPadded > Variant::kHeadDim && dimension + i >= Variant::kHeadDim) break;
+      const int index =
+          Variant::output_index(operands, row, (item.bundle.first_head() + head) * Variant::kHeadDim + dimension + i);
 #pragma unroll
-    for (int i = 0; i < kParts; ++i) {
-      const float factor = power_of_two(peak_and_weight[i].x - peak);
-      sum += factor * sums[i];
-      weight += factor * peak_and_weight[i].y;
+      for (int j = 0; j < smaller(2, kWidth); ++j) output.store(index + j, blend.sums[i + j] * inverse);
     }
-    return {__fdividef(sum, weight), peak + __log2f(weight)};
   }
 
   template <class Emit>
-  static __device__ void merge_warps(const RunningAttention<T, kBlocks>& running, int heads, StreamingTile& tile,
-                                     Shared& shared, Emit emit) {
+  static __device__ void merge_warps(const typename Variant::Arguments& arguments, const Item& item,
+                                     const RunningAttention<Variant>& running, StreamingTile& tile, Shared& shared,
+                                     Emit emit) {
     const int warp = tile.thread / 32, lane = tile.thread % 32;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const float weight = sum_across_lanes<4, 16>(running.weight[i]);
-      if (lane < 4 && 2 * lane + i < kHeld) shared.peak_and_weight[warp][2 * lane + i] = {running.peak[i], weight};
-    }
+    const WarpGrid grid(item.columns());
+    const float weights[2] = {sum_across_lanes<4, 16>(running.weight[0]), sum_across_lanes<4, 16>(running.weight[1])};
 #pragma unroll
     for (int first = 0; first < kBlocks; first += kPassBlocks) {
-      if (first > 0) tile.sync();
+      tile.sync();
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if (first == 0 && lane < 4 && 2 * lane + i < kHeld) {
+          shared.peak_and_weight[warp][2 * lane + i] = {running.peak[i], weights[i]};
+        }
+      }
 #pragma unroll
       for (int i = 0; i < 4 * smaller(kPassBlocks, kBlocks - first); ++i) {
-        const int head = lane % 4 * 2 + i % 2, dimension = i / 2 * 8 + lane / 4;
-        if (head < kHeld) shared.output[warp][head][dimension] = running.output[first + i / 4][i % 4];
+        const int column = lane % 4 * 2 + i % 2, dimension = i / 2 * 8 + lane / 4;
+        if (column < kHeld) shared.output[warp][column][dimension] = running.output[first + i / 4][i % 4];
       }
       tile.sync();
 
-      const int head = tile.thread / kPassDims, dimension = first * kBlockSide + tile.thread % kPassDims;
-      if (head >= heads || dimension >= kHeadDim) continue;
-      float sums[kWarps];
-      float2 weights[kWarps];
-#pragma unroll
-      for (int i = 0; i < kWarps; ++i) {
-        sums[i] = shared.output[i][head][tile.thread % kPassDims];
-        weights[i] = shared.peak_and_weight[i][head];
+#pragma unroll 1
+      for (unsigned at = tile.thread * kWidth; at < item.columns() * kPassDims; at += kStreamingThreads * kWidth) {
+        const unsigned column = at / kPassDims, dimension = first * kBlockSide + at % kPassDims;
+        if (kBlocks % kPassBlocks != 0 && dimension >= kPadded) continue;
+        emit(column, dimension, blend_warps(arguments, item, grid, column, at % kPassDims, shared));
       }
-      const float2 blended = blend(sums, weights);
-      emit(head, dimension, blended.x, blended.y);
     }
+  }
+
+  static __device__ Blend<kWidth> blend_warps(const typename Variant::Arguments& arguments, const Item& item,
+                                              WarpGrid grid, unsigned column, int dimension, const Shared& shared) {
+    Sums parts[kComputeWarps];
+    float2 weights[kComputeWarps];
+#pragma unroll
+    for (int turn = 0; turn < kComputeWarps; ++turn) {
+      const int warp = grid.warp(Plan::kBundleHeads * Plan::kBandRows > 8 ? column : 0, min(turn, grid.turns() - 1));
+      parts[turn] = *reinterpret_cast<const Sums*>(&shared.output[warp][column % 8][dimension]);
+      weights[turn] = shared.peak_and_weight[warp][column % 8];
+      if (turn >= grid.turns()) weights[turn].x = minus_infinity();
+    }
+    Blend<kWidth> blend;
+    if constexpr (Variant::kSinks) {
+      const int head =
+          item.bundle.first_head() + min(static_cast<int>(column % Plan::kBundleHeads), item.bundle.heads() - 1);
+      if (item.split == 0) blend.peak = fmaxf(arguments.sinks[head] * kLog2E, kNoPeak), blend.weight = 1;
+    }
+    blend.add(parts, weights);
+    return blend;
   }
 
   /// Whether all other splits have stored their partials. The last leaves the count at zero.

@@ -1,58 +1,71 @@
-// One warp's running attention over the leaves that it is given. It works on transposes, scores as tokens by heads
-// and output as dimensions by heads, so that the cache is mma's large operand and a few heads fill the small one.
+// One warp's running attention of eight columns over the leaves that it is given. It works on transposes, scores as
+// tokens by columns and output as dimensions by columns, so that the cache is mma's large operand.
 #pragma once
 
-#include <kernels/attention/arguments.hpp>
-#include <kernels/common/mma.cuh>
+#include <kernels/attention/leaves.cuh>
 
 namespace everkernel::detail {
 
-__device__ __forceinline__ float minus_infinity() { return __uint_as_float(0xFF800000); }
-
-__device__ __forceinline__ float power_of_two(float exponent) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
-  return exponent;
-}
-
-/// A lane follows heads 2 (lane % 4) and the next. Scores are in powers of two.
-template <class T, int kBlocks>
+/// A lane follows columns 2 (lane % 4) and the next. Scores are in powers of two.
+template <class Variant>
 struct RunningAttention {
+  using T = typename Variant::Number;
+  static constexpr int kBlocks = Variant::kBlocks;
+
   float output[kBlocks][4] = {};
-  float peak[2] = {minus_infinity(), minus_infinity()};
+  float peak[2] = {kNoPeak, kNoPeak};
   float weight[2] = {};  // Of this lane's tokens only.
 
-  /// `queries` is this lane's B operands, `tokens` how many of the leaf's count.
-  __device__ void add(const uint4* leaf, const uint2 (&queries)[kBlocks], int tokens, float scale, unsigned lane) {
-    float scores[4] = {};
+  /// `queries` is this lane's B operands. `live` has a bit for each slot that holds a token, and `seen` for those that
+  /// each of the lane's columns sees.
+  template <int kStride>
+  __device__ void add(const Leaf<Variant, kStride>& leaf, const uint2 (&queries)[kBlocks], std::uint32_t live,
+                      const std::uint32_t (&seen)[2], const Scoring<Variant::kCap>& scoring, unsigned lane) {
+    // Two sums halve the chain of dependent products.
+    float products[2][4] = {};
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block)
-      mma<T>(scores, leaf[block * 32 + lane], queries[block].x, queries[block].y);
+    for (int block = 0; block < kBlocks; ++block) {
+      mma<T>(products[block % 2], leaf.template keys<Operand::a>(block), queries[block].x, queries[block].y);
+    }
 
-    float shrink[2];
+    float scores[4], shrink[2];
+    const auto slot = [&](int i) { return lane / 4 + i / 2 * 8; };
 #pragma unroll
-    for (int head = 0; head < 2; ++head) {
-      const float upper = static_cast<int>(lane / 4) < tokens ? scores[head] * scale : minus_infinity();
-      const float lower = static_cast<int>(lane / 4) + 8 < tokens ? scores[head + 2] * scale : minus_infinity();
-      const float highest =
-          fmaxf(peak[head], across_lanes<4, 16>(fmaxf(upper, lower), [](float a, float b) { return fmaxf(a, b); }));
-      shrink[head] = power_of_two(peak[head] - highest);
-      scores[head] = power_of_two(upper - highest);
-      scores[head + 2] = power_of_two(lower - highest);
-      weight[head] = weight[head] * shrink[head] + scores[head] + scores[head + 2];
-      peak[head] = highest;
+    for (int i = 0; i < 4; ++i) {
+      float product = products[0][i] + products[1][i];
+      if constexpr (Variant::kCoded) product *= leaf.template scales<1>(false, slot(i))[0];
+      scores[i] = (seen[i % 2] >> slot(i) & 1) != 0 ? scoring(product) : minus_infinity();
+    }
+#pragma unroll
+    for (int column = 0; column < 2; ++column) {
+      const float highest = fmaxf(peak[column], max_across_lanes<4, 16>(fmaxf(scores[column], scores[column + 2])));
+      shrink[column] = power_of_two(peak[column] - highest);
+      scores[column] = power_of_two(scores[column] - highest);
+      scores[column + 2] = power_of_two(scores[column + 2] - highest);
+      weight[column] = weight[column] * shrink[column] + scores[column] + scores[column + 2];
+      peak[column] = highest;
+    }
+
+    // An unused slot may hold NaN, which a weight of zero would not remove. Among codes only its scale can.
+    std::uint32_t masks[2] = {~0U, ~0U};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if constexpr (Variant::kCoded) {
+        const float scale = (live >> slot(2 * half) & 1) != 0 ? leaf.template scales<1>(true, slot(2 * half))[0] : 0;
+        scores[2 * half] *= scale, scores[2 * half + 1] *= scale;
+      } else {
+        const std::uint32_t pair = live >> (lane % 4 * 2 + half * 8);
+        masks[half] = (pair & 1) * 0xFFFF + (pair & 2) * 0x7FFF8000;
+      }
     }
     const std::uint32_t first_eight = transpose(pack_pair<T>(scores[0], scores[1]));
     const std::uint32_t last_eight = transpose(pack_pair<T>(scores[2], scores[3]));
-
-    // An unused slot may hold NaN, which a weight of zero would not remove.
-    const auto mask = [&](int token) { return token + 1 < tokens ? 0xFFFFFFFFU : token < tokens ? 0xFFFFU : 0U; };
-    const std::uint32_t first_mask = mask(lane % 4 * 2), last_mask = mask(lane % 4 * 2 + 8);
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      const uint4 values = leaf[(kBlocks + block) * 32 + lane];
+      const uint4 values = leaf.template values<Operand::a>(block);
 #pragma unroll
       for (int i = 0; i < 4; ++i) output[block][i] *= shrink[i % 2];
-      mma<T>(output[block], {values.x & first_mask, values.y & first_mask, values.z & last_mask, values.w & last_mask},
+      mma<T>(output[block], {values.x & masks[0], values.y & masks[0], values.z & masks[1], values.w & masks[1]},
              first_eight, last_eight);
     }
   }

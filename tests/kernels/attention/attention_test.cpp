@@ -126,7 +126,7 @@ TEST(AttentionRefusal, NamesTheFieldAtFault) {
     EXPECT_THAT([&] { attention(description); }, refuses<InvalidArgument>(text));
   };
   expect_refused([](Attention& given) { given.rows = 0; }, "Attention::rows is 0");
-  expect_refused([](Attention& given) { given.rows = 33; }, "Attention::rows is 33");
+  expect_refused([](Attention& given) { given.rows = 65537; }, "Attention::rows is 65537");
   expect_refused([](Attention& given) { given.shape.kv_heads = 0; }, "kv_heads is 0");
   expect_refused([](Attention& given) { given.shape.kv_heads = 4; }, "does not divide");
   expect_refused([](Attention& given) { given.shape.head_dim = 23; }, "must be even");

@@ -1,0 +1,92 @@
+// Where keys and values lie in a page, and how the 8-bit types encode them.
+#pragma once
+
+#include <everkernel/attention_row.hpp>
+#include <everkernel/numbers.hpp>
+
+#include <kernels/common/fragment.hpp>
+
+namespace everkernel::detail {
+
+inline constexpr int kLeafTokens = 16;
+inline constexpr int kPieceBytes = 16;
+/// From one piece of a vector to its next, in the cache.
+inline constexpr int kPieceStride = kLeafTokens * kPieceBytes;
+
+/// A page has some leaves for each KV head. A leaf holds the keys of kLeafTokens tokens, their values, and for the
+/// 8-bit types a float that scales each of them. A vector is zero-padded to whole blocks and cut into pieces. The same
+/// piece of all tokens lies together, so ldmatrix meets no bank conflict.
+struct CacheLayout {
+  int heads;
+  int kv_heads;
+  int head_dim;
+  int page_tokens;
+  KvType type;  // Never `same`.
+
+  EVERKERNEL_PORTABLE constexpr bool is_coded() const { return type == KvType::fp8 || type == KvType::int8; }
+  EVERKERNEL_PORTABLE constexpr int group() const { return heads / kv_heads; }
+  EVERKERNEL_PORTABLE constexpr int blocks() const { return ceil_div(head_dim, kBlockSide); }
+  EVERKERNEL_PORTABLE constexpr int padded_dim() const { return blocks() * kBlockSide; }
+  EVERKERNEL_PORTABLE constexpr int pieces() const { return blocks() * (is_coded() ? 1 : 2); }
+
+  EVERKERNEL_PORTABLE constexpr int leaf_bytes(int stride = kPieceStride) const {
+    return 2 * pieces() * stride + (is_coded() ? 2 * kLeafTokens * 4 : 0);
+  }
+
+  /// Where the leaf that holds `token` of its sequence starts, given the token's page.
+  EVERKERNEL_PORTABLE constexpr std::size_t leaf(int page, int kv_head, unsigned token) const {
+    const unsigned leaves = page_tokens / kLeafTokens;
+    return ((static_cast<std::size_t>(page) * kv_heads + kv_head) * leaves + token / kLeafTokens % leaves) *
+           leaf_bytes();
+  }
+
+  /// Within a leaf.
+  EVERKERNEL_PORTABLE constexpr int vector(bool is_value, int slot, int stride = kPieceStride) const {
+    return (is_value ? pieces() * stride : 0) + slot * kPieceBytes;
+  }
+  EVERKERNEL_PORTABLE constexpr int scale(bool is_value, int slot, int stride = kPieceStride) const {
+    return 2 * pieces() * stride + ((is_value ? kLeafTokens : 0) + slot) * 4;
+  }
+
+  /// Where a head starts in qkv. Keys follow the queries, and values the keys.
+  EVERKERNEL_PORTABLE constexpr int qkv_index(int row, int head) const {
+    return (row * (heads + 2 * kv_heads) + head) * head_dim;
+  }
+};
+
+/// Within a vector of 16-bit numbers.
+EVERKERNEL_PORTABLE constexpr int number_offset(unsigned dimension, int stride = kPieceStride) {
+  return static_cast<int>(dimension / 8 * stride + dimension % 8 * 2);
+}
+
+/// Within a vector of codes. The even bytes of a piece are the first half of a block and the odd ones the second, so
+/// the words that ldmatrix gives, transposed or not, split into mma's operands without a shuffle.
+EVERKERNEL_PORTABLE constexpr int code_offset(unsigned dimension, int stride = kPieceStride) {
+  return static_cast<int>(dimension / 16 * stride + dimension % 8 * 2 + dimension / 8 % 2);
+}
+
+/// A code stands for e4m3 / 256 or int8 / 64. That leaves a scale near the size of its vector, so a softmax weight
+/// times a scale does not underflow fp16.
+EVERKERNEL_PORTABLE constexpr float largest_code(KvType type) { return type == KvType::fp8 ? 1.75F : 127.0F / 64; }
+
+/// Keeps the inverse of a scale finite.
+inline constexpr float kLeastScale = 1e-30F;
+
+/// Rounds to nearest, ties to even. `value` is within largest_code.
+EVERKERNEL_PORTABLE std::uint32_t encode(KvType type, float value) {
+  const auto bits_of = [](float number) {
+#ifdef __CUDACC_RTC__
+    return __float_as_uint(number);
+#else
+    return std::bit_cast<std::uint32_t>(number);
+#endif
+  };
+  // Floats near these addends are spaced like the codes, so the adder does the rounding.
+  if (type == KvType::int8) return bits_of(value + 0x1.8p17F) & 0xFF;
+  const std::uint32_t size = bits_of(value) & 0x7FFFFFFF;
+  const std::uint32_t code = size < 0x38800000 ? bits_of((value < 0 ? -value : value) + 0x1p6F)
+                                               : (size - 0x38000000 + 0x7FFFF + (size >> 20 & 1)) >> 20;
+  return (code & 0x7F) | (bits_of(value) >> 24 & 0x80);
+}
+
+}  // namespace everkernel::detail
