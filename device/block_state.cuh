@@ -48,7 +48,6 @@ struct BlockState {
   Mbarrier full[kMaxStages];
   Mbarrier empty[kMaxStages];
   std::uint32_t note[kMaxStages];
-  std::uint32_t bytes[kMaxStages];
 
   // The jobs keep their state here while their warps are in a block task, which so has all registers.
   RingCursor ring;
@@ -85,7 +84,7 @@ __device__ __forceinline__ bool spin_until(Predicate done) {
 template <class Predicate>
 __device__ __forceinline__ bool spin_until(Predicate done, Stall stall) {
   if (spin_until(done)) return true;
-  block_state().stall.release(static_cast<std::uint32_t>(stall));
+  block_state().stall.store(static_cast<std::uint32_t>(stall));
   return false;
 }
 

@@ -93,6 +93,17 @@ __device__ __forceinline__ void call_load(const Work& work, Tile tile, RingWrite
   }
 }
 
+template <class Variants>
+__device__ constexpr bool wants_registers() {
+  bool wants = false;
+  for (int variant = 0; variant < Variants::kCount; ++variant) {
+    Variants::streaming(variant, [&]<class Type>() {
+      if constexpr (requires { Type::kMoreRegisters; }) wants = wants || Type::kMoreRegisters;
+    });
+  }
+  return wants;
+}
+
 /// The ring has what the largest streaming task's scratch leaves, in stages as large as any task asks for.
 template <class Variants>
 __device__ constexpr RingShape ring_shape() {

@@ -7,6 +7,9 @@ namespace everkernel::detail {
 
 enum HelperWarp : int { kLoaderWarp = kComputeWarps, kClerkWarp, kRelayWarp, kHeraldWarp };
 
+/// Each thread starts with an even share. If a streaming type asks, the helpers lend some outside block tasks.
+inline constexpr int kEvenRegisters = 168, kComputeRegisters = 208, kHelperRegisters = 88;
+
 __device__ __forceinline__ void set_up_block(const Launch& launch) {
   BlockState& state = block_state();
   for (SharedWord* word :
@@ -52,6 +55,7 @@ template <class Variants>
 __device__ __forceinline__ void main_loop(const Launch& launch) {
   static_assert(ring_shape<Variants>().stages >= kLeastStages,
                 "One streaming type's Shared and another's kStageCapacity leave the ring too few stages on this GPU.");
+  constexpr bool kLends = EVERKERNEL_SM90A && wants_registers<Variants>();
   BlockState& state = block_state();
   if (threadIdx.x == 0) set_up_block(launch);
   // A launch that was queued behind an aborted one must not replay its commands.
@@ -60,13 +64,19 @@ __device__ __forceinline__ void main_loop(const Launch& launch) {
   for (std::uint32_t number = 0;; ++number) {
     const int warp = threadIdx.x / 32;
     if (warp < kComputeWarps) {
+      if constexpr (kLends) take_registers<kComputeRegisters>();
       be_compute<Variants>(launch, number);
-    } else if (warp == kLoaderWarp) {
-      be_loader<Variants>(launch, number);
-    } else if (warp == kClerkWarp) {
-      be_clerk(launch, number);
-    } else if (faces_host(launch)) {
-      warp == kRelayWarp ? be_relay(launch, number) : be_herald(launch, number);
+      if constexpr (kLends) sync_compute_warps(), give_registers<kEvenRegisters>();
+    } else {
+      if constexpr (kLends) give_registers<kHelperRegisters>();
+      if (warp == kLoaderWarp) {
+        be_loader<Variants>(launch, number);
+      } else if (warp == kClerkWarp) {
+        be_clerk(launch, number);
+      } else if (faces_host(launch)) {
+        warp == kRelayWarp ? be_relay(launch, number) : be_herald(launch, number);
+      }
+      if constexpr (kLends) sync_helper_warps(), take_registers<kEvenRegisters>();
     }
     __syncthreads();
     if (state.leaving.acquire() != 0) {

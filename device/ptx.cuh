@@ -12,6 +12,24 @@ namespace everkernel::detail {
 #define EVERKERNEL_BULK_COPY 0
 #endif
 
+/// Only sm_90a has wgmma, and only there do we move registers between warpgroups.
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && EVERKERNEL_BULK_COPY
+#define EVERKERNEL_SM90A 1
+#else
+#define EVERKERNEL_SM90A 0
+#endif
+
+/// A warpgroup calls these together, with a barrier between any two calls. Taking waits until others have given.
+template <int kCount>
+__device__ __forceinline__ void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+__device__ __forceinline__ void give_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
 __device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -46,7 +64,11 @@ __device__ __forceinline__ void sync_compute_warps() {
   asm volatile("bar.sync 1, %0;" ::"n"(kStreamingThreads) : "memory");
 }
 
-/// The same barrier, which also tells whether `value` is true in all of them.
+__device__ __forceinline__ void sync_helper_warps() {
+  asm volatile("bar.sync 2, %0;" ::"n"(kBlockThreads - kStreamingThreads) : "memory");
+}
+
+/// The compute warps' barrier, which also tells whether `value` is true in all of them.
 __device__ __forceinline__ bool all_compute_warps(bool value) {
   std::uint32_t all;
   asm volatile("{.reg .pred p, q; setp.ne.u32 p, %1, 0; bar.red.and.pred q, 1, %2, p; selp.u32 %0, 1, 0, q;}"
@@ -71,6 +93,17 @@ __device__ __forceinline__ void fence_bulk_copies_to_shared() {
 #endif
 }
 
+/// A whole warp calls it, and it is true for one lane. The compiler then knows that what follows is done once.
+__device__ __forceinline__ bool is_chosen_lane() {
+#if __CUDA_ARCH__ >= 900
+  std::uint32_t chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen != 0;
+#else
+  return threadIdx.x % 32 == 0;
+#endif
+}
+
 /// A barrier in shared memory that counts arrivals and copies. Its phases are told apart by their parity.
 class Mbarrier {
  public:
@@ -81,70 +114,88 @@ class Mbarrier {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
 
-  __device__ void arrive() {
-    asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(shared_address(this)) : "memory");
+  /// A whole warp calls it, and if `wanted`, one of its lanes arrives.
+  __device__ void arrive_once(bool wanted) {
+    asm volatile(
+        "{.reg .pred p; .reg .b64 state; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(
+            shared_address(this)),
+        "r"(std::uint32_t{is_chosen_lane() && wanted})
+        : "memory");
   }
 
-  /// May wait a moment.
-  __device__ bool has_passed(std::uint32_t parity) {
+  /// May wait a moment. A lane that is not `asking` touches nothing and is told yes.
+  __device__ bool has_passed(std::uint32_t parity, bool asking = true) {
     std::uint32_t passed;
+    asm volatile(
+        "{.reg .pred p; setp.eq.u32 p, %3, 0; @!p mbarrier."
 #if __CUDA_ARCH__ >= 900
-    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+        "try_wait"
 #else
-    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+        "test_wait"
 #endif
-                 : "=r"(passed)
-                 : "r"(shared_address(this)), "r"(parity)
-                 : "memory");
+        ".parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+        : "=r"(passed)
+        : "r"(shared_address(this)), "r"(parity), "r"(std::uint32_t{asking})
+        : "memory");
     return passed != 0;
   }
 
-  /// A whole warp calls it.
-  __device__ void copy(void* to, const void* from, std::uint32_t bytes, bool rereads) {
+  /// A whole warp calls it, for kCount pieces that are `stride` apart.
+  template <int kCount>
+  __device__ void copy(void* to, const void* from, std::uint32_t bytes, std::size_t stride,
+                       [[maybe_unused]] bool rereads) {
 #if EVERKERNEL_BULK_COPY
-    if (threadIdx.x % 32 != 0) return;
-    expect(bytes);
-    start_bulk_copy(shared_address(to), from, bytes, rereads);
+    if (!is_chosen_lane() || bytes == 0) return;
+#pragma unroll
+    for (std::uint32_t piece = 0; piece < kCount; ++piece) {
+      start_bulk_copy(shared_address(to) + piece * bytes, static_cast<const char*>(from) + piece * stride, bytes,
+                      rereads);
+    }
 #else
-    for (std::uint32_t at = threadIdx.x % 32 * 16; at < bytes; at += 32 * 16) {
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to) + at),
-                   "l"(static_cast<const char*>(from) + at)
-                   : "memory");
+#pragma unroll 1
+    for (std::uint32_t piece = 0; piece < kCount; ++piece) {
+      const char* source = static_cast<const char*>(from) + piece * stride;
+#pragma unroll 4
+      for (std::uint32_t at = threadIdx.x % 32 * 16; at < bytes; at += 32 * 16) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to) + piece * bytes + at),
+                     "l"(source + at)
+                     : "memory");
+      }
     }
 #endif
   }
 
   /// A whole warp calls it, and its first `count` lanes each name a piece.
-  __device__ void gather(void* to, const void* from, std::uint32_t bytes, std::uint32_t count, bool rereads) {
+  __device__ void gather(void* to, const void* from, std::uint32_t bytes, std::uint32_t count, bool rereads,
+                         [[maybe_unused]] std::uint32_t lane) {
 #if EVERKERNEL_BULK_COPY
-    const std::uint32_t piece = threadIdx.x % 32;
-    if (piece == 0) expect(bytes * count);
-    __syncwarp();
-    if (piece < count) start_bulk_copy(shared_address(to) + piece * bytes, from, bytes, rereads);
-    __syncwarp();
+    if (lane < count && bytes > 0) start_bulk_copy(shared_address(to) + lane * bytes, from, bytes, rereads);
 #else
 #pragma unroll 1
     for (std::uint32_t piece = 0; piece < count; ++piece) {
       const std::uint64_t address = __shfl_sync(0xFFFFFFFF, reinterpret_cast<unsigned long long>(from), piece);
-      copy(static_cast<char*>(to) + piece * bytes, reinterpret_cast<const void*>(address), bytes, rereads);
+      copy<1>(static_cast<char*>(to) + piece * bytes, reinterpret_cast<const void*>(address), bytes, 0, rereads);
     }
 #endif
   }
 
-  /// A whole warp calls it. The phase ends when that warp's copies have landed.
-  __device__ void arrive_after_copies() {
-#if !EVERKERNEL_BULK_COPY
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  /// A whole warp calls it, with one lane that `leads` if it is `wanted`. The phase ends when that warp's `bytes`
+  /// have landed.
+  __device__ void arrive_after_copies([[maybe_unused]] std::uint32_t bytes, [[maybe_unused]] bool wanted, bool leads) {
+#if EVERKERNEL_BULK_COPY
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;}" ::"r"(
+                     shared_address(this)),
+                 "r"(bytes), "r"(std::uint32_t{leads})
+                 : "memory");
+#else
+    if (wanted) asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+    if (leads)
+      asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(shared_address(this)) : "memory");
 #endif
-    if (threadIdx.x % 32 == 0) arrive();
   }
 
  private:
 #if EVERKERNEL_BULK_COPY
-  __device__ void expect(std::uint32_t bytes) {
-    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
-  }
-
   __device__ void start_bulk_copy(std::uint32_t to, const void* from, std::uint32_t bytes, bool rereads) {
     std::uint64_t first, normal;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));

@@ -20,7 +20,10 @@ class RingReader {
   /// Waits for the next stage and moves past it. Returns whether it came.
   __device__ bool acquire(std::uint32_t& stage) {
     stage = at_.stage;
-    const bool came = spin_until([&] { return block_state().full[stage].has_passed(at_.parity()); }, Stall::stage);
+    const auto has_come = [&] { return block_state().full[stage].has_passed(at_.parity()); };
+    bool came = true;
+    if (!has_come()) [[unlikely]]
+      came = spin_until(has_come, Stall::stage);
     at_.advance(shape_.stages);
     return came;
   }
@@ -28,9 +31,8 @@ class RingReader {
   __device__ void* data(std::uint32_t stage) const { return shape_.memory(stage); }
 
   static __device__ void release(std::uint32_t stage, bool came) {
-    fence_bulk_copies_to_shared();
     __syncwarp();
-    if (came && lane() == 0) block_state().empty[stage].arrive();
+    block_state().empty[stage].arrive_once(came);
   }
 
   __device__ RingCursor position() const { return at_; }
@@ -48,85 +50,82 @@ struct CopyRules {
 };
 
 /// A whole warp uses it. After a failure it does nothing more.
+///
+/// One warp runs all this for every stage, a dependent instruction at a time, so it has few of them and hardly a
+/// branch: lane s looks after stage s, and one vote says whether a copy may start.
 class RingWriter {
  public:
-  __device__ RingWriter(RingCursor at, RingShape shape) : at_(at), oldest_(at), shape_(shape) {}
+  __device__ RingWriter(RingCursor at, RingShape shape)
+      : at_(at), shape_(shape), lane_(lane()), parity_(at.parity() ^ (lane_ >= at.stage ? 1 : 0)) {}
 
-  __device__ void copy(const void* source, std::uint32_t bytes, const CopyRules& rules) {
-    if (!make_room((reinterpret_cast<std::uintptr_t>(source) | bytes) % 16 == 0, bytes, rules)) return;
-    block_state().full[at_.stage].copy(shape_.memory(at_.stage) + filled_, source, bytes, rules.rereads);
-    filled_ += bytes;
+  /// Copies kCount pieces that are `stride` apart.
+  template <int kCount>
+  __device__ void copy(const void* source, std::uint32_t bytes, std::size_t stride, const CopyRules& rules) {
+    const bool aligned = (reinterpret_cast<std::uintptr_t>(source) | bytes | stride) % 16 == 0;
+    make_room(aligned && bytes <= rules.capacity, bytes * kCount, rules);
+    if (stall_ != 0) bytes = 0;
+    block_state().full[at_.stage].copy<kCount>(shape_.memory(at_.stage) + filled_, source, bytes, stride,
+                                               rules.rereads);
+    filled_ += bytes * kCount;
   }
 
   /// The first `count` lanes each name a piece of `bytes`.
   __device__ void gather(const void* source, std::uint32_t bytes, std::uint32_t count, const CopyRules& rules) {
-    const bool aligned = all_lanes(lane() >= count || (reinterpret_cast<std::uintptr_t>(source) | bytes) % 16 == 0);
-    if (!make_room(aligned && count <= 32 && bytes <= rules.capacity, bytes * count, rules)) return;
-    block_state().full[at_.stage].gather(shape_.memory(at_.stage) + filled_, source, bytes, count, rules.rereads);
+    const bool aligned = all_lanes(lane_ >= count || (reinterpret_cast<std::uintptr_t>(source) | bytes) % 16 == 0);
+    make_room(aligned && count <= 32 && bytes <= rules.capacity, bytes * count, rules);
+    if (stall_ != 0) count = 0;
+    block_state().full[at_.stage].gather(shape_.memory(at_.stage) + filled_, source, bytes, count, rules.rereads,
+                                         lane_);
     filled_ += bytes * count;
   }
 
-  __device__ void commit(std::uint32_t note) {
-    if (open()) close(note);
+  /// If a copy has been asked for since the last commit, the stage is known to be free.
+  __device__ void commit(std::uint32_t note, bool has_copied) {
+    if (!has_copied) make_room(true, 0, {~0U, ~0U});
+    const bool closes = stall_ == 0 || filled_ > 0, mine = closes && lane_ == at_.stage;
+    if (mine) block_state().note[lane_] = note, parity_ ^= 1, pending_ = 1, issued_before_ = issued_;
+    block_state().full[at_.stage].arrive_after_copies(filled_, closes, mine);
+    trace_stage(filled_);
+    at_.advance(shape_.stages);
+    issued_ += filled_;
+    filled_ = 0;
   }
 
-  /// Waits until no copy is on its way.
+  /// Waits until no copy is on its way. A copy always lands, so this needs no deadline.
   __device__ void land_all() {
-    if (is_open_) close(0);
-    while (pending_stages_ > 0) land_oldest();
+    if (filled_ > 0) commit(0, true);
+    while (!all_lanes(block_state().full[lane_].has_passed(parity_, pending_ != 0))) {
+    }
   }
 
-  __device__ Stall stall() const { return stall_; }
+  __device__ Stall stall() const { return static_cast<Stall>(stall_); }
   __device__ RingCursor position() const { return at_; }
 
  private:
-  /// Returns whether there is anything to copy.
-  __device__ bool make_room(bool well_formed, std::uint32_t bytes, const CopyRules& rules) {
-    if (!well_formed || bytes > rules.capacity - filled_) stall_ = Stall::bad_copy;
-    if (!open()) return false;
-    // Pending loads queue ahead of hand-off traffic in L2, so a deep ring is filled a little at a time.
-    while (pending_stages_ > 0 && pending_bytes_ + bytes > rules.bytes_in_flight) land_oldest();
-    pending_bytes_ += bytes;
-    return bytes > 0;
-  }
-
-  __device__ bool open() {
-    if (stall_ != Stall::none) return false;
-    if (is_open_) return true;
-    if (pending_stages_ == shape_.stages) land_oldest();
-    is_open_ = warp_spin_until([&] { return block_state().empty[at_.stage].has_passed(at_.parity() ^ 1); });
-    if (!is_open_) stall_ = Stall::free_stage;
-    return is_open_;
-  }
-
-  __device__ void close(std::uint32_t note) {
-    if (lane() == 0) block_state().note[at_.stage] = note, block_state().bytes[at_.stage] = filled_;
-    block_state().full[at_.stage].arrive_after_copies();
-    __syncwarp();
-    at_.advance(shape_.stages);
-    ++pending_stages_;
-    trace_stage(filled_);
-    filled_ = 0;
-    is_open_ = false;
-  }
-
-  /// A copy always lands, so this needs no deadline.
-  __device__ void land_oldest() {
-    pending_bytes_ -= block_state().bytes[oldest_.stage];
-    while (!block_state().full[oldest_.stage].has_passed(oldest_.parity())) {
-    }
-    oldest_.advance(shape_.stages);
-    --pending_stages_;
+  /// Waits until the stage is free and few enough bytes are in flight: pending loads queue ahead of hand-off traffic in
+  /// L2, so a deep ring is filled a little at a time.
+  __device__ void make_room(bool well_formed, std::uint32_t bytes, const CopyRules& rules) {
+    if (!(well_formed & (bytes <= rules.capacity - filled_))) stall_ = static_cast<std::uint32_t>(Stall::bad_copy);
+    const bool is_next = lane_ == at_.stage;
+    const bool is_over = issued_ + filled_ + bytes - issued_before_ > rules.bytes_in_flight;
+    const bool waits = (stall_ == 0) & (is_next | ((pending_ != 0) & is_over));
+    Mbarrier& barrier = (is_next ? block_state().empty : block_state().full)[lane_];
+    const bool passed = warp_spin_until([&] { return barrier.has_passed(parity_, waits); });
+    if (!passed) stall_ = static_cast<std::uint32_t>(Stall::free_stage);
+    if (passed & waits) pending_ = 0;
   }
 
   RingCursor at_;
-  RingCursor oldest_;  // Of the committed stages that may not have landed.
   RingShape shape_;
-  int pending_stages_ = 0;
-  std::uint32_t pending_bytes_ = 0;
+  std::uint32_t issued_ = 0;  // The bytes of all committed stages.
   std::uint32_t filled_ = 0;
-  bool is_open_ = false;
-  Stall stall_ = Stall::none;
+  std::uint32_t stall_ = 0;
+
+  // Of this lane's stage, when it was last committed.
+  std::uint32_t lane_;
+  std::uint32_t parity_;
+  std::uint32_t pending_ = 0;  // It may not have landed.
+  std::uint32_t issued_before_ = 0;
 };
 
 }  // namespace everkernel::detail

@@ -14,7 +14,13 @@ namespace everkernel::detail {
 inline constexpr int kLanes = 32;
 inline constexpr std::uint32_t kAllLanes = 0xFFFFFFFF;
 
-EVERKERNEL_PORTABLE int lane() { return threadIdx.x % kLanes; }
+/// New at each call as far as the compiler knows, or it would keep all that follows from it for the kernel's whole
+/// life.
+EVERKERNEL_PORTABLE int lane() {
+  std::uint32_t thread = threadIdx.x;
+  asm volatile("" : "+r"(thread));
+  return static_cast<int>(thread % kLanes);
+}
 EVERKERNEL_PORTABLE void sync_lanes() { __syncwarp(); }
 EVERKERNEL_PORTABLE bool all_lanes(bool value) { return __all_sync(kAllLanes, value); }
 EVERKERNEL_PORTABLE std::uint32_t or_lanes(std::uint32_t bits) { return __reduce_or_sync(kAllLanes, bits); }

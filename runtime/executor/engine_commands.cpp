@@ -39,7 +39,7 @@ ChangedTask resolve(const ProgramState& program, const Change& change, const Var
 }  // namespace
 
 std::shared_ptr<ProgramState> Engine::compile(const std::shared_ptr<GraphState>& graph) {
-  Dependencies dependencies(graph ? graph->nodes : std::vector<GraphState::Node>());
+  Dependencies dependencies(graph ? graph->nodes : std::vector<GraphState::Node>(), device().kind == Device::gpu);
   std::vector<TaskShape> shapes;
   std::vector<std::string> names;
   for (std::size_t index = 0; index < dependencies.size(); ++index) {

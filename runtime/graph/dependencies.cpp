@@ -18,6 +18,7 @@ class History {
     std::optional<std::uint32_t> writer;
     std::vector<std::uint32_t> readers;  // Since that write.
     std::optional<std::uint32_t> constant_for;
+    std::optional<std::uint32_t> writer_before;  // Who cleared it, if it is handed off.
   };
 
   template <class Visit>
@@ -52,7 +53,7 @@ std::string describe_task(std::size_t index, const TypeRecord& type) {
   return fmt::format("task {} ({})", index, name.substr(name.rfind(':') + 1));
 }
 
-Dependencies::Dependencies(std::vector<GraphState::Node> nodes) : nodes_(std::move(nodes)) {
+Dependencies::Dependencies(std::vector<GraphState::Node> nodes, bool tasks_poll) : nodes_(std::move(nodes)) {
   History history;
   for (std::uint32_t index = 0; index < nodes_.size(); ++index) {
     const auto& [task, after] = nodes_[index];
@@ -62,7 +63,8 @@ Dependencies::Dependencies(std::vector<GraphState::Node> nodes) : nodes_(std::mo
       const Region region = region_of(field, Private::arguments(task).data());
       if (field.access == Access::streamed) load.insert(load.end(), after.begin(), after.end());
       history.for_each(region, [&](History::Stretch& stretch) {
-        if (stretch.writer) run.push_back(*stretch.writer);
+        const auto& awaited = tasks_poll && region.polled ? stretch.writer_before : stretch.writer;
+        if (awaited) run.push_back(*awaited);
         if (stretch.writer && field.access == Access::streamed) load.push_back(*stretch.writer);
         if (region.written()) run.insert(run.end(), stretch.readers.begin(), stretch.readers.end());
       });
@@ -72,7 +74,7 @@ Dependencies::Dependencies(std::vector<GraphState::Node> nodes) : nodes_(std::mo
       const Region region = region_of(field, Private::arguments(task).data());
       history.for_each(region, [&](History::Stretch& stretch) {
         if (field.access == Access::constant) stretch.constant_for = index;
-        if (region.written()) stretch = {index, {}, stretch.constant_for};
+        if (region.written()) stretch = {index, {}, stretch.constant_for, stretch.writer};
         if (!region.written()) stretch.readers.push_back(index);
         if (stretch.writer && stretch.constant_for) refuse_constant(*this, *stretch.writer, *stretch.constant_for);
       });

@@ -21,8 +21,9 @@ struct ChangedTask {
 
 class Dependencies {
  public:
-  /// Throws InvalidArgument if a task writes what another declares constant.
-  explicit Dependencies(std::vector<GraphState::Node> nodes);
+  /// Throws InvalidArgument if a task writes what another declares constant. Only device code polls a Handed view, so
+  /// without `tasks_poll` that is ordered like any other.
+  explicit Dependencies(std::vector<GraphState::Node> nodes, bool tasks_poll = false);
 
   [[nodiscard]] std::size_t size() const { return nodes_.size(); }
   [[nodiscard]] const Task& task(std::size_t index) const { return nodes_[index].task; }

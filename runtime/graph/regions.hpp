@@ -1,6 +1,7 @@
 // The byte ranges that a task's arguments name.
 #pragma once
 
+#include <everkernel/hand_off.hpp>
 #include <everkernel/task.hpp>
 
 #include <algorithm>
@@ -12,6 +13,7 @@ struct Region {
   std::uintptr_t begin;
   std::uintptr_t end;
   Access access;
+  bool polled;
 
   [[nodiscard]] bool empty() const { return begin == end; }
   [[nodiscard]] bool written() const { return access == Access::out || access == Access::in_out; }
@@ -24,7 +26,7 @@ struct Region {
 inline Region region_of(const ViewField& field, const void* arguments) {
   std::uint64_t words[2];
   std::memcpy(words, static_cast<const std::byte*>(arguments) + field.offset, sizeof(words));
-  return {words[0], words[0] + (words[1] & ((std::uint64_t{1} << kViewSizeBits) - 1)), field.access};
+  return {words[0], words[0] + words[1] % kPolledBit, field.access, (words[1] & kPolledBit) != 0};
 }
 
 }  // namespace everkernel::detail

@@ -18,7 +18,10 @@ inline constexpr int kMaxStageCapacity = 20 * 1024;
 class LoadingTile : public Tile {
  public:
   __device__ LoadingTile(Tile tile, detail::RingWriter& ring, int capacity, int cap)
-      : Tile(tile), bytes_in_flight(cap), ring_(ring), capacity_(capacity) {}
+      : Tile(tile), lane(detail::lane()), bytes_in_flight(cap), ring_(ring), capacity_(capacity) {}
+
+  /// Like StreamingTile::thread.
+  std::uint32_t lane;
 
   /// The cap on pending loads, for the copies that follow.
   int bytes_in_flight;
@@ -26,15 +29,26 @@ class LoadingTile : public Tile {
   bool rereads = false;
 
   /// Appends to the next stage, which holds up to kStageBytes. Address and size are multiples of 16.
-  __device__ void copy(const void* source, std::uint32_t bytes) { ring_.copy(source, bytes, rules()); }
+  __device__ void copy(const void* source, std::uint32_t bytes) { copy<1>(source, bytes, 0); }
+
+  /// Appends kCount pieces whose addresses are `stride` apart.
+  template <int kCount>
+  __device__ void copy(const void* source, std::uint32_t bytes, std::size_t stride) {
+    ring_.copy<kCount>(source, bytes, stride, rules());
+    has_copied_ = true;
+  }
 
   /// Appends `count` pieces of `bytes` each, up to 32. Here the lanes differ: lane i gives the address of piece i.
   __device__ void gather(const void* source, std::uint32_t bytes, std::uint32_t count) {
     ring_.gather(source, bytes, count, rules());
+    has_copied_ = true;
   }
 
   /// Hands the stage to `run`, with a word of your choice.
-  __device__ void commit(std::uint32_t note = 0) { ring_.commit(note); }
+  __device__ void commit(std::uint32_t note = 0) {
+    ring_.commit(note, has_copied_);
+    has_copied_ = false;
+  }
 
  private:
   __device__ detail::CopyRules rules() const {
@@ -43,6 +57,7 @@ class LoadingTile : public Tile {
 
   detail::RingWriter& ring_;
   int capacity_;
+  bool has_copied_ = false;
 };
 
 /// What `load` committed, in shared memory.
@@ -74,7 +89,12 @@ class StreamingTile : public Tile {
     return {ring_.data(place), detail::block_state().note[place], valid, place};
   }
 
-  __device__ void release(const Stage& stage) { ring_.release(stage.place, stage.valid); }
+  /// A stage that only wgmma has read needs no fence.
+  template <bool kFence = true>
+  __device__ void release(const Stage& stage) {
+    if (kFence) detail::fence_bulk_copies_to_shared();
+    ring_.release(stage.place, stage.valid);
+  }
 
   /// The streaming scope's `__syncthreads`.
   __device__ void sync() { detail::sync_compute_warps(); }

@@ -1,0 +1,52 @@
+// The loads and stores of values that may be handed off. Zero bits mean that a value has not come, so a zero travels as
+// minus zero.
+#pragma once
+
+#include <everkernel/numbers.hpp>
+
+namespace everkernel::detail {
+
+/// Loads `word` anew if `wanted`. Another SM may be writing it.
+__device__ __forceinline__ void poll(std::uint32_t& word, const void* address, bool wanted = true) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.relaxed.gpu.global.u32 %0, [%1];}"
+               : "+r"(word)
+               : "l"(address), "r"(std::uint32_t{wanted})
+               : "memory");
+}
+
+__device__ __forceinline__ void poll(uint2& word, const void* address, bool wanted = true) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];}"
+               : "+r"(word.x), "+r"(word.y)
+               : "l"(address), "r"(std::uint32_t{wanted})
+               : "memory");
+}
+
+__device__ __forceinline__ void poll(uint4& word, const void* address, bool wanted = true) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];}"
+               : "+r"(word.x), "+r"(word.y), "+r"(word.z), "+r"(word.w)
+               : "l"(address), "r"(std::uint32_t{wanted})
+               : "memory");
+}
+
+/// Four floats.
+__device__ __forceinline__ bool has_come(uint4 word) { return min(min(word.x, word.y), min(word.z, word.w)) != 0; }
+
+/// Four 16-bit numbers.
+__device__ __forceinline__ bool has_come(uint2 word) {
+  return ((((word.x - 0x00010001) & ~word.x) | ((word.y - 0x00010001) & ~word.y)) & 0x80008000) == 0;
+}
+
+/// Stores a value that other SMs may be polling, if it is `handed` off.
+__device__ __forceinline__ void hand(float* address, float value, bool handed) {
+  const std::uint32_t bits = __float_as_uint(value);
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(address), "r"(handed && bits == 0 ? 0x80000000 : bits)
+               : "memory");
+}
+
+template <class T>
+__device__ __forceinline__ void hand(T* address, T value, bool handed) {
+  const std::uint16_t bits = handed && value.bits == 0 ? 0x8000 : value.bits;
+  asm volatile("st.relaxed.gpu.global.u16 [%0], %1;" ::"l"(address), "h"(bits) : "memory");
+}
+
+}  // namespace everkernel::detail
