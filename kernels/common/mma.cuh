@@ -3,7 +3,7 @@
 
 #include <everkernel/numbers.hpp>
 
-#include <device/traits.hpp>
+#include <kernels/common/activations.cuh>
 
 namespace everkernel::detail {
 
@@ -17,6 +17,39 @@ __device__ __forceinline__ std::uint32_t pack_pair(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   }
   return word;
+}
+
+/// a b + c, on two 16-bit numbers at once.
+template <class T>
+__device__ __forceinline__ std::uint32_t fma_pairs(std::uint32_t a, std::uint32_t b, std::uint32_t c) {
+  if constexpr (kIsSame<T, Bf16>) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  }
+  return a;
+}
+
+template <class T>
+__device__ __forceinline__ std::uint32_t multiply_pairs(std::uint32_t a, std::uint32_t b) {
+  return fma_pairs<T>(a, b, 0x80008000);
+}
+
+template <class T>
+__device__ __forceinline__ std::uint32_t add_pairs(std::uint32_t a, std::uint32_t b) {
+  return fma_pairs<T>(a, kIsSame<T, Bf16> ? 0x3F803F80 : 0x3C003C00, b);
+}
+
+/// (word & mask) | bits, which the compiler would make two instructions.
+__device__ __forceinline__ std::uint32_t mask_and_set(std::uint32_t word, std::uint32_t mask, std::uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+}
+
+/// Each digit of `order` picks a byte of `low` and `high`; with 8 added, that byte's sign.
+__device__ __forceinline__ std::uint32_t permute_bytes(std::uint32_t low, std::uint32_t high, std::uint32_t order) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(order));
+  return low;
 }
 
 /// sums (16 x 8) += a (16 x 16) b (16 x 8)
@@ -39,6 +72,13 @@ __device__ __forceinline__ uint2 to_operand(uint2 pairs, unsigned place) {
   const std::uint32_t a = __shfl_sync(0xFFFFFFFF, place < 2 ? pairs.x : pairs.y, place / 2 + place % 2 * 2, 4);
   const std::uint32_t b = __shfl_sync(0xFFFFFFFF, place < 2 ? pairs.y : pairs.x, place / 2 + 2 - place % 2 * 2, 4);
   return place % 2 == 0 ? uint2{a, b} : uint2{b, a};
+}
+
+/// The way back.
+__device__ __forceinline__ uint2 from_operand(uint2 pairs, unsigned place) {
+  const std::uint32_t a = __shfl_sync(0xFFFFFFFF, place % 2 == 0 ? pairs.x : pairs.y, place % 2 * 2 + place / 2, 4);
+  const std::uint32_t b = __shfl_sync(0xFFFFFFFF, place % 2 == 0 ? pairs.y : pairs.x, place % 2 * 2 + 1 - place / 2, 4);
+  return place < 2 ? uint2{a, b} : uint2{b, a};
 }
 
 /// Transposes an 8 x 8 matrix of 16-bit numbers that is spread over the warp.

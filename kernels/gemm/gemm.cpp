@@ -1,101 +1,159 @@
+// Checks a Gemm, and turns it into tasks.
 #include <everkernel/gemm.hpp>
 
-#include <algorithm>
+#include <limits>
 
-#include "kernels/built_in.hpp"
-#include "kernels/gemm/gemm_cpu.hpp"
 #include "kernels/gemm/layout.hpp"
+#include "kernels/gemm/links.hpp"
+#include "kernels/gemm/types.hpp"
 
 namespace everkernel {
 namespace detail {
 namespace {
 
-/// The same arguments with the weights held another way.
-template <class To, class From>
-GemmArguments<To> with_weights(To weights, const GemmArguments<From>& from) {
-  return {weights,     from.input, from.norm,    from.bias,   from.residual,     from.live_rows,
-          from.output, from.rows,  from.outputs, from.strips, from.norm_epsilon, from.activation};
+constexpr int kMostElements = std::numeric_limits<int>::max();
+
+/// The scratch is the wide GEMM's counters and partial sums, then its tiled input.
+std::size_t split_bytes(int rows) {
+  constexpr std::size_t kRowBytes = sizeof(float) * 8 * kBlockSide;
+  return kSplitCounterBytes + kMaxSplitTiles * kRowBytes * (rows <= 64 ? 64 : kMaxSplitRows);
 }
 
-template <class Weights>
-Task make_task(const Gemm& gemm, const GemmArguments<Span<const void>>& arguments) {
-  using Arguments = GemmArguments<Weights>;
+std::size_t tiled_bytes(int rows, int padded_columns) { return sizeof(Bf16) * tiled_rows(rows) * padded_columns; }
+
+/// The same, with each span cut to the size that is used.
+Gemm checked(Gemm gemm, const Links& links) {
   const PackedMatrix& matrix = gemm.weights;
-  const GemmTypes types{matrix.type, gemm.input.type, gemm.output.type, layout_of(matrix)};
-  // Rows are the 8 columns of mma's B operand.
-  const int max_rows = gemm.rows == 1 ? 1 : ceil_div(gemm.rows, 8) * 8;
-  const auto type = built_in<Arguments>(
-      "kernels/gemm/gemm.cuh",
-      {.name = "StreamingGemm",
-       .scope = Scope::streaming,
-       .parameters = {gemm.constant_weights ? "everkernel::Constant<void>" : "everkernel::Streamed<void>",
-                      parameter(types.weights), parameter(types.input), parameter(types.output), parameter(max_rows),
-                      parameter(matrix.columns), parameter(!gemm.norm.empty()), parameter(!gemm.bias.empty()),
-                      parameter(matrix.gated), parameter(!gemm.residual.empty()),
-                      parameter(static_cast<int>(matrix.quantization)), parameter(types.layout.group)},
-       .tiles = [](const Arguments& given, int sms) { return std::min(given.strips, sms); },
-       .cpu = [types](
-                  const Arguments& given,
-                  Tile tile) { gemm_on_cpu(types, with_weights<const void*>(given.weights.data(), given), tile); }});
-  return type(with_weights<Weights>(arguments.weights, arguments));
-}
+  gemm.weights.data = matrix.data.slice(0, layout_of(matrix).bytes());
+  require_range("Gemm::rows", gemm.rows, 1, kMostElements / (std::max(matrix.rows, matrix.columns) + 128) / 8 * 8);
+  if (!(gemm.norm_epsilon >= 0)) throw InvalidArgument("Gemm::norm_epsilon must be 0 or more.");
+  gemm.activation = gemm.activation.value_or(matrix.gated ? Activation::silu : Activation::none);
+  require_range("Gemm::activation", static_cast<int>(*gemm.activation), 0, static_cast<int>(Activation::gelu_tanh));
 
-}  // namespace
-}  // namespace detail
-
-Task gemm(const Gemm& description) {
-  using detail::exactly;
-  const PackedMatrix& matrix = description.weights;
-  const detail::PackedLayout layout = detail::layout_of(matrix);
-  detail::require_range("Gemm::rows", description.rows, 1, kMaxRows);
-  if (!(description.norm_epsilon >= 0)) throw InvalidArgument("Gemm::norm_epsilon must be 0 or more.");
-
-  const std::size_t rows = description.rows;
-  const int outputs = matrix.gated ? matrix.rows / 2 : matrix.rows;
+  const auto rows = [&](bool tiled) -> std::size_t { return tiled ? tiled_rows(gemm.rows) : gemm.rows; };
   const auto optional = [](const char* what, auto span, std::size_t size, std::size_t alignment) {
     return span.empty() ? span : exactly(what, span, size, alignment);
   };
-  const auto& [input, input_type] = description.input;
-  const auto& [output, output_type] = description.output;
-  const detail::GemmArguments<Span<const void>> arguments{
-      .weights = matrix.data.slice(0, layout.bytes()),
-      .input = exactly("Gemm::input", input, rows * matrix.columns * size_of(input_type), 4 * size_of(input_type)),
-      .norm = optional("Gemm::norm", description.norm, matrix.columns, 16),
-      .bias = optional("Gemm::bias", description.bias, matrix.rows, 4),
-      .residual = optional("Gemm::residual", description.residual, rows * outputs, 4),
-      .live_rows = description.live_rows.slice(0, 1),
-      .output = exactly("Gemm::output", output, rows * outputs * size_of(output_type), size_of(output_type)),
-      .rows = description.rows,
-      .outputs = outputs,
-      .strips = layout.strips(),
-      .norm_epsilon = description.norm_epsilon,
-      .activation = description.activation.value_or(matrix.gated ? Activation::silu : Activation::none)};
+  auto& [input, input_type] = gemm.input;
+  auto& [output, output_type] = gemm.output;
+  input = exactly("Gemm::input", input, rows(links.tiled_input) * matrix.columns * size_of(input_type),
+                  links.tiled_input ? 16 : 4 * size_of(input_type));
+  gemm.norm = optional("Gemm::norm", gemm.norm, matrix.columns, 16);
+  gemm.bias = optional("Gemm::bias", gemm.bias, matrix.rows, 4);
+  gemm.residual = optional("Gemm::residual", gemm.residual, rows(false) * outputs_of(matrix), 4);
+  gemm.live_rows = gemm.live_rows.slice(0, 1);
+  output = exactly("Gemm::output", output, rows(links.tiled_output) * outputs_of(matrix) * size_of(output_type),
+                   size_of(output_type));
 
-  const Span<const void> written(arguments.output.data(), arguments.output.bytes());
-  detail::require_apart("Gemm::input", {arguments.input.data(), arguments.input.bytes()}, "Gemm::output", written);
-  if (output_type != DataType::fp32 || arguments.residual.data() != written.data()) {
-    detail::require_apart("Gemm::residual", description.residual.slice(0, rows * outputs), "Gemm::output", written);
+  require_apart("Gemm::input", input, "Gemm::output", output);
+  if (output_type != DataType::fp32 || gemm.residual.data() != output.data()) {
+    require_apart("Gemm::residual", gemm.residual, "Gemm::output", output);
   }
-  return description.constant_weights ? detail::make_task<Constant<void>>(description, arguments)
-                                      : detail::make_task<Streamed<void>>(description, arguments);
+  return gemm;
 }
 
-std::vector<Task> gemm_tasks(const Gemm& description) {
-  const PackedMatrix& matrix = description.weights;
-  const std::size_t outputs = matrix.gated ? matrix.rows / 2 : matrix.rows;
+GemmShape shape_of(const Gemm& gemm, Delivery delivery) {
+  const PackedLayout layout = layout_of(gemm.weights);
+  return {.rows = gemm.rows,
+          .outputs = outputs_of(gemm.weights),
+          .strips = layout.strips(),
+          .units = layout.units(),
+          .norm_epsilon = gemm.norm_epsilon,
+          .output_type = gemm.output.type,
+          .activation = gemm.activation.value_or(Activation::none),
+          .gated = layout.gated,
+          .delivery = delivery};
+}
+
+GemmTypes types_of(const Gemm& gemm) { return {gemm.weights.type, gemm.input.type, layout_of(gemm.weights)}; }
+
+template <class Weights>
+Task narrow(const Gemm& gemm, const Links& links) {
+  return narrow_type<Weights>(types_of(gemm), gemm.rows == 1, !gemm.norm.empty())(
+      {.weights = gemm.weights.data,
+       .input = {gemm.input.data, links.polls_input},
+       .norm = gemm.norm,
+       .bias = gemm.bias,
+       .residual = {gemm.residual, links.polls_residual},
+       .live_rows = gemm.live_rows,
+       .output = gemm.output.data,
+       .shape = shape_of(gemm, links.hands_off ? Delivery::handed : Delivery::plain)});
+}
+
+Task narrow(const Gemm& gemm, const Links& links) {
+  return gemm.constant_weights ? narrow<Constant<void>>(gemm, links) : narrow<Streamed<void>>(gemm, links);
+}
+
+bool can_give_pairs(const Gemm& gemm) {
+  return gemm.output.type == gemm.weights.type && gemm.residual.empty() && gemm.weights.rows % kBlockSide == 0 &&
+         reinterpret_cast<std::uintptr_t>(gemm.output.data.data()) % 8 == 0;
+}
+
+template <class Weights>
+std::vector<Task> wide(const Gemm& gemm, const Links& links) {
+  const int columns = gemm.weights.columns;
+  const Span<void> scratch = exactly("Gemm::scratch", gemm.scratch, gemm_scratch_bytes(gemm.rows, columns), 16);
+  require_apart("Gemm::scratch", scratch, "Gemm::input", gemm.input.data);
+  require_apart("Gemm::scratch", scratch, "Gemm::output", gemm.output.data);
+
   std::vector<Task> tasks;
-  for (std::size_t first = 0; tasks.empty() || static_cast<int>(first) < description.rows; first += kMaxRows) {
-    Gemm part = description;
-    part.rows = std::min(kMaxRows, description.rows - static_cast<int>(first));
-    part.input.data = part.input.data.slice(first * matrix.columns * size_of(part.input.type));
-    part.output.data = part.output.data.slice(first * outputs * size_of(part.output.type));
-    part.residual = part.residual.slice(first * outputs);
-    if (description.rows > kMaxRows) part.live_rows = {};
-    tasks.push_back(gemm(part));
+  Span<const void> input = gemm.input.data;
+  if (!links.tiled_input) {
+    const int padded_columns = layout_of(gemm.weights).padded_columns();
+    const Span<void> tiled = scratch.slice(split_bytes(gemm.rows), tiled_bytes(gemm.rows, padded_columns));
+    tasks.push_back(tiling_type(gemm.input.type, gemm.weights.type)(
+        {input, gemm.norm, gemm.live_rows, tiled, gemm.rows, columns, padded_columns, gemm.norm_epsilon}));
+    input = tiled;
   }
+  const Delivery untiled = can_give_pairs(gemm) ? Delivery::pairs : Delivery::plain;
+  tasks.push_back(
+      wide_type<Weights>(types_of(gemm))({.weights = gemm.weights.data,
+                                          .input = input,
+                                          .live_rows = gemm.live_rows,
+                                          .bias = gemm.bias,
+                                          .residual = gemm.residual,
+                                          .output = gemm.output.data,
+                                          .scratch = scratch.slice(0, split_bytes(gemm.rows)),
+                                          .shape = shape_of(gemm, links.tiled_output ? Delivery::tiled : untiled)}));
   return tasks;
 }
 
-std::size_t gemm_scratch_bytes(int /*rows*/, int /*columns*/) { return 256; }
+}  // namespace
+
+bool is_wide(const Gemm& gemm) {
+  // The narrow GEMM takes the weights through L2 once for each 8 rows, and the wide one has more dependent steps.
+  constexpr std::size_t kRereadBytes = std::size_t{48} << 20;
+  const std::size_t rereads = std::max(ceil_div(gemm.rows, kNarrowRows) - 1, 0);
+  return gemm.rows > 64 || rereads * sizeof(Bf16) * gemm.weights.rows * gemm.weights.columns > kRereadBytes;
+}
+
+bool can_take_tiled(const Gemm& gemm) {
+  return is_wide(gemm) && gemm.norm.empty() && gemm.input.type == gemm.weights.type &&
+         gemm.weights.columns == layout_of(gemm.weights).padded_columns();
+}
+
+bool can_give_tiled(const Gemm& gemm) { return is_wide(gemm) && can_give_pairs(gemm); }
+
+std::vector<Task> linked_gemm(const Gemm& gemm, const Links& links) {
+  const Gemm exact = checked(gemm, links);
+  if (!is_wide(exact)) return {narrow(exact, links)};
+  return exact.constant_weights ? wide<Constant<void>>(exact, links) : wide<Streamed<void>>(exact, links);
+}
+
+}  // namespace detail
+
+Task gemm(const Gemm& description) {
+  detail::require_range("Gemm::rows", description.rows, 1, kMaxRows);
+  return detail::narrow(detail::checked(description, {}), {});
+}
+
+std::vector<Task> gemm_tasks(const Gemm& description) { return detail::linked_gemm(description, {}); }
+
+std::size_t gemm_scratch_bytes(int rows, int columns) {
+  detail::require_range("Gemm::rows", rows, 1, detail::kMostElements / 128);
+  detail::require_range("PackedMatrix::columns", columns, 1, detail::kMostElements / 2);
+  if (rows <= detail::kNarrowRows) return detail::kSplitCounterBytes;
+  return detail::split_bytes(rows) + detail::tiled_bytes(rows, detail::ceil_div(columns, 128) * 128);
+}
 
 }  // namespace everkernel

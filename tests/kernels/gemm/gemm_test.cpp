@@ -10,7 +10,7 @@ using enum DataType;
 
 EVERKERNEL_SUITE(GemmTask);
 
-// Inputs fall on both sides of a block (16), a stage (512) and a single row's slice (4096).
+// Inputs fall on both sides of a block (16), a stage (512) and a slice (2048 to 8192).
 constexpr std::array<GemmCase, 12> kPlainCases{{
     {.rows = 1, .inputs = 8, .outputs = 1},
     {.rows = 1, .inputs = 520, .outputs = 2503, .weights = fp16, .input = fp16, .output = fp16},
@@ -41,6 +41,55 @@ constexpr std::array<GemmCase, 12> kFusedCases{{
     {.rows = 32, .inputs = 4104, .outputs = 24, .norm = true, .bias = true, .gated = true, .residual = true},
 }};
 
+using enum Quantization;
+
+constexpr std::array<GemmCase, 10> kQuantisedCases{{
+    {.rows = 1, .inputs = 4096, .outputs = 147, .norm = true, .quantization = int4},
+    {.rows = 1,
+     .inputs = 576,
+     .outputs = 40,
+     .weights = fp16,
+     .norm = true,
+     .gated = true,
+     .quantization = int4,
+     .group = 64},
+    {.rows = 1, .inputs = 14336, .outputs = 33, .input = bf16, .residual = true, .quantization = int4, .group = 32},
+    {.rows = 1, .inputs = 1032, .outputs = 301, .bias = true, .quantization = fp8, .activation = Activation::gelu_tanh},
+    {.rows = 1, .inputs = 8320, .outputs = 48, .weights = fp16, .quantization = fp8},
+    {.rows = 5, .inputs = 2176, .outputs = 72, .norm = true, .gated = true, .quantization = int4},
+    {.rows = 8, .inputs = 4224, .outputs = 147, .weights = fp16, .input = fp16, .quantization = int4, .group = 32},
+    {.rows = 8, .inputs = 136, .outputs = 24, .gated = true, .quantization = fp8, .activation = Activation::gelu_tanh},
+    {.rows = 20, .inputs = 2312, .outputs = 79, .weights = fp16, .norm = true, .quantization = fp8},
+    {.rows = 32, .inputs = 64, .outputs = 16, .quantization = int4, .group = 64, .activation = Activation::silu},
+}};
+
+// On 1, 7 and all SMs these reach every height of an item, split and whole.
+constexpr std::array<GemmCase, 13> kWideCases{{
+    {.rows = 64, .inputs = 72, .outputs = 33},
+    {.rows = 65, .inputs = 8, .outputs = 1, .input = bf16},
+    {.rows = 67, .inputs = 4104, .outputs = 51, .norm = true, .bias = true, .residual = true, .in_place = true},
+    {.rows = 128, .inputs = 2560, .outputs = 48, .output = bf16, .norm = true, .gated = true},
+    {.rows = 190, .inputs = 264, .outputs = 144, .input = bf16, .output = bf16, .bias = true},
+    {.rows = 256, .inputs = 136, .outputs = 131, .output = fp16, .activation = Activation::gelu_tanh},
+    {.rows = 509, .inputs = 128, .outputs = 72, .output = bf16, .bias = true, .gated = true, .residual = true},
+    {.rows = 1030,
+     .inputs = 40,
+     .outputs = 272,
+     .weights = fp16,
+     .output = fp16,
+     .norm = true,
+     .constant_weights = true},
+    {.rows = 250, .inputs = 392, .outputs = 80, .quantization = int4},
+    {.rows = 100, .inputs = 2176, .outputs = 24, .norm = true, .gated = true, .quantization = int4},
+    {.rows = 180, .inputs = 288, .outputs = 35, .weights = fp16, .quantization = int4, .group = 32},
+    {.rows = 256, .inputs = 264, .outputs = 48, .output = bf16, .quantization = fp8},
+    {.rows = 70, .inputs = 1160, .outputs = 45, .weights = fp16, .quantization = fp8},
+}};
+
+void run(Runtime& runtime, const Gemm& description) {
+  for (const Task& task : GemmTrial::tasks(description)) runtime.submit(task);
+}
+
 // Tests of the same cases ask for the same kernel, so only the first waits for the compiler.
 std::vector<GemmTrial> packed_trials(Runtime& runtime, std::span<const GemmCase> cases) {
   std::vector<GemmTrial> trials;
@@ -48,7 +97,7 @@ std::vector<GemmTrial> packed_trials(Runtime& runtime, std::span<const GemmCase>
   for (const GemmCase& given : cases) {
     const GemmTrial& trial = trials.emplace_back(runtime, given);
     for (const Task& task : trial.packing()) tasks.push_back(task);
-    tasks.push_back(gemm(trial.description()));
+    for (const Task& task : GemmTrial::tasks(trial.description())) tasks.push_back(task);
   }
   runtime.prepare(tasks);
   for (const GemmTrial& trial : trials) {
@@ -59,7 +108,7 @@ std::vector<GemmTrial> packed_trials(Runtime& runtime, std::span<const GemmCase>
 
 void expect_reference(Runtime runtime, std::span<const GemmCase> cases) {
   for (GemmTrial& trial : packed_trials(runtime, cases)) {
-    runtime.submit(gemm(trial.description()));
+    run(runtime, trial.description());
     EXPECT_TRUE(matches(trial.output(), trial.expected())) << trial.name() << " on " << runtime.device().sms << " SMs";
   }
 }
@@ -72,32 +121,50 @@ TEST_P(GemmTask, MatchesTheReferenceWithEveryFusedPartOnAnyNumberOfSms) {
   for (const int sms : {1, 7, 0}) expect_reference(make_runtime(sms), kFusedCases);
 }
 
-TEST_P(GemmTask, WritesOnlyTheLiveRows) {
-  Runtime runtime = make_runtime(7);
-  for (GemmTrial& trial : packed_trials(runtime, kFusedCases)) {
-    for (const int live : {-1, 0, 1, 2, 8, 17, 1000}) {
+TEST_P(GemmTask, UnpacksQuantisedWeightsExactly) {
+  for (const int sms : {1, 0}) expect_reference(make_runtime(sms), kQuantisedCases);
+}
+
+void expect_only_live_rows(Runtime runtime, std::span<const GemmCase> cases, std::initializer_list<int> counts) {
+  for (GemmTrial& trial : packed_trials(runtime, cases)) {
+    for (const int live : counts) {
       const auto live_rows = runtime.upload(std::array{live});
       Gemm description = trial.description();
       description.live_rows = live_rows;
       trial.reset();
-      runtime.submit(gemm(description));
+      run(runtime, description);
       EXPECT_TRUE(matches(trial.output(), trial.expected(live))) << trial.name() << ", " << live << " live";
     }
   }
 }
 
-TEST_P(GemmTask, GivesTheSameBitsEveryTime) {
-  Runtime runtime = make_runtime();
-  for (GemmTrial& trial : packed_trials(runtime, kFusedCases)) {
-    runtime.submit(gemm(trial.description()));
+void expect_same_bits(Runtime runtime, std::span<const GemmCase> cases) {
+  for (GemmTrial& trial : packed_trials(runtime, cases)) {
+    run(runtime, trial.description());
     const Values first = trial.output();
-    for (int run = 0; run < 3; ++run) {
+    for (int again = 0; again < 3; ++again) {
       trial.reset();
-      runtime.submit(gemm(trial.description()));
+      run(runtime, trial.description());
       EXPECT_TRUE(trial.output() == first) << trial.name();
     }
   }
 }
+
+TEST_P(GemmTask, WritesOnlyTheLiveRows) {
+  expect_only_live_rows(make_runtime(7), kFusedCases, {-1, 0, 1, 2, 8, 17, 1000});
+}
+
+TEST_P(GemmTask, GivesTheSameBitsEveryTime) { expect_same_bits(make_runtime(), kFusedCases); }
+
+EVERKERNEL_SUITE(WideGemm);
+
+TEST_P(WideGemm, MatchesTheReferenceOnAnyNumberOfSms) {
+  for (const int sms : {1, 7, 0}) expect_reference(make_runtime(sms), kWideCases);
+}
+
+TEST_P(WideGemm, WritesOnlyTheLiveRows) { expect_only_live_rows(make_runtime(), kWideCases, {0, 1, 66}); }
+
+TEST_P(WideGemm, GivesTheSameBitsEveryTime) { expect_same_bits(make_runtime(), kWideCases); }
 
 TEST_P(GemmTask, WaitsForWeightsThatTheSameProgramPacks) {
   Runtime runtime = make_runtime();

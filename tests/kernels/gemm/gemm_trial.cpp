@@ -3,6 +3,13 @@
 #include <fmt/core.h>
 
 #include <cmath>
+#include <cstring>
+#include <numbers>
+#include <utility>
+
+#include "kernels/built_in.hpp"
+#include "kernels/gemm/layout.hpp"
+#include "kernels/gemm/links.hpp"
 
 namespace everkernel::test {
 namespace {
@@ -23,11 +30,24 @@ Values random_rows(std::mt19937& engine, const GemmCase& given) {
   return values;
 }
 
-Expected swiglu(Expected gate, Expected up) {
-  constexpr double kSteepest = 1.1;
-  const double silu = gate.value / (1 + std::exp(-gate.value));
-  return {silu * up.value, kSteepest * gate.tolerance * (std::abs(up.value) + up.tolerance) +
-                               std::abs(silu) * (up.tolerance + kFunctionError * std::abs(up.value))};
+Expected activated(Activation kind, Expected given) {
+  if (kind == Activation::none) return given;
+  constexpr double kSteepest = 1.13;
+  const double x = given.value;
+  const double value = kind == Activation::silu
+                           ? x / (1 + std::exp(-x))
+                           : x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
+  const double steepest = kind == Activation::silu ? 1.1 : kSteepest;
+  return {value, steepest * given.tolerance + kFunctionError * std::abs(value)};
+}
+
+Expected times(Expected a, Expected b) {
+  return {a.value * b.value, a.tolerance * (std::abs(b.value) + b.tolerance) + std::abs(a.value) * b.tolerance};
+}
+
+double e4m3(int code) {
+  const int exponent = code >> 3 & 15, mantissa = code & 7;
+  return (code & 128 ? -1 : 1) * (exponent == 0 ? std::ldexp(mantissa, -9) : std::ldexp(8 + mantissa, exponent - 10));
 }
 
 }  // namespace
@@ -43,17 +63,55 @@ GemmTrial::GemmTrial(const Runtime& runtime, const GemmCase& given)
       bias_(random_values(engine_, given.bias ? weight_rows_ : 0, 1)),
       residual_(random_values(engine_, given.residual ? given.rows * given.outputs : 0, 1)),
       source_buffer_(runtime, weights_, given.source),
-      packed_buffer_(runtime, packed_bytes(weight_rows_, given.inputs) / 2, given.weights, 16),
+      packed_buffer_(runtime, packed_bytes(matrix({})) / 2, given.weights, 16),
       input_buffer_(runtime, input_, given.input),
       gains_buffer_(runtime, gains_),
       bias_buffer_(runtime, bias_),
       residual_buffer_(runtime, residual_),
-      output_buffer_(runtime, given.rows * given.outputs, given.output) {
+      output_buffer_(runtime, given.rows * given.outputs, given.output),
+      scratch_(Runtime(runtime).allocate<std::byte>(given.rows > kMaxRows ? gemm_scratch_bytes(given.rows, given.inputs)
+                                                                          : 0)),
+      wide_(given.rows > kMaxRows && detail::is_wide(description())) {
   for (double& weight : weights_) weight = rounded(weight, given.weights);
+  if (given.quantization != Quantization::none) quantise(runtime);
   reset();
 }
 
+PackedMatrix GemmTrial::matrix(Span<void> data) const {
+  return {data, weight_rows_, case_.inputs, case_.weights, case_.gated, case_.quantization, case_.group};
+}
+
+// Draws every code, zero and scale, and writes them where the layout says.
+void GemmTrial::quantise(Runtime runtime) {
+  const detail::PackedLayout layout = detail::layout_of(description().weights);
+  const bool fp8 = layout.is(Quantization::fp8);
+  std::vector<std::uint8_t> bytes(layout.bytes());
+  for (int row = 0; row < weight_rows_; ++row) {
+    for (int first = 0; first < case_.inputs; first += layout.group) {
+      const double size = (1 + engine_() % 64 / 32.0) / std::sqrt(case_.inputs) / (fp8 ? 128 : 6);
+      const auto scale = static_cast<float>(rounded(size, fp8 ? DataType::fp32 : case_.weights));
+      detail::with_type(fp8 ? DataType::fp32 : case_.weights, [&]<class T>(T) {
+        const T stored(scale);
+        std::memcpy(&bytes[layout.scale_offset(row, first)], &stored, sizeof(T));
+      });
+      const int zero = fp8 ? 0 : bytes[layout.zero_offset(row, first)] = engine_() % 17;
+      for (int column = first; column < std::min(first + layout.group, case_.inputs); ++column) {
+        const int code = static_cast<int>(fp8 ? engine_() % 127 + engine_() % 2 * 128 : engine_() % 16);
+        const std::size_t index = layout.index(row, column);
+        bytes[fp8 ? index : index / 2] |= fp8 ? code : code << index % 2 * 4;
+        weights_[std::size_t{1} * row * case_.inputs + column] = (fp8 ? e4m3(code) : code - zero) * double{scale};
+      }
+    }
+  }
+  runtime.upload(packed_buffer_.bytes(), bytes);
+}
+
+std::vector<Task> GemmTrial::tasks(const Gemm& description) {
+  return description.rows > kMaxRows ? gemm_tasks(description) : std::vector{gemm(description)};
+}
+
 std::vector<Task> GemmTrial::packing() const {
+  if (case_.quantization != Quantization::none) return {};
   const PackedMatrix matrix = description().weights;
   const int split = weight_rows_ / 3;
   const std::size_t split_bytes = size_of(case_.source) * split * case_.inputs;
@@ -62,7 +120,7 @@ std::vector<Task> GemmTrial::packing() const {
 }
 
 Gemm GemmTrial::description() const {
-  return {.weights = {packed_buffer_.bytes(), weight_rows_, case_.inputs, case_.weights, case_.gated},
+  return {.weights = matrix(packed_buffer_.bytes()),
           .rows = case_.rows,
           .input = input_buffer_.input(),
           .output = output_buffer_.output(),
@@ -70,7 +128,9 @@ Gemm GemmTrial::description() const {
           .norm_epsilon = kEpsilon,
           .bias = bias_buffer_.floats(),
           .residual = (case_.in_place ? output_buffer_ : residual_buffer_).floats(),
-          .constant_weights = case_.constant_weights};
+          .constant_weights = case_.constant_weights,
+          .activation = case_.activation,
+          .scratch = scratch_};
 }
 
 void GemmTrial::reset() {
@@ -90,24 +150,35 @@ std::vector<Expected> GemmTrial::rounded_input(int row) const {
   for (int i = 0; i < case_.inputs; ++i) squares += values[i] * values[i];
   const double scale = 1 / std::sqrt(squares / case_.inputs + kEpsilon);
 
+  // The narrow GEMM rounds to bf16 before it scales.
+  const double late = case_.norm && !wide_ && case_.weights == DataType::bf16 ? scale : 1;
+
   std::vector<Expected> input;
   for (int i = 0; i < case_.inputs; ++i) {
-    const double value = case_.norm ? values[i] * scale * gains_[i] : values[i];
+    const double value = case_.norm ? values[i] * (scale / late) * gains_[i] : values[i];
     const double doubt = case_.norm ? kFunctionError * std::abs(value) : 0;
-    input.push_back(
-        {rounded(value, case_.weights), rounded(value + doubt, case_.weights) - rounded(value - doubt, case_.weights)});
+    input.push_back({late * rounded(value, case_.weights),
+                     late * (rounded(value + doubt, case_.weights) - rounded(value - doubt, case_.weights))});
   }
   return input;
 }
 
 Expected GemmTrial::product(const std::vector<Expected>& input, int weight_row) const {
   Expected sum{case_.bias ? bias_[weight_row] : 0, 0};
+  // The wide GEMM rounds a quantised weight, and FP8's scale before that. These errors are independent, or common to
+  // 128 columns, so each group's bound is that of its sum plus six standard deviations.
+  const double unpacking = wide_ && case_.quantization != Quantization::none ? roundoff(case_.weights) : 0;
+  double group_sum = 0, squares = 0;
   for (std::size_t i = 0; i < input.size(); ++i) {
     const double weight = weights_[weight_row * input.size() + i];
     sum.value += weight * input[i].value;
     sum.tolerance += std::abs(weight) * (input[i].tolerance + kSumError * std::abs(input[i].value));
+    if (unpacking == 0) continue;
+    group_sum += weight * input[i].value;
+    squares += std::pow(weight * input[i].value, 2);
+    if (i % 128 == 127 || i + 1 == input.size()) sum.tolerance += unpacking * std::abs(std::exchange(group_sum, 0));
   }
-  sum.tolerance += kSumError * std::abs(sum.value);
+  sum.tolerance += kSumError * std::abs(sum.value) + 6 * unpacking * std::sqrt(squares / 3);
   return sum;
 }
 
@@ -122,8 +193,9 @@ std::vector<Expected> GemmTrial::expected(int live_rows) const {
         output.push_back(case_.in_place ? Expected{residual, 0} : Expected{});
         continue;
       }
-      Expected result = product(input, column);
-      if (case_.gated) result = swiglu(result, product(input, case_.outputs + column));
+      const Activation kind = case_.activation.value_or(case_.gated ? Activation::silu : Activation::none);
+      Expected result = activated(kind, product(input, column));
+      if (case_.gated) result = times(result, product(input, case_.outputs + column));
       result.value += residual;
       result.tolerance += roundoff(case_.output) * (std::abs(result.value) + result.tolerance) + kSmallestFp16;
       output.push_back(result);

@@ -1,0 +1,158 @@
+#include "kernels/gemm/cpu.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "kernels/built_in.hpp"
+
+namespace everkernel::detail {
+namespace {
+
+// In a packed block, each 32 elements hold row r and row r + 8, over the same columns whatever r is.
+constexpr std::size_t kRun = 2 * kBlockSide;
+
+template <class Index>
+std::vector<float> read_row(DataType type, const void* input, std::size_t columns, Index index) {
+  std::vector<float> values(columns);
+  with_type(type, [&]<class T>(T) {
+    for (std::size_t i = 0; i < columns; ++i) values[i] = static_cast<float>(static_cast<const T*>(input)[index(i)]);
+  });
+  return values;
+}
+
+float norm_scale(const std::vector<float>& values, float epsilon) {
+  const float squares = std::inner_product(values.begin(), values.end(), values.begin(), 0.0F);
+  return 1 / std::sqrt(squares / static_cast<float>(values.size()) + epsilon);
+}
+
+struct InputRow {
+  std::vector<float> spread;  // Each value at both of its places in a run.
+  float late_scale = 1;
+};
+
+/// Normalised and rounded like the device's.
+InputRow input_row(const GemmTypes& types, const CpuGemm& gemm, std::size_t row) {
+  const std::size_t columns = types.layout.columns;
+  std::vector<float> values = read_row(types.input, gemm.input, columns, [&](std::size_t column) {
+    return gemm.tiled_input ? tiled_index(row, column, gemm.shape.rows) : row * columns + column;
+  });
+  InputRow input{std::vector<float>(types.layout.padded_columns() / kBlockSide * kRun)};
+  if (gemm.norm != nullptr) {
+    float scale = norm_scale(values, gemm.shape.norm_epsilon);
+    if (types.weights == DataType::bf16) std::swap(scale, input.late_scale);
+    for (std::size_t i = 0; i < columns; ++i) values[i] = values[i] * scale * gemm.norm[i];
+  }
+  with_type(types.weights, [&]<class T>(T) {
+    for (std::size_t i = 0; i < columns; ++i) {
+      float* run = &input.spread[i / kBlockSide * kRun];
+      run[fragment_index(0, i % kBlockSide)] = run[fragment_index(8, i % kBlockSide)] =
+          static_cast<float>(T(values[i]));
+    }
+  });
+  return input;
+}
+
+std::array<float, kBlockSide> multiply(const std::vector<float>& strip, const std::vector<float>& input) {
+  std::array<float, kBlockSide> sums{};
+  for (std::size_t row = 0; row < 8; ++row) {
+    std::array<float, kRun> products{};
+    const float* weights = &strip[row * kRun];
+    for (const float* values = input.data(); values != input.data() + input.size(); values += kRun) {
+      for (std::size_t i = 0; i < kRun; ++i) products[i] += weights[i] * values[i];
+      if (values + kRun != input.data() + input.size()) weights += kBlockElements;
+    }
+    for (std::size_t i = 0; i < kRun; ++i) sums[row + i / 2 % 2 * 8] += products[i];
+  }
+  return sums;
+}
+
+/// A strip's weights as floats, in the order of one that is not quantised.
+template <class T>
+void unpack(const PackedLayout& layout, const std::uint8_t* strip, std::vector<float>& weights) {
+  if (layout.is(Quantization::none)) {
+    const auto* packed = reinterpret_cast<const T*>(strip);
+    std::transform(packed, packed + weights.size(), weights.begin(), [](T value) { return static_cast<float>(value); });
+    return;
+  }
+  const PackedLayout plain{kBlockSide, 128, false, layout.quantization, layout.group};
+  for (int first = 0; first < layout.padded_columns(); first += layout.group) {
+    const std::uint8_t* unit = strip + std::size_t{1} * (first / 128) * layout.unit_bytes();
+    for (int row = 0; row < kBlockSide; ++row) {
+      const void* scale_at = unit + plain.scale_offset(row, first % 128);
+      const bool fp8 = layout.is(Quantization::fp8);
+      const float scale =
+          fp8 ? *static_cast<const float*>(scale_at) : static_cast<float>(*static_cast<const T*>(scale_at));
+      const int zero = fp8 ? 0 : unit[plain.zero_offset(row, first % 128)];
+      for (unsigned column = first; static_cast<int>(column) < first + layout.group; ++column) {
+        const unsigned at = layout.code_in_unit(row, column % 128);
+        const float code = fp8 ? e4m3_value(unit[at]) : static_cast<float>((unit[at / 2] >> at % 2 * 4 & 15) - zero);
+        weights[column / kBlockSide * kBlockElements + fragment_index(row, column % kBlockSide)] = code * scale;
+      }
+    }
+  }
+}
+
+float activate(Activation activation, float value) {
+  if (activation == Activation::none) return value;
+  if (activation == Activation::silu) return value / (1 + std::exp(-value));
+  return value * (1 + std::tanh(0.79788456F * (value + 0.044715F * value * value * value))) / 2;
+}
+
+void finish(const CpuGemm& gemm, std::size_t row, std::size_t strip, const std::array<float, kBlockSide>& sums,
+            float scale) {
+  const GemmShape& shape = gemm.shape;
+  const std::size_t outputs = shape.outputs;
+  const std::size_t width = shape.gated ? 8 : kBlockSide;
+  const auto bias = [&](std::size_t index) { return gemm.bias == nullptr ? 0.0F : gemm.bias[index]; };
+  for (std::size_t i = 0, column = strip * width; i < width && column < outputs; ++i, ++column) {
+    float value = activate(shape.activation, sums[i] * scale + bias(column));
+    if (shape.gated) value *= sums[i + 8] * scale + bias(outputs + column);
+    if (gemm.residual != nullptr) value += gemm.residual[row * outputs + column];
+    const std::size_t index =
+        shape.delivery == Delivery::tiled ? tiled_index(row, column, shape.rows) : row * outputs + column;
+    with_type(shape.output_type, [&]<class T>(T) { static_cast<T*>(gemm.output)[index] = T(value); });
+  }
+}
+
+}  // namespace
+
+void gemm_on_cpu(const GemmTypes& types, const CpuGemm& gemm, Tile tile) {
+  const auto [begin, end] = tile.share(gemm.shape.strips);
+  std::vector<float> weights(std::size_t{kBlockSide} * types.layout.padded_columns());
+  // So many rows of input stay in the processor's cache.
+  constexpr int kBatch = 64;
+  for (int first = 0; first < gemm.rows && begin < end; first += kBatch) {
+    std::vector<InputRow> inputs(std::min(kBatch, gemm.rows - first));
+    for (std::size_t i = 0; i < inputs.size(); ++i) inputs[i] = input_row(types, gemm, first + i);
+    for (std::size_t strip = begin; strip < end; ++strip) {
+      const std::uint8_t* packed = gemm.weights + strip * types.layout.strip_bytes();
+      with_type(types.weights, [&]<class T>(T) { unpack<T>(types.layout, packed, weights); });
+      for (std::size_t i = 0; i < inputs.size(); ++i) {
+        finish(gemm, first + i, strip, multiply(weights, inputs[i].spread), inputs[i].late_scale);
+      }
+    }
+  }
+}
+
+void tile_rows_on_cpu(DataType input, DataType weights, const TilingArguments& arguments, Tile tile) {
+  const std::size_t columns = arguments.columns;
+  const auto [begin, end] = tile.share(GemmShape{arguments.rows}.live_rows(arguments.live_rows));
+  for (std::size_t row = begin; row < end; ++row) {
+    std::vector<float> values =
+        read_row(input, arguments.input.data(), columns, [&](std::size_t column) { return row * columns + column; });
+    if (!arguments.norm.empty()) {
+      const float scale = norm_scale(values, arguments.norm_epsilon);
+      for (std::size_t i = 0; i < columns; ++i) values[i] = values[i] * scale * arguments.norm[i];
+    }
+    values.resize(arguments.padded_columns);
+    with_type(weights, [&]<class T>(T) {
+      for (std::size_t i = 0; i < values.size(); ++i)
+        arguments.tiled.as<T>()[tiled_index(row, i, arguments.rows)] = T(values[i]);
+    });
+  }
+}
+
+}  // namespace everkernel::detail

@@ -1,0 +1,99 @@
+// Unpacks weights, from a unit in shared memory to mma's A operand in registers.
+#pragma once
+
+#include <kernels/common/mma.cuh>
+#include <kernels/gemm/packed_layout.hpp>
+
+namespace everkernel::detail {
+
+/// A step is 16 columns: one block, and one mma.
+template <class T, Quantization kKind, int kGroupColumns>
+struct WeightFormat {
+  using Number = T;
+
+  static __device__ constexpr PackedLayout layout() { return {kBlockSide, 128, false, kKind, kGroupColumns}; }
+  static constexpr bool kScaled = kKind != Quantization::none;
+  static constexpr int kCodeBits = layout().code_bits();
+  static constexpr int kUnitBytes = layout().unit_bytes();
+  static constexpr int kUnitSteps = layout().unit_columns() / kBlockSide;
+  static constexpr int kGroupSteps = smaller(kUnitSteps, kGroupColumns / kBlockSide);
+
+  /// A lane's part of 4 or 8 steps.
+  template <int kSteps>
+  class Codes {
+   public:
+    Codes() = default;
+
+    /// `first` is a step of the unit, and a multiple of kSteps.
+    __device__ Codes(const void* unit, int first, unsigned lane) {
+      const auto* bytes = static_cast<const unsigned char*>(unit);
+
+#pragma unroll
+      for (int i = 0; i < kWords / 4; ++i) {
+        reinterpret_cast<uint4*>(words_)[i] =
+            reinterpret_cast<const uint4*>(unit)[(first * kStepWords / 4 + i) * 32 + lane];
+      }
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i) {
+        const unsigned char* group = bytes + layout().code_bytes() + (first / kGroupSteps + i) * layout().group_bytes();
+        if constexpr (kKind == Quantization::fp8) groups_[i] = reinterpret_cast<const uint2*>(group)[lane / 4];
+        if constexpr (kKind == Quantization::int4) {
+          groups_[i] = {reinterpret_cast<const std::uint32_t*>(group)[lane / 4],
+                        reinterpret_cast<const std::uint16_t*>(group + 32)[lane / 4]};
+        }
+      }
+    }
+
+    /// Exact, and still to be multiplied by `scales`.
+    __device__ uint4 unscaled(int step) const { return {pair(step, 0), pair(step, 1), pair(step, 2), pair(step, 3)}; }
+
+    /// Of the lane's upper and lower row.
+    __device__ float2 scales(int step) const {
+      const uint2 group = groups_[step / kGroupSteps];
+      if constexpr (kKind == Quantization::int4) {
+        const auto both = reinterpret_cast<const Several<T, 2>&>(group.x);
+        return {both[0], both[1]};
+      }
+      constexpr float kGain = kIsBf16 ? 1 : 256;
+      return kScaled ? float2{__uint_as_float(group.x) * kGain, __uint_as_float(group.y) * kGain} : float2{1, 1};
+    }
+
+    /// Rounded to T.
+    __device__ uint4 scaled(int step) const {
+      const uint4 codes = unscaled(step);
+      if constexpr (!kScaled) return codes;
+      const float2 both = scales(step);
+      const std::uint32_t upper = pack_pair<T>(both.x, both.x), lower = pack_pair<T>(both.y, both.y);
+      return {multiply_pairs<T>(codes.x, upper), multiply_pairs<T>(codes.y, lower), multiply_pairs<T>(codes.z, upper),
+              multiply_pairs<T>(codes.w, lower)};
+    }
+
+   private:
+    static constexpr bool kIsBf16 = kIsSame<T, Bf16>;
+    static constexpr int kStepWords = kCodeBits / 4;
+    static constexpr int kWords = kSteps * kStepWords;
+    static constexpr int kGroups = ceil_div(kSteps, kGroupSteps);
+
+    /// One of a fragment's four registers. The odd ones are of the lower row.
+    __device__ std::uint32_t pair(int step, int which) const {
+      const std::uint32_t word = words_[step * kStepWords + which * kStepWords / 4];
+      if constexpr (kKind == Quantization::int4) {
+        // From this number on, the last place counts ones.
+        constexpr std::uint32_t kBase = kIsBf16 ? 0x43004300 : 0x64006400;
+        const std::uint32_t minus_zero =
+            permute_bytes(groups_[step / kGroupSteps].y, kBase | 0x80008000, which % 2 == 0 ? 0x5050 : 0x5151);
+        return add_pairs<T>(mask_and_set(word >> 4 * which, 0x000F000F, kBase), minus_zero);
+      } else if constexpr (kKind == Quantization::fp8) {
+        // Exponent and mantissa move into place, and the difference in bias is a power of two.
+        const std::uint32_t extended = permute_bytes(word, 0, which % 2 == 0 ? 0x9180 : 0xB3A2);
+        return kIsBf16 ? multiply_pairs<T>(extended << 4 & 0x87F087F0, 0x7B807B80) : extended << 7 & 0xBF80BF80;
+      }
+      return word;
+    }
+
+    alignas(16) std::uint32_t words_[kWords];
+    uint2 groups_[kGroups] = {};
+  };
+};
+
+}  // namespace everkernel::detail

@@ -1,0 +1,203 @@
+// The narrow GEMM's prologue: brings a slice of the input into registers as mma's B operand, normalised on the way.
+#pragma once
+
+#include <everkernel/streaming.cuh>
+
+#include <kernels/common/hand_off.cuh>
+#include <kernels/gemm/arguments.hpp>
+#include <kernels/gemm/format.cuh>
+
+namespace everkernel::detail {
+
+inline constexpr int kGemmWarps = kStreamingThreads / 32;
+
+struct alignas(16) RowSquares {
+  float of[kNarrowRows][kGemmWarps];
+};
+
+/// Each warp takes kStageSteps in a row from each stage.
+///
+/// The 8 columns of B are 8 rows of input. A single row would leave 7 of them, and 28 lanes, idle, so it is folded: the
+/// warp's steps are cut into runs, column c holds every eighth run, and of a run's product only that column counts.
+template <class Format, class Input, bool kFolded, int kInputs, bool kNorm>
+class InputSlice {
+  using Weight = typename Format::Number;
+  using Four = Conditional<sizeof(Input) == 2, uint2, uint4>;
+
+  // What must be converted takes more registers on its way.
+  static constexpr bool kReady = !kNorm && kIsSame<Input, Weight>;
+  static constexpr int kMostColumns = (kFolded ? 8192 : 2048) * (kReady ? 2 : 1);
+
+ public:
+  static constexpr int kStageSteps = 64 / Format::kCodeBits;
+  static constexpr int kStageColumns = kStageSteps * kGemmWarps * kBlockSide;
+  static constexpr int kStages = ceil_div(kInputs, kStageColumns);
+  static constexpr int kSliceStages = smaller(kStages, kMostColumns / kStageColumns);
+  static constexpr int kSlices = ceil_div(kStages, kSliceStages);
+
+  template <class Arguments>
+  __device__ InputSlice(const Arguments& arguments, int first_row, int rows, RowSquares& squares, StreamingTile& tile)
+      : gains_(arguments.norm),
+        thread_(tile.thread),
+        polled_(kFolded && arguments.input.polled()),
+        shared_(squares),
+        epsilon_(arguments.shape.norm_epsilon) {
+    // An unused row repeats the last one, and nobody stores its sums.
+    const int row = kFolded ? 0 : max(0, min(first_row + column(), rows - 1));
+    input_ = arguments.input.template as<const Input>() + row * kInputs;
+
+    if constexpr (kNorm && !kScalesLate) {
+#pragma unroll 1
+      for (int slice = 0; slice < kSlices; ++slice) {
+#pragma unroll
+        for (int from = 0; from < kHeld; from += kAtOnce) fetch(slice, from, tile);
+      }
+      publish_squares();
+      tile.sync();
+      early_scale_ = scale_of(kFolded ? 0 : column());
+      if constexpr (kSlices == 1 && kAtOnce == kHeld) {
+        convert(0);
+        return;
+      }
+    }
+    if constexpr (kSlices == 1) move_to(0, tile);
+  }
+
+  __device__ void move_to(int slice, StreamingTile& tile) {
+#pragma unroll
+    for (int from = 0; from < kHeld; from += kAtOnce) {
+      fetch(slice, from, tile);
+      convert(from);
+    }
+  }
+
+  /// Each slice has been fetched once. After the next barrier, `late_scale` may be used.
+  __device__ void end_first_pass() {
+    if constexpr (kScalesLate) publish_squares();
+  }
+
+  /// What the sums of one of the tile's rows are still to be multiplied by.
+  __device__ float late_scale(int row) const { return kScalesLate ? scale_of(row) : 1; }
+
+  /// Adds the product of one unit, which starts at the warp's step `first` of this slice. A folded row's sums are the
+  /// x and z of four lanes together.
+  template <class Codes>
+  __device__ void accumulate(float4& sums, const Codes& codes, int first) const {
+#pragma unroll
+    for (int begin = 0; begin < Format::kUnitSteps; begin += kRun) {
+      float product[4] = {};
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        const uint2 b = operands_[kFolded ? (first + begin) / (8 * kRun) * kRun + i : first + begin + i];
+        mma<Weight>(product, codes.unscaled(begin + i), b.x, b.y);
+      }
+      const float2 scales = codes.scales(begin);
+      const int run = (first + begin) / kRun % 8;
+      if constexpr (!kFolded) {
+        sums.x += product[0] * scales.x, sums.y += product[1] * scales.x;
+        sums.z += product[2] * scales.y, sums.w += product[3] * scales.y;
+      } else if (thread_ % 4 == run / 2) {
+        sums.x += product[run % 2] * scales.x, sums.z += product[2 + run % 2] * scales.y;
+      }
+    }
+  }
+
+ private:
+  // bf16 has the range of a float, so the norm's scale can wait for the sums, and the product need not wait for it.
+  static constexpr bool kScalesLate = kNorm && kIsSame<Weight, Bf16>;
+
+  static constexpr int kSteps = kSliceStages * kStageSteps;
+  static constexpr int kRun = smaller(Format::kGroupSteps, !kFolded || kSteps > 32 ? 8
+                                                           : kSteps > 16           ? 4
+                                                           : kSteps > 8            ? 2
+                                                                                   : 1);
+  static constexpr int kHeld = kFolded ? ceil_div(kSteps, 8 * kRun) * kRun : kSteps;
+  static constexpr int kAtOnce = kReady || kHeld <= 8 ? kHeld : kHeld / 2;
+
+  __device__ int column() const { return thread_ % 32 / 4; }
+
+  /// Where a warp's step is, from its first.
+  static __device__ constexpr int offset(int step) {
+    return step / kStageSteps * kStageColumns + step % kStageSteps * kBlockSide;
+  }
+
+  /// Every SM reads the same few lines, and L2 serves a line one request at a time. So the loads are as wide as they
+  /// can be, and `convert` deals the values out.
+  __device__ void fetch(int slice, int from, StreamingTile& tile) {
+    // One address for each thread and constants from there, or each load would keep an address of its own.
+    const int first = slice * kSliceStages * kStageColumns + thread_ / 32 * kStageSteps * kBlockSide + thread_ % 4 * 4 +
+                      (kFolded ? offset(column() * kRun) : 0);
+    const auto at = [&](int i) {
+      return offset(kFolded ? (from + i) / kRun * 8 * kRun + (from + i) % kRun : from + i);
+    };
+    const auto inside = [&](int i) {
+      return (kInputs % (kSliceStages * kStageColumns) == 0 && (!kFolded || kSteps % (8 * kRun) == 0)) ||
+             first < kInputs - at(i);
+    };
+    const auto gains = gains_.from(first);
+    const Input* input = input_ + first;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if constexpr (kNorm) gain_[i] = inside(i) ? gains.load_four(at(i)) : Several<float, 4>{};
+      raw_[i] = {};
+      poll(raw_[i], input + at(i), inside(i));
+    }
+    if (polled_) {
+      tile.wait_until([&] {
+        bool missing[kAtOnce], any = false;
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) any |= missing[i] = inside(i) && !has_come(raw_[i]);
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) poll(raw_[i], input + at(i), missing[i]);
+        return !any;
+      });
+      __syncwarp();
+    }
+#pragma unroll
+    for (int i = 0; kNorm && i < kAtOnce; ++i) {
+      const auto four = reinterpret_cast<const Several<Input, 4>&>(raw_[i]);
+      squares_ += four[0] * four[0] + four[1] * four[1] + (four[2] * four[2] + four[3] * four[3]);
+    }
+  }
+
+  __device__ void convert(int from) {
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const auto four = reinterpret_cast<const Several<Input, 4>&>(raw_[i]);
+      const auto value = [&](int at) { return kNorm ? four[at] * early_scale_ * gain_[i][at] : four[at]; };
+      if constexpr (kReady) {
+        operands_[from + i] = to_operand(raw_[i], thread_ % 4);
+      } else {
+        operands_[from + i] =
+            to_operand({pack_pair<Weight>(value(0), value(1)), pack_pair<Weight>(value(2), value(3))}, thread_ % 4);
+      }
+    }
+  }
+
+  __device__ void publish_squares() {
+    constexpr int kLanes = kFolded ? 32 : 4;
+    const float sum = sum_across_lanes<1, kLanes / 2>(squares_);
+    if (thread_ % kLanes == 0) shared_.of[thread_ % 32 / kLanes][thread_ / 32] = sum;
+  }
+
+  __device__ float scale_of(int row) const {
+    float sum = 0;
+#pragma unroll
+    for (int warp = 0; warp < kGemmWarps; ++warp) sum += shared_.of[row][warp];
+    return rsqrtf(sum * (1.0F / kInputs) + epsilon_);
+  }
+
+  const Input* input_;
+  Activations<const float> gains_;
+  std::uint32_t thread_;
+  bool polled_;
+  RowSquares& shared_;
+  float epsilon_;
+  float squares_ = 0;
+  float early_scale_ = 1;
+  Several<float, 4> gain_[kAtOnce];
+  Four raw_[kAtOnce];
+  uint2 operands_[kHeld];
+};
+
+}  // namespace everkernel::detail

@@ -1,0 +1,107 @@
+// The narrow GEMM's epilogue: adds up the warps' sums, applies bias, activation, gate and residual, and stores.
+#pragma once
+
+#include <everkernel/streaming.cuh>
+
+#include <kernels/common/hand_off.cuh>
+#include <kernels/common/mma.cuh>
+#include <kernels/gemm/activation.cuh>
+#include <kernels/gemm/arguments.hpp>
+
+namespace everkernel::detail {
+
+/// A batch is 128 sums: one strip for 8 rows, or 8 strips for a single row. The first four warps finish one each.
+/// Releasing a stage waits for the warp's loads, so bias and residual are fetched before the batch.
+template <bool kOneRow>
+class NarrowOutput {
+  static constexpr int kWarps = kStreamingThreads / 32;
+  static constexpr int kSums = 8 * kBlockSide;
+  static constexpr int kBatchStrips = kOneRow ? 8 : 1;
+
+ public:
+  /// There are two, used in turn, so that each batch needs only one barrier.
+  struct alignas(16) Shared {
+    float sums[2][kWarps][kSums];
+  };
+
+  /// Rows from `rows` on and strips from `end` on are not this tile's.
+  __device__ NarrowOutput(int first_row, int rows, int end, std::uint32_t thread, Shared& shared)
+      : row_(first_row + (kOneRow ? 0 : thread / kBlockSide)), end_(end), thread_(thread), shared_(shared) {
+    if (thread >= kSums || row_ >= rows) row_ = -1;
+  }
+
+  template <class Arguments>
+  __device__ void begin_batch(const Arguments& arguments, int first) {
+    const GemmShape& shape = arguments.shape;
+    const int strip = first + (kOneRow ? thread_ / kBlockSide : 0), within = thread_ % kBlockSide;
+    const int column = shape.gated ? strip * 8 + within % 8 : strip * kBlockSide + within;
+    const bool live = row_ >= 0 && strip < end_ && column < shape.outputs, is_up = shape.gated && within >= 8;
+    first_ = first;
+    index_ = live && !is_up ? row_ * shape.outputs + column : -1;
+    bias_ = live && !arguments.bias.empty() ? arguments.bias[column + (is_up ? shape.outputs : 0)] : 0;
+    residual_ = 0;
+    poll(residual_, arguments.residual.data() + index_, index_ >= 0 && !arguments.residual.empty());
+  }
+
+  /// Takes this warp's sums for the next strip. `scale(row)` multiplies a row's totals.
+  template <class Arguments, class Scale>
+  __device__ void finish(const Arguments& arguments, int strip, float4 sums, StreamingTile& tile, Scale scale) {
+    float* mine = shared_.sums[turn_][thread_ / 32];
+    if constexpr (kOneRow) {
+      const float2 both{sum_across_lanes<1, 2>(sums.x), sum_across_lanes<1, 2>(sums.z)};
+      if (thread_ % 4 == 0) reinterpret_cast<float2*>(mine)[(strip - first_) * 8 + thread_ % 32 / 4] = both;
+    } else {
+      reinterpret_cast<float4*>(mine)[thread_ % 32] = sums;
+    }
+    if (strip + 1 < min(first_ + kBatchStrips, end_)) return;
+
+    tile.sync();
+    if (thread_ < kSums) store(arguments, total() * scale(kOneRow ? 0 : thread_ / kBlockSide) + bias_, tile);
+    turn_ ^= 1;
+    if (strip + 1 < end_) begin_batch(arguments, strip + 1);
+  }
+
+ private:
+  __device__ float total() const {
+    const int slot = thread_ / kBlockSide, upper = thread_ % 8, lower = thread_ / 8 % 2;
+    const int at = kOneRow ? slot * kBlockSide + upper * 2 + lower : upper * 16 + slot / 2 * 4 + lower * 2 + slot % 2;
+    float sum = 0;
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) sum += shared_.sums[turn_][warp][at];
+    return sum;
+  }
+
+  template <class Arguments>
+  __device__ void store(const Arguments& arguments, float value, StreamingTile& tile) {
+    const GemmShape& shape = arguments.shape;
+    const float up = shape.gated ? __shfl_xor_sync(0xFFFFFFFF, value, 8) : 1;
+    if (shape.activation != Activation::none) value = activate(shape.activation, value);
+    if (index_ < 0) return;
+    if (kOneRow && residual_ == 0 && arguments.residual.polled()) {
+      tile.wait_until([&] { return poll(residual_, arguments.residual.data() + index_), residual_ != 0; });
+    }
+    value = value * up + __uint_as_float(residual_);
+
+    const bool handed = kOneRow && shape.delivery == Delivery::handed;
+    if (shape.output_type == DataType::fp32) {
+      hand(arguments.output.template as<float>() + index_, value, handed);
+    } else {
+      Bf16 number(value);
+      if (shape.output_type == DataType::fp16) number.bits = Fp16(value).bits;
+      hand(arguments.output.template as<Bf16>() + index_, number, handed);
+    }
+  }
+
+  int row_;  // Negative if this thread finishes nothing.
+  int end_;
+  std::uint32_t thread_;
+  Shared& shared_;
+  int turn_ = 0;
+  // Of the batch.
+  int first_;
+  int index_;  // In the output; negative if this thread stores nothing.
+  float bias_;
+  std::uint32_t residual_;
+};
+
+}  // namespace everkernel::detail

@@ -1,0 +1,64 @@
+// The task types of the GEMM. `Weights` is Constant<void> or Streamed<void>.
+#pragma once
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "kernels/built_in.hpp"
+#include "kernels/gemm/cpu.hpp"
+
+namespace everkernel::detail {
+
+template <class Weights>
+std::vector<std::string> weight_parameters(const GemmTypes& types) {
+  constexpr const char* kNames[] = {"none", "int4", "fp8"};
+  return {
+      std::is_same_v<Weights, Constant<void>> ? "everkernel::Constant<void>" : "everkernel::Streamed<void>",
+      fmt::format("everkernel::detail::WeightFormat<{}, everkernel::Quantization::{}, {}>", parameter(types.weights),
+                  kNames[static_cast<int>(types.layout.quantization)], types.layout.group)};
+}
+
+template <class Weights>
+TaskType<NarrowArguments<Weights>> narrow_type(const GemmTypes& types, bool one_row, bool norm) {
+  using Arguments = NarrowArguments<Weights>;
+  std::vector<std::string> parameters = weight_parameters<Weights>(types);
+  parameters.insert(parameters.end(),
+                    {parameter(types.input), parameter(one_row), parameter(types.layout.columns), parameter(norm)});
+  const auto tiles = [](const Arguments& given, int sms) {
+    const int row_tiles = ceil_div(given.shape.rows, kNarrowRows);
+    return row_tiles * std::clamp(sms / row_tiles, 1, given.shape.strips);
+  };
+  return built_in<Arguments>("kernels/gemm/narrow.cuh", {.name = "NarrowGemm",
+                                                         .scope = Scope::streaming,
+                                                         .parameters = std::move(parameters),
+                                                         .tiles = tiles,
+                                                         .cpu = [types](const Arguments& given, Tile tile) {
+                                                           gemm_on_cpu(types, CpuGemm(given), tile);
+                                                         }});
+}
+
+/// One variant serves all shapes.
+template <class Weights>
+TaskType<WideArguments<Weights>> wide_type(const GemmTypes& types) {
+  using Arguments = WideArguments<Weights>;
+  const auto on_cpu = [types](const Arguments& given, Tile tile) {
+    GemmTypes own{types.weights, types.weights, types.layout};
+    own.layout.columns = given.shape.units * own.layout.unit_columns();
+    gemm_on_cpu(own, CpuGemm(given), tile);
+  };
+  return built_in<Arguments>(
+      "kernels/gemm/wide.cuh",
+      {.name = "WideGemm", .scope = Scope::streaming, .parameters = weight_parameters<Weights>(types), .cpu = on_cpu});
+}
+
+inline TaskType<TilingArguments> tiling_type(DataType input, DataType weights) {
+  return built_in<TilingArguments>("kernels/gemm/tiling.cuh", {.name = "TileRows",
+                                                               .scope = Scope::streaming,
+                                                               .parameters = {parameter(input), parameter(weights)},
+                                                               .cpu = [=](const TilingArguments& given, Tile tile) {
+                                                                 tile_rows_on_cpu(input, weights, given, tile);
+                                                               }});
+}
+
+}  // namespace everkernel::detail

@@ -1,0 +1,122 @@
+// The GEMM for many rows, whose time is that of the tensor cores. Each warp has one strip of an item and all its rows.
+// Stages come as a unit of all 8 strips, then the tiled input for that unit.
+#pragma once
+
+#include <kernels/common/wgmma.cuh>
+#include <kernels/gemm/format.cuh>
+#include <kernels/gemm/wide_output.cuh>
+
+namespace everkernel::detail {
+
+template <class Weights, class Format>
+struct WideGemm {
+  using Arguments = WideArguments<Weights>;
+  using Weight = typename Format::Number;
+  using Shared = WideShared;
+
+  static constexpr int kStageCapacity = kWideStrips * Format::kUnitBytes;
+  static constexpr int kBytesInFlight = 6 * kStageBytes;
+  static constexpr bool kMoreRegisters = true;
+  static constexpr int kUnitColumns = Format::kUnitSteps * kBlockSide;
+
+  // A piece is the item's rows over kTiledColumns.
+  static constexpr int kUnitPieces = kUnitColumns / kTiledColumns;
+  static constexpr int kRowBytes = 2 * kTiledColumns;
+
+  /// Whether each piece needs a stage of its own. Otherwise two share one.
+  static __device__ constexpr bool is_tall(int height) { return kMostHeight > 128 && height > 128; }
+
+  static __device__ WidePlan plan_for(const Arguments& arguments, Tile tile, std::uint32_t lane) {
+    return {arguments.shape, arguments.shape.live_rows(arguments.live_rows), kUnitColumns, tile.count, lane};
+  }
+
+  static __device__ void load(const Arguments& arguments, LoadingTile& tile) {
+    const GemmShape shape = arguments.shape;
+    const WidePlan plan = plan_for(arguments, tile, tile.lane);
+    const std::size_t piece_stride = std::size_t{kRowBytes} * tiled_rows(shape.rows);
+#pragma unroll 1
+    for (std::uint32_t index = tile.index; index < plan.items; index += tile.count) {
+      const WideItem item(plan, shape, index);
+      const std::size_t strip_bytes = std::size_t{Format::kUnitBytes} * shape.units;
+      const char* weights = arguments.weights.template as<const char>() + item.first_strip * strip_bytes +
+                            item.first_unit * Format::kUnitBytes;
+      const char* input = arguments.input.template as<const char>() + std::size_t{kRowBytes} * item.first_row +
+                          item.first_unit * kUnitPieces * piece_stride;
+      const int strips = shape.strips - item.first_strip, piece_bytes = tiled_rows(item.rows) * kRowBytes;
+#pragma unroll 1
+      for (int unit = 0; unit < item.units; ++unit, weights += Format::kUnitBytes) {
+        tile.rereads = plan.row_tiles > 1;
+        if (strips >= kWideStrips) {
+          tile.copy<kWideStrips>(weights, Format::kUnitBytes, strip_bytes);
+        } else {
+          tile.gather(weights + tile.lane * strip_bytes, Format::kUnitBytes, strips);
+        }
+        tile.commit();
+        tile.rereads = true;
+#pragma unroll 1
+        for (int piece = 0; piece < kUnitPieces; piece += 2, input += 2 * piece_stride) {
+          if (is_tall(plan.height)) {
+            tile.copy(input, piece_bytes), tile.commit();
+            tile.copy(input + piece_stride, piece_bytes), tile.commit();
+          } else {
+            tile.copy<2>(input, piece_bytes, piece_stride), tile.commit();
+          }
+        }
+      }
+    }
+  }
+
+  static __device__ void run(const Arguments& arguments, StreamingTile& tile, Shared& shared) {
+    // The sums leave no registers to spare, so the plan stays in shared memory and the item is worked out twice.
+    WideProgress& progress = shared.of[tile.thread / 32];
+    progress = {plan_for(arguments, tile, tile.thread % 32), tile.index, tile.count};
+    for (__syncwarp(); progress.index < progress.plan.items; __syncwarp()) {
+      float sums[kMostSums] = {};
+      const WideItem item(progress.plan, arguments.shape, progress.index);
+      const int height = progress.plan.height;
+      if (height == 64) {
+        multiply<64>(sums, item, tile);
+      } else if (kMostHeight == 128 || height == 128) {
+        multiply<128>(sums, item, tile);
+      } else if constexpr (kMostHeight == 256) {
+        height == 192 ? multiply<192>(sums, item, tile) : multiply<256>(sums, item, tile);
+      }
+      WideOutput<Weight, Arguments>(arguments, progress, tile.thread).finish(sums, tile);
+      __syncwarp();
+      if (tile.thread % 32 == 0) progress.index += progress.stride;
+    }
+  }
+
+  /// A round is four steps. While one warpgroup fetches and unpacks, the tensor cores work for the other.
+  ///
+  /// No branch may come between a product's start and its end: ptxas then reuses the weights' registers too early. And
+  /// if a product is left unfinished across rounds, it keeps them for the kernel's whole life.
+  template <int kHeight>
+  static __device__ void multiply(float (&sums)[kMostSums], const WideItem& item, StreamingTile& tile) {
+    constexpr bool kTall = is_tall(kHeight);
+    const int piece_bytes = tiled_rows(item.rows) * kRowBytes;
+    int units = item.units;
+#pragma unroll 1
+    do {
+      const Stage weights = tile.acquire();
+      const char* unit = static_cast<const char*>(weights.data) + tile.thread / 32 * Format::kUnitBytes;
+#pragma unroll
+      for (int step = 0; step < Format::kUnitSteps; step += 4) {
+        const bool last = step + 4 == Format::kUnitSteps;
+        const typename Format::template Codes<4> codes(unit, step, tile.thread % 32);
+        if (last && kTall) tile.release(weights);
+        const Stage first = tile.acquire(), second = kTall ? tile.acquire() : first;
+
+        const uint4 fragments[4] = {codes.scaled(0), codes.scaled(1), codes.scaled(2), codes.scaled(3)};
+        const void* const pieces[2] = {first.data, static_cast<const char*>(second.data) + (kTall ? 0 : piece_bytes)};
+        start_product<Weight, kHeight>(sums, fragments, pieces, tile.thread % 32);
+        if (last && !kTall) tile.release(weights);
+        await_product<kHeight>(sums);
+        tile.release<kThreadsReadInput>(first);
+        if (kTall) tile.release<kThreadsReadInput>(second);
+      }
+    } while (--units > 0);
+  }
+};
+
+}  // namespace everkernel::detail
