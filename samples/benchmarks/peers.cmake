@@ -9,3 +9,9 @@ if(EVERKERNEL_PEERS AND CUDAToolkit_FOUND)
   set_target_properties(benchmarks_sort PROPERTIES OUTPUT_NAME sort
                         RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/benchmarks)
 endif()
+if(EVERKERNEL_PEERS AND TARGET CUDA::cublas)
+  add_executable(benchmarks_gemm benchmarks/gemm/main.cpp)
+  target_link_libraries(benchmarks_gemm PRIVATE everkernel_sample_support CUDA::cublas CUDA::cudart_static)
+  set_target_properties(benchmarks_gemm PROPERTIES OUTPUT_NAME gemm
+                        RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/benchmarks)
+endif()

@@ -7,10 +7,10 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
-#include <chrono>
 #include <stdexcept>
 
 #include "cub_peer.hpp"
+#include "support/median.hpp"
 
 namespace {
 
@@ -20,18 +20,6 @@ constexpr std::pair<Distribution, const char*> kOtherDistributions[] = {
     {Distribution::equal, "all equal"},       {Distribution::sorted, "sorted"},
     {Distribution::reversed, "reversed"},     {Distribution::low_entropy, "low entropy"},
     {Distribution::few_values, "few values"}, {Distribution::skewed, "skewed"}};
-
-double median_us(const std::function<void()>& work, int trials) {
-  work();
-  std::vector<double> times;
-  for (int trial = 0; trial < trials; ++trial) {
-    const auto start = std::chrono::steady_clock::now();
-    work();
-    times.push_back(std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count());
-  }
-  std::ranges::sort(times);
-  return times[times.size() / 2];
-}
 
 class Contest {
  public:

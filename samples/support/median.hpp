@@ -1,0 +1,20 @@
+// Times work by the host's clock.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <functional>
+#include <vector>
+
+/// After one run that does not count.
+inline double median_us(const std::function<void()>& work, int trials) {
+  work();
+  std::vector<double> times;
+  for (int trial = 0; trial < trials; ++trial) {
+    const auto start = std::chrono::steady_clock::now();
+    work();
+    times.push_back(std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count());
+  }
+  std::ranges::sort(times);
+  return times[times.size() / 2];
+}
