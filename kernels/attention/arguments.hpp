@@ -1,6 +1,7 @@
 // The arguments of the attention tasks, and what their host and device halves agree on.
 #pragma once
 
+#include <everkernel/hand_off.hpp>
 #include <everkernel/tile.hpp>
 
 #include <kernels/attention/cache_layout.hpp>
@@ -71,7 +72,7 @@ struct ScratchLayout {
 };
 
 struct AttentionOperands {
-  In<float> qkv;
+  Handed<float> qkv;
   In<float> frequencies;
   In<float> gains;
   Streamed<AttentionRow> rows;
@@ -84,6 +85,7 @@ struct AttentionOperands {
   float norm_epsilon;
   std::int32_t window;
   bool tiled_output;
+  bool hands_off;
 };
 
 /// These just fit among the arguments that the kernel keeps in shared memory.

@@ -70,7 +70,7 @@ Span<T> optional(std::string_view what, Span<T> span, std::size_t size) {
   return span.empty() ? span : exactly(what, span, size, sizeof(T));
 }
 
-RareAttentionArguments arguments_of(const Attention& description, const CacheLayout& layout, bool tiled_output) {
+RareAttentionArguments arguments_of(const Attention& description, const CacheLayout& layout, const Links& links) {
   const int rows = description.rows;
   const bool many = rows > kMaxRows;
   const auto scratch =
@@ -79,14 +79,15 @@ RareAttentionArguments arguments_of(const Attention& description, const CacheLay
   const auto qkv = exactly("Attention::qkv", description.qkv, layout.qkv_index(rows, 0), many ? 16 : 4);
   const auto sequences = exactly("Attention::sequences", description.sequences, rows, 4);
   const int width = layout.heads * layout.head_dim;
-  const std::size_t outputs =
-      tiled_output ? std::size_t{kTiledColumns} * ceil_div(width, kTiledColumns) * tiled_rows(rows) : rows * width;
+  const std::size_t outputs = links.tiled_output
+                                  ? std::size_t{kTiledColumns} * ceil_div(width, kTiledColumns) * tiled_rows(rows)
+                                  : rows * width;
   const auto output = exactly("Attention::output", description.output, 2 * outputs, many ? 4 : 2);
   require_bytes("Attention::cache", description.cache, layout.leaf(1, 0, 0), 16);
   require_bytes("Attention::page_table", description.page_table, sizeof(std::int32_t), 4);
   require_apart("Attention::qkv", qkv, "Attention::output", output);
 
-  return {{.qkv = qkv,
+  return {{.qkv = {qkv, links.polls_input},
            .frequencies = optional("Attention::rope_frequencies", description.rope_frequencies, layout.head_dim / 2),
            .gains = optional("Attention::qk_norm", description.qk_norm, 2 * layout.head_dim),
            .rows = sequences,
@@ -98,7 +99,8 @@ RareAttentionArguments arguments_of(const Attention& description, const CacheLay
            .scale = description.scale != 0 ? description.scale : 1 / std::sqrt(static_cast<float>(layout.head_dim)),
            .norm_epsilon = description.norm_epsilon,
            .window = description.window == 0 ? kNoWindow : std::min(description.window, kNoWindow),
-           .tiled_output = tiled_output},
+           .tiled_output = links.tiled_output,
+           .hands_off = links.hands_off},
           optional("Attention::sinks", description.sinks, layout.heads),
           optional("Attention::tree_mask", description.tree_mask, rows),
           description.soft_cap};
@@ -177,10 +179,10 @@ Task task_of(Kind kind, const CacheLayout& layout, DataType type, const RareAtte
 
 }  // namespace
 
-std::vector<Task> attention_tasks(const Attention& description, bool tiled_output) {
+std::vector<Task> attention_tasks(const Attention& description, const Links& links) {
   const CacheLayout layout = cache_layout_of(description.shape);
   const DataType type = description.shape.type;
-  RareAttentionArguments arguments = arguments_of(description, layout, tiled_output);
+  RareAttentionArguments arguments = arguments_of(description, layout, links);
   if (description.rows == 1) arguments.tree = {};
   if (description.rows <= kMaxRows) return {task_of(decode_kind(description.rows == 1), layout, type, arguments)};
 
@@ -203,6 +205,6 @@ std::size_t attention_scratch_bytes(const AttentionShape& shape, int rows) {
   return detail::kScratchAlignment + std::max(decode, rows > kMaxRows ? layout.query(rows, rows, 0) : 0);
 }
 
-std::vector<Task> attention(const Attention& description) { return detail::attention_tasks(description, false); }
+std::vector<Task> attention(const Attention& description) { return detail::attention_tasks(description, {}); }
 
 }  // namespace everkernel

@@ -72,6 +72,7 @@ class PagedAttention {
     const WarpGrid grid(item.columns());
     const Scoring<Variant::kCap> scoring(arguments, operands.scale);
     const bool appends = warp == kLastWarp && item.split == 0 && item.bundle.index % item.bundle.kPerKvHead == 0;
+    const bool is_idle = kOneRow && item.split >= plan.range(item).splits;
     RunningAttention<Variant> running;
     uint2 queries[kBlocks];
 
@@ -81,8 +82,10 @@ class PagedAttention {
     for (;; first_fresh += kLeafTokens) {
       const std::uint32_t slots = item.split == 0 ? item.fresh >> first_fresh : 0;
       // Even for an idle item, or the compiler would hold the loads back until the single row's position has come.
-      prepare_vectors(operands, item, first_fresh, min(32 - __clz(slots), kLeafTokens), tile, shared.vectors);
-      if (kOneRow && item.first.position < 0) return;
+      prepare_vectors(operands, item, first_fresh, min(32 - __clz(slots), kLeafTokens), is_idle, tile, shared.vectors);
+      if (kOneRow && item.first.position < 0 && item.split == 0 && operands.hands_off)
+        Merge::hand_zeros(operands, item, tile);
+      if (is_idle) return;
       if (appends && is_in_band(item, lane)) page = Variant::page_of(operands, plan.row());
       tile.sync();
 
@@ -104,7 +107,6 @@ class PagedAttention {
     }
 
     const TokenRange range = plan.range(item);
-    if (kOneRow && item.split >= range.splits) return;
     int oldest[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -145,7 +147,7 @@ class PagedAttention {
 
   /// Puts the item's queries, and the keys and values of `slots` rows, into shared memory.
   static __device__ void prepare_vectors(const AttentionOperands& operands, const Item& item, int first_fresh,
-                                         int slots, StreamingTile& tile, Vectors& to) {
+                                         int slots, bool is_idle, StreamingTile& tile, Vectors& to) {
     constexpr CacheLayout kLayout = Variant::layout();
     const int count = item.columns() + 2 * slots;
 #pragma unroll 1
@@ -159,8 +161,11 @@ class PagedAttention {
 
       typename Vector::Rotation rotation(operands.frequencies, tile.thread);
       const Vector gains = Vector::gains(operands, is_query, tile.thread);
-      Vector vector(Activations<const float>(operands.qkv).from(kLayout.qkv_index(row, head)), tile.thread);
+      const int at = kLayout.qkv_index(row, head);
+      Vector vector = kOneRow ? Vector::poll_from(&operands.qkv[at], tile.thread)
+                              : Vector(Activations<const float>(operands.qkv).from(at), tile.thread);
       rotation.turn_to(Plan::of_row(item.depth, row));
+      if (kOneRow && operands.qkv.polled() && !is_idle) vector.await(&operands.qkv[at], tile);
       vector.prepare(is_value, gains, operands.norm_epsilon, rotation, tile.thread);
 
       if constexpr (Variant::kCoded) {

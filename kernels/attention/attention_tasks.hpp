@@ -1,11 +1,13 @@
-// Attention whose output a wide GEMM can read as it is.
+// Attention that is linked to its neighbours in a Graph.
 #pragma once
 
 #include <everkernel/attention.hpp>
 
+#include "kernels/links.hpp"
+
 namespace everkernel::detail {
 
-/// `attention`. With `tiled_output` the output, of heads * head_dim columns, is in the order of `tiled_index`.
-std::vector<Task> attention_tasks(const Attention& description, bool tiled_output);
+/// As `attention`. A row that is not used hands off zeros.
+std::vector<Task> attention_tasks(const Attention& description, const Links& links);
 
 }  // namespace everkernel::detail

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <kernels/attention/variant.cuh>
+#include <kernels/common/hand_off.cuh>
 
 namespace everkernel::detail {
 
@@ -60,6 +61,18 @@ class HeadVector {
         for (int i = 0; i < kRun; ++i) values_[half][i] = from.load(half * kHalf + element(thread, i));
       }
     }
+  }
+
+  /// Starts the loads of a vector that may have been handed off. `await` ends them.
+  static __device__ HeadVector poll_from(const float* from, unsigned thread) {
+    HeadVector vector{};
+    vector.poll_missing(from, thread);
+    return vector;
+  }
+
+  __device__ void await(const float* from, StreamingTile& tile) {
+    tile.wait_until([&] { return !poll_missing(from, tile.thread); });
+    __syncwarp();
   }
 
   /// The gains of the RMSNorm, if the variant has one.
@@ -151,6 +164,18 @@ class HeadVector {
  private:
   static __device__ int first(unsigned thread) { return thread % kLanes * kRun; }
   static __device__ bool exists(unsigned thread, int i) { return kExact || first(thread) + i < kHalf; }
+
+  /// Returns whether any value was missing.
+  __device__ bool poll_missing(const float* from, unsigned thread) {
+    bool any = false;
+#pragma unroll
+    for (int i = 0; i < 2 * kRun; ++i) {
+      auto& bits = reinterpret_cast<std::uint32_t&>(values_[i / kRun][i % kRun]);
+      any |= bits == 0;
+      poll(bits, from + i / kRun * kHalf + element(thread, i % kRun), bits == 0);
+    }
+    return any;
+  }
 
   /// Elements past the end repeat the last.
   static __device__ int element(unsigned thread, int i) {

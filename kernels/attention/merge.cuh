@@ -5,6 +5,7 @@
 #include <device/protocol/atomics.hpp>
 #include <kernels/attention/items.cuh>
 #include <kernels/attention/softmax.cuh>
+#include <kernels/common/hand_off.cuh>
 
 namespace everkernel::detail {
 
@@ -49,6 +50,7 @@ template <class Variant, bool kOneRow>
 class AttentionMerge {
   using Plan = DecodePlan<Variant, kOneRow>;
   using Item = typename Plan::Item;
+  using Output = typename Variant::Output;
   static constexpr int kBlocks = Variant::kBlocks;
   static constexpr int kPadded = kBlocks * kBlockSide;
   static constexpr int kHeld = kOneRow ? smaller(Plan::kBundleHeads, 8) : 8;
@@ -106,12 +108,21 @@ class AttentionMerge {
     }
   }
 
+  /// For a single row that is not used, whose reader polls all the same.
+  static __device__ void hand_zeros(const AttentionOperands& operands, const Item& item, StreamingTile& tile) {
+    Output* output = operands.output.as<Output>() + item.bundle.first_head() * Variant::kHeadDim;
+#pragma unroll 1
+    for (int at = tile.thread; at < item.bundle.heads() * Variant::kHeadDim; at += kStreamingThreads) {
+      hand(output + at, Output(0.0F), true);
+    }
+  }
+
  private:
   static __device__ void store(const AttentionOperands& operands, const Item& item, unsigned column, int dimension,
                                const Blend<kWidth>& blend) {
     const int head = column % Plan::kBundleHeads, row = item.first_row + (kOneRow ? 0 : column / Plan::kBundleHeads);
     if (head >= item.bundle.heads()) return;
-    const Activations<typename Variant::Output> output(operands.output);
+    Output* output = operands.output.as<Output>();
     const float inverse = __fdividef(1, blend.weight);
     // Two neighbours stay neighbours in the tiled order.
 #pragma unroll
@@ -120,7 +131,9 @@ class AttentionMerge {
       const int index =
           Variant::output_index(operands, row, (item.bundle.first_head() + head) * Variant::kHeadDim + dimension + i);
 #pragma unroll
-      for (int j = 0; j < smaller(2, kWidth); ++j) output.store(index + j, blend.sums[i + j] * inverse);
+      for (int j = 0; j < smaller(2, kWidth); ++j) {
+        hand(output + index + j, Output(blend.sums[i + j] * inverse), kOneRow && operands.hands_off);
+      }
     }
   }
 

@@ -8,6 +8,8 @@ namespace everkernel::detail {
 /// Given no memory it hands out empty parts, so the code that places things also tells how much they need.
 class Arena {
  public:
+  static constexpr std::size_t kAlignment = 256;
+
   explicit Arena(Span<void> memory) : memory_(memory) {}
 
   template <class T = void>
@@ -20,8 +22,6 @@ class Arena {
   [[nodiscard]] std::size_t used() const { return used_; }
 
  private:
-  static constexpr std::size_t kAlignment = 256;
-
   Span<void> memory_;
   std::size_t used_ = 0;
 };

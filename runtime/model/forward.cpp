@@ -84,7 +84,8 @@ void Model::forward(Graph& graph, const ForwardStep& step) const {
   detail::check_step(*this, step);
   const detail::Workspace work = detail::divide_workspace(*state_, step);
   // All tasks are made before any is added, so that a refusal leaves the Graph as it was.
-  for (Task& task : detail::lower(detail::record_step(*state_, step, work))) graph.add(std::move(task));
+  std::vector<Task> tasks = detail::lower(detail::record_step(*state_, step, work), step.hidden, work.hand_offs);
+  for (Task& task : tasks) graph.add(std::move(task));
 }
 
 }  // namespace everkernel

@@ -17,7 +17,7 @@ using Operation = std::variant<Gemm, Attention, Norm, Task>;
 /// For a step whose buffers have been checked.
 std::vector<Operation> record_step(const ModelState& model, const ForwardStep& step, const Workspace& work);
 
-/// Throws InvalidArgument.
-std::vector<Task> lower(const std::vector<Operation>& operations);
+/// `hidden` is the only value that a family's own tasks and the caller may read. Throws InvalidArgument.
+std::vector<Task> lower(const std::vector<Operation>& operations, Span<const void> hidden, Span<void> hand_offs);
 
 }  // namespace everkernel::detail

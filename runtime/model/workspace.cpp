@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "kernels/common/tiled.hpp"
 #include "runtime/model/arena.hpp"
 
 namespace everkernel::detail {
@@ -59,16 +60,22 @@ class Divider {
   Workspace take_part(Arena& arena, int rows) const {
     // A step of few rows may still ask for the logits of kMaxRows.
     const int most = std::max(rows, kMaxRows), queries = info_.heads * info_.head_dim;
-    const std::size_t count = rows, element = size_of(info_.type);
-    return {.attention_scratch = arena.take(attention_scratch_bytes(shape_, most)),
-            .gemm_scratch = arena.take(gemm_scratch_bytes(most, std::max({info_.hidden, queries, info_.ffn}))),
-            .picked = arena.take<float>(kMaxRows * info_.hidden),
-            .qkv = arena.take<float>(count * (queries + 2 * info_.kv_heads * info_.head_dim)),
-            .attended = arena.take(count * queries * element),
-            .activated = arena.take(count * info_.ffn * element),
-            .prepared = arena.take(most * extra_.prepared * element),
-            .projected = arena.take<float>(count * extra_.projected),
-            .own_scratch = arena.take(count * extra_.own_bytes)};
+    const std::size_t count = rows, element = size_of(info_.type), tiled = tiled_rows(rows);
+    const std::size_t qkv = queries + 2 * info_.kv_heads * info_.head_dim;
+    const std::size_t layer_bytes =
+        sizeof(float) * (qkv + 2 * info_.hidden) + element * (queries + info_.ffn) + 5 * Arena::kAlignment;
+    return {
+        .attention_scratch = arena.take(attention_scratch_bytes(shape_, most)),
+        .gemm_scratch = arena.take(gemm_scratch_bytes(most, std::max({info_.hidden, queries, info_.ffn}))),
+        .picked = arena.take<float>(kMaxRows * info_.hidden),
+        .qkv = arena.take<float>(count * qkv),
+        .attended = arena.take(tiled * queries * element),
+        .activated = arena.take(tiled * info_.ffn * element),
+        .prepared = arena.take(most * extra_.prepared * element),
+        .projected = arena.take<float>(count * extra_.projected),
+        .own_scratch = arena.take(count * extra_.own_bytes),
+        .hand_offs =
+            arena.take(rows <= kMaxRows ? info_.layers * layer_bytes : 0).slice(0, rows == 1 ? ~std::size_t{0} : 0)};
   }
 
   const ModelInfo& info_;
