@@ -58,9 +58,7 @@ set_target_properties(everkernel PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_compile_features(everkernel PUBLIC cxx_std_20)
 target_include_directories(everkernel PUBLIC "$<BUILD_INTERFACE:${public_folders}>")
 target_link_libraries(everkernel PRIVATE $<BUILD_INTERFACE:everkernel_private> fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
-# pip builds in a temporary folder. Anyone could later put a library there, so a wheel must not look in it for NVRTC.
-set_source_files_properties(jit/toolkit.cpp PROPERTIES COMPILE_DEFINITIONS
-                            "EVERKERNEL_BUILD_CUDA_HOME=\"$<$<NOT:$<BOOL:${SKBUILD}>>:${EVERKERNEL_CUDA_HOME}>\"")
+include(jit/cccl.cmake)
 
 if(EVERKERNEL_INSTALL)
   include(runtime/install.cmake)

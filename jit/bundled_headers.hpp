@@ -1,7 +1,9 @@
-// The device code that the build copied into the library.
+// The device code that the build copied into the library, with stand-ins for a few standard headers.
 #pragma once
 
+#include <algorithm>
 #include <span>
+#include <string_view>
 
 namespace everkernel::detail {
 
@@ -11,5 +13,12 @@ struct BundledHeader {
 };
 
 std::span<const BundledHeader> bundled_headers();
+
+/// Null if there is none.
+inline const BundledHeader* bundled_header_named(std::string_view name) {
+  const auto headers = bundled_headers();
+  const auto found = std::ranges::find_if(headers, [&](const BundledHeader& header) { return header.name == name; });
+  return found == headers.end() ? nullptr : &*found;
+}
 
 }  // namespace everkernel::detail

@@ -2,68 +2,96 @@
 
 #include <fmt/core.h>
 
-#define XXH_INLINE_ALL
-#include <xxhash.h>
-
 #include <algorithm>
+#include <chrono>
+#include <sstream>
+#include <tuple>
+
+#include "jit/digest.hpp"
 
 namespace everkernel::detail {
 namespace {
 
 namespace fs = std::filesystem;
 
-// An entry is the digest of what follows, the log, a zero byte and the cubin.
-constexpr std::size_t kDigestChars = 32;
-constexpr const char* kExtension = ".everkernel";
+// An entry is a digest of its name and of what follows, a line with the compiler's version, the log, a zero byte and
+// the cubin.
+constexpr std::string_view kEntryExtension = ".everkernel";
+constexpr std::string_view kAheadPrefix = "ahead-";
 
-std::string digest(std::string_view text) {
-  const XXH128_hash_t hash = XXH3_128bits(text.data(), text.size());
-  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+std::string name_prefix(int architecture, bool ahead) {
+  return fmt::format("{}sm_{}-", ahead ? kAheadPrefix : "", architecture);
+}
+
+std::string name_of(const CacheKey& key) {
+  return name_prefix(key.architecture, key.ahead) + digest(key.inputs) + std::string(kEntryExtension);
 }
 
 }  // namespace
 
 KernelCache::KernelCache() {
-  if (const auto folder = environment("EVERKERNEL_CACHE")) {
-    folder_ = *folder;
-  } else if (const auto caches = user_cache_folder()) {
-    folder_ = *caches / "everkernel";
+  if (const auto caches = user_cache_folder()) folder_ = *caches / "everkernel";
+  for (const char* variable : {"EVERKERNEL_CACHE", "EVERKERNEL_CACHE_DIR"}) {
+    if (const auto folder = environment(variable)) folder_ = *folder;
   }
 }
 
-fs::path KernelCache::entry(std::string_view inputs) const { return folder_ / (digest(inputs) + kExtension); }
-
-std::optional<NvrtcResult> KernelCache::find(std::string_view inputs) const {
+std::optional<NvrtcResult> KernelCache::find(const CacheKey& key) const {
   if (folder_.empty()) return std::nullopt;
-  const fs::path path = entry(inputs);
-  const std::string file = read_file(path).value_or("");
+  const std::string name = name_of(key);
+  const std::string file = read_file(folder_ / name).value_or("");
   if (file.size() < kDigestChars) return std::nullopt;
-  const std::string_view rest = std::string_view(file).substr(kDigestChars);
-  if (!file.starts_with(digest(rest))) return std::nullopt;
+  const std::string rest = file.substr(kDigestChars);
+  if (!file.starts_with(digest(name + rest))) return std::nullopt;
 
   std::error_code error;
-  fs::last_write_time(path, fs::file_time_type::clock::now(), error);
-  const std::size_t end_of_log = rest.find('\0');
-  return NvrtcResult{std::string(rest.substr(end_of_log + 1)), std::string(rest.substr(0, end_of_log))};
+  fs::last_write_time(folder_ / name, fs::file_time_type::clock::now(), error);
+  const std::size_t log = rest.find('\n') + 1;
+  const std::size_t cubin = rest.find('\0') + 1;
+  NvrtcResult result{rest.substr(cubin), rest.substr(log, cubin - 1 - log)};
+  std::istringstream(rest.substr(0, log)) >> result.compiler.major >> result.compiler.minor;
+  return result;
 }
 
-void KernelCache::store(std::string_view inputs, const NvrtcResult& result) const {
-  const std::string rest = result.log + '\0' + result.cubin;
-  if (!folder_.empty() && publish_file(entry(inputs), digest(rest) + rest)) trim();
+std::size_t KernelCache::count_ahead(int architecture) const {
+  return std::ranges::count(files_in(folder_, name_prefix(architecture, true)), kEntryExtension, &fs::path::extension);
+}
+
+bool KernelCache::store(const CacheKey& key, const NvrtcResult& result) const {
+  const std::string name = name_of(key);
+  const std::string rest =
+      fmt::format("{} {}\n", result.compiler.major, result.compiler.minor) + result.log + '\0' + result.cubin;
+  if (folder_.empty() || !publish_file(folder_ / name, digest(name + rest) + rest)) return false;
+  trim();
+  return true;
+}
+
+bool KernelCache::is_writable() const {
+  const fs::path probe = folder_ / ("probe" + std::string(kEntryExtension));
+  if (folder_.empty() || !publish_file(probe, "probe")) return false;
+  std::error_code error;
+  fs::remove(probe, error);
+  return true;
 }
 
 void KernelCache::trim() const {
   std::error_code error;
-  std::vector<std::pair<fs::file_time_type, fs::path>> entries;
-  for (const auto& file : fs::directory_iterator(folder_, error)) {
-    if (file.path().extension() == kExtension) entries.emplace_back(file.last_write_time(error), file.path());
+  const auto long_ago = fs::file_time_type::clock::now() - std::chrono::hours(1);
+  std::vector<std::tuple<bool, fs::file_time_type, fs::path>> entries;
+  for (const fs::path& file : files_in(folder_)) {
+    const std::string name = file.filename();
+    const auto used = fs::last_write_time(file, error);
+    if (error || name.find(kEntryExtension) == std::string::npos) continue;
+    if (name.ends_with(kEntryExtension)) entries.emplace_back(name.starts_with(kAheadPrefix), used, file);
+    // Its writer was killed.
+    if (name.ends_with(kDraftExtension) && used < long_ago) fs::remove(file, error);
   }
   std::ranges::sort(entries, std::greater{});
   std::uintmax_t total = 0;
-  for (const auto& [used, path] : entries) {
-    const std::uintmax_t bytes = fs::file_size(path, error);
+  for (const auto& [ahead, used, file] : entries) {
+    const std::uintmax_t bytes = fs::file_size(file, error);
     total += error ? 0 : bytes;
-    if (total > max_bytes_) fs::remove(path, error);
+    if (total > max_bytes_) fs::remove(file, error);
   }
 }
 

@@ -1,34 +1,46 @@
-// The disk cache of compiled kernels. It is disposable: whatever goes wrong with it only costs a compile.
+// The disk cache of compiled kernels. Whatever goes wrong with it only costs a compile.
 #pragma once
 
 #include <filesystem>
 #include <optional>
-#include <string_view>
+#include <string>
 
 #include "jit/nvrtc.hpp"
 
 namespace everkernel::detail {
 
+struct CacheKey {
+  int architecture;
+  /// Compiled ahead of time, for a machine whose compiler is another or none. Such entries are dropped last.
+  bool ahead;
+  /// Everything that the entry depends on.
+  std::string inputs;
+};
+
 class KernelCache {
  public:
   static constexpr std::uintmax_t kMaxBytes = std::uintmax_t{1} << 30;
 
-  /// EVERKERNEL_CACHE if that is set, else `everkernel` among the user's caches.
+  /// EVERKERNEL_CACHE_DIR or EVERKERNEL_CACHE if one is set, else `everkernel` among the user's caches.
   KernelCache();
+  /// An empty `folder` makes a cache that keeps nothing.
   explicit KernelCache(std::filesystem::path folder, std::uintmax_t max_bytes = kMaxBytes)
       : folder_(std::move(folder)), max_bytes_(max_bytes) {}
 
-  /// `inputs` is everything that the result depends on.
-  [[nodiscard]] std::optional<NvrtcResult> find(std::string_view inputs) const;
+  [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
+  [[nodiscard]] std::optional<NvrtcResult> find(const CacheKey& key) const;
+  [[nodiscard]] std::size_t count_ahead(int architecture) const;
 
-  /// Also drops the entries that were used longest ago, until the rest fit.
-  void store(std::string_view inputs, const NvrtcResult& result) const;
+  /// Returns whether that worked. Also drops the entries that were used longest ago, until the rest fit.
+  bool store(const CacheKey& key, const NvrtcResult& result) const;
+
+  /// Finds out by trying.
+  [[nodiscard]] bool is_writable() const;
 
  private:
-  [[nodiscard]] std::filesystem::path entry(std::string_view inputs) const;
   void trim() const;
 
-  std::filesystem::path folder_;  // Empty for no cache.
+  std::filesystem::path folder_;
   std::uintmax_t max_bytes_ = kMaxBytes;
 };
 

@@ -1,38 +1,150 @@
 #include "jit/compiler.hpp"
 
+#include <fmt/core.h>
+
+#include <chrono>
+#include <map>
+
 #include "device/protocol/layout.hpp"
+#include "jit/bundled_headers.hpp"
+#include "jit/digest.hpp"
 
 namespace everkernel::detail {
+namespace {
 
-Kernel Compiler::build(std::span<const Variant> variants) const {
-  Target target = target_;
-  for (;;) {
-    Kernel kernel = build_for(variants, target);
-    // What tasks declare `__shared__` comes out of the same memory, and only a compile tells how much that is.
-    const int taken = static_cast<int>(round_up(kernel.resources.static_shared_bytes, kCacheLine));
-    if (target.shared_bytes + taken <= target_.shared_bytes) return kernel;
-    target.shared_bytes = target_.shared_bytes - taken;
+/// Adds its lifetime to a total.
+class Stopwatch {
+ public:
+  explicit Stopwatch(double& seconds) : seconds_(seconds) {}
+  Stopwatch(const Stopwatch&) = delete;
+  Stopwatch& operator=(const Stopwatch&) = delete;
+  ~Stopwatch() { seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count(); }
+
+ private:
+  double& seconds_;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+}  // namespace
+
+Compiler::Compiler(const Search& search, CompilerOptions options)
+    : options_(std::move(options)), keep_folder_(environment("EVERKERNEL_KEEP_DIR").value_or("")) {
+  const Stopwatch stopwatch(seconds_);
+  findings_ = find_compilers(search);
+}
+
+void Compiler::require_usable() const {
+  if (findings_.best() != nullptr) return;
+  const bool wrong_setting = !findings_.setting.empty() && !findings_.forbidden;
+  if (wrong_setting || options_.ahead_of_time || options_.cache.count_ahead(findings_.target.architecture) == 0) {
+    throw CompileError(findings_.complaint());
   }
 }
 
-Kernel Compiler::build_for(std::span<const Variant> variants, const Target& target) const {
-  const std::string source = kernel_source(variants, target);
-  std::string inputs = nvrtc_.identity() + source;
-  std::vector<std::filesystem::path> folders;
+Kernel Compiler::build(std::span<const Variant> variants) {
+  const Stopwatch stopwatch(seconds_);
+  const int shared_bytes = findings_.target.shared_bytes;
+  for (Target target = findings_.target;;) {
+    auto [result, from_cache] = obtain(variants, target);
+    const Resources resources = resources_in(result.log);
+    // What tasks declare `__shared__` comes out of the same memory, and only a compile tells how much that is.
+    const int taken = static_cast<int>(round_up(resources.static_shared_bytes, kCacheLine));
+    if (target.shared_bytes + taken <= shared_bytes) {
+      return {std::move(result.cubin), std::move(result.log), resources, target.shared_bytes, from_cache,
+              result.compiler};
+    }
+    target.shared_bytes = shared_bytes - taken;
+  }
+}
+
+NvrtcJob Compiler::job_for(std::span<const Variant> variants, const Target& target) const {
+  NvrtcJob job{.source = kernel_source(variants, target), .target = target, .line_information = !keep_folder_.empty()};
   for (const Variant& variant : variants) {
-    inputs += read_libraries(*variant.source);
-    for (const auto& folder : variant.source->include_folders) inputs += folders.emplace_back(folder).string() + '\0';
+    job.folders.insert(job.folders.end(), variant.source->include_folders.begin(),
+                       variant.source->include_folders.end());
+  }
+  return job;
+}
+
+Compiler::Obtained Compiler::obtain(std::span<const Variant> variants, const Target& target) {
+  const KernelCache& cache = options_.cache;
+  const NvrtcJob job = job_for(variants, target);
+  // A kernel that was compiled ahead of time serves every card of its architecture, whatever its bandwidth.
+  Target any_card = target;
+  any_card.bytes_in_flight = 0;
+  const CacheKey ahead_key{target.architecture, true, digest_of(job_for(variants, any_card))};
+  std::optional<NvrtcResult> ahead = options_.ahead_of_time ? std::nullopt : cache.find(ahead_key);
+  const bool too_new = ahead && target.driver_major != 0 && ahead->compiler.major > target.driver_major;
+  const auto finish = [&](NvrtcResult result, bool from_cache) -> Obtained {
+    keep(job, variants, result);
+    if (options_.ahead_of_time && !cache.store(ahead_key, result)) {
+      throw CompileError(
+          fmt::format("Cannot write the kernel to the cache \"{}\". Point EVERKERNEL_CACHE_DIR at a "
+                      "folder that can be written.",
+                      cache.folder().string()));
+    }
+    return {std::move(result), from_cache};
+  };
+  if (ahead && !too_new) return finish(std::move(*ahead), true);
+
+  for (auto& [origin, toolkit, objection] : findings_.candidates) {
+    if (!objection.empty()) continue;
+    const CacheKey key{target.architecture, false, digest_of(job) + digest_of(job, toolkit)};
+    if (auto cached = cache.find(key)) return finish(std::move(*cached), true);
+    const std::optional<Nvrtc> nvrtc = Nvrtc::load(toolkit, objection);
+    if (!nvrtc) continue;
+    NvrtcResult result = compile(*nvrtc, job, variants);
+    if (!options_.ahead_of_time) cache.store(key, result);
+    return finish(std::move(result), false);
   }
 
-  std::optional<NvrtcResult> result = cache_.find(inputs);
-  const bool from_cache = result.has_value();
-  if (!from_cache) {
-    result = nvrtc_.compile(source, folders);
-    if (result->cubin.empty()) throw CompileError(explain_failure(result->log, variants));
-    cache_.store(inputs, *result);
+  std::string lack;
+  if (too_new) {
+    lack =
+        fmt::format("This kernel was compiled ahead of time by NVRTC {}, which is too new for this CUDA {} driver.\n",
+                    ahead->compiler.text(), target.driver_major);
+  } else if (!options_.ahead_of_time && cache.count_ahead(target.architecture) > 0) {
+    lack = fmt::format(
+        "This kernel is not among those that were compiled ahead of time into {}. They must be for the "
+        "same version of everkernel, models, options and task types, in the same order.\n",
+        cache.folder().string());
   }
-  const Resources resources = resources_in(result->log);
-  return {std::move(result->cubin), std::move(result->log), resources, target.shared_bytes, from_cache};
+  throw CompileError(lack + findings_.complaint());
+}
+
+NvrtcResult Compiler::compile(const Nvrtc& nvrtc, const NvrtcJob& job, std::span<const Variant> variants) const {
+  if (options_.on_compile) {
+    const KernelCache& cache = options_.cache;
+    options_.on_compile(fmt::format(
+        "Compiling the kernel for sm_{} with NVRTC {}, which takes some seconds. {}", job.target.architecture,
+        nvrtc.version().text(),
+        cache.is_writable() ? fmt::format("It is kept in {}.", cache.folder().string())
+                            : "It cannot be kept: point EVERKERNEL_CACHE_DIR at a folder that can be written."));
+  }
+  NvrtcResult result = nvrtc.compile(job);
+  if (!result.cubin.empty()) return result;
+  keep(job, variants, result);
+  throw CompileError(explain_failure(result.log, variants));
+}
+
+void Compiler::keep(const NvrtcJob& job, std::span<const Variant> variants, const NvrtcResult& result) const {
+  if (keep_folder_.empty()) return;
+  // Each source has the name by which the line information knows it.
+  std::map<std::string, std::string_view> files{{kSourceName, job.source}, {"everkernel.log", result.log}};
+  if (!result.cubin.empty()) files["everkernel.cubin"] = result.cubin;
+  for (const BundledHeader& header : bundled_headers()) files[header.name] = header.text;
+  for (const Variant& variant : variants) {
+    if (variant.type->definition.file.empty()) files[variant.source->files.front()] = variant.type->definition.source;
+  }
+  const auto folder = keep_folder_ / fmt::format("sm_{}-{}", job.target.architecture, digest_of(job).substr(0, 8));
+  for (const auto& [name, contents] : files) {
+    if (!publish_file(folder / name, contents)) {
+      throw CompileError(
+          fmt::format("Cannot write {}. Point EVERKERNEL_KEEP_DIR at a folder that can be written, or "
+                      "unset it.",
+                      (folder / name).string()));
+    }
+  }
 }
 
 }  // namespace everkernel::detail

@@ -1,10 +1,12 @@
 // Turns a set of task types into the resident kernel's machine code.
 #pragma once
 
+#include <functional>
+
 #include "jit/cache.hpp"
 #include "jit/compiler_log.hpp"
 #include "jit/kernel_source.hpp"
-#include "jit/nvrtc.hpp"
+#include "jit/search.hpp"
 
 namespace everkernel::detail {
 
@@ -14,21 +16,48 @@ struct Kernel {
   Resources resources;
   int dynamic_shared_bytes;
   bool from_cache;
+  Version compiler;
 };
 
+struct CompilerOptions {
+  /// Stores kernels for machines that have another compiler, or none.
+  bool ahead_of_time = false;
+  std::function<void(const std::string&)> on_compile{};
+  KernelCache cache{};
+};
+
+/// It loads NVRTC only when the cache lacks a kernel.
 class Compiler {
  public:
-  Compiler(Nvrtc nvrtc, const Target& target) : nvrtc_(std::move(nvrtc)), target_(target) {}
+  /// Throws CompileError only if EVERKERNEL_CCCL_DIR is wrong.
+  explicit Compiler(const Search& search, CompilerOptions options = {});
+
+  /// Throws CompileError if an explicit setting is wrong, or no kernel at all can be had.
+  void require_usable() const;
 
   /// Throws CompileError.
-  [[nodiscard]] Kernel build(std::span<const Variant> variants) const;
+  [[nodiscard]] Kernel build(std::span<const Variant> variants);
+
+  /// With what loading the candidates has shown so far.
+  [[nodiscard]] const Findings& findings() const { return findings_; }
+  /// The time that the search and all builds took.
+  [[nodiscard]] double seconds() const { return seconds_; }
 
  private:
-  [[nodiscard]] Kernel build_for(std::span<const Variant> variants, const Target& target) const;
+  struct Obtained {
+    NvrtcResult result;
+    bool from_cache;
+  };
 
-  Nvrtc nvrtc_;
-  Target target_;
-  KernelCache cache_;
+  [[nodiscard]] Obtained obtain(std::span<const Variant> variants, const Target& target);
+  [[nodiscard]] NvrtcJob job_for(std::span<const Variant> variants, const Target& target) const;
+  [[nodiscard]] NvrtcResult compile(const Nvrtc& nvrtc, const NvrtcJob& job, std::span<const Variant> variants) const;
+  void keep(const NvrtcJob& job, std::span<const Variant> variants, const NvrtcResult& result) const;
+
+  CompilerOptions options_;
+  Findings findings_{};
+  std::filesystem::path keep_folder_;  // Empty unless EVERKERNEL_KEEP_DIR is set.
+  double seconds_ = 0;
 };
 
 }  // namespace everkernel::detail

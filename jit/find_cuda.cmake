@@ -1,25 +1,25 @@
-# Finds the CUDA headers that the host library is built with: cuda.h, nvrtc.h and libcu++. No CUDA library is linked.
+# Finds the CUDA headers that the host library is built with: cuda.h and nvrtc.h. No CUDA library is linked.
 # EVERKERNEL_CUDA_HOME may name a toolkit, or the `nvidia` folder of NVIDIA's wheels.
 set(EVERKERNEL_CUDA_HOME "" CACHE PATH "A CUDA toolkit, or the nvidia folder of NVIDIA's wheels")
 
 set(cuda_homes ${EVERKERNEL_CUDA_HOME} $ENV{EVERKERNEL_CUDA_HOME} $ENV{CUDA_HOME} $ENV{CUDA_PATH} /usr/local/cuda
-               /opt/cuda /usr)
+               /opt/cuda /usr $ENV{CONDA_PREFIX})
 foreach(home IN LISTS cuda_homes)
-  file(GLOB folders ${home}/include/cccl ${home}/include ${home}/cu*/include/cccl ${home}/cu*/include
-       ${home}/targets/*/include/cccl ${home}/targets/*/include)
+  file(GLOB folders ${home}/include ${home}/cu*/include ${home}/targets/*/include)
   set(EVERKERNEL_CUDA_INCLUDES "")
-  foreach(header cuda/atomic cuda.h nvrtc.h)
+  foreach(header cuda.h nvrtc.h)
     find_path(folder_of_header ${header} PATHS ${folders} NO_DEFAULT_PATH NO_CACHE)
     list(APPEND EVERKERNEL_CUDA_INCLUDES ${folder_of_header})
     unset(folder_of_header)
   endforeach()
   if(NOT EVERKERNEL_CUDA_INCLUDES MATCHES "-NOTFOUND")
-    set(EVERKERNEL_CUDA_HOME ${home})
+    get_filename_component(EVERKERNEL_CUDA_HOME ${home} ABSOLUTE)
+    set(EVERKERNEL_CUDA_HEADER_FOLDERS ${folders})
     list(REMOVE_DUPLICATES EVERKERNEL_CUDA_INCLUDES)
     return()
   endif()
 endforeach()
 
-message(FATAL_ERROR "Found no folder with cuda.h, nvrtc.h and libcu++ in: ${cuda_homes}. Install a CUDA toolkit, or "
-                    "`pip install nvidia-cuda-nvrtc nvidia-cuda-runtime nvidia-cuda-cccl nvidia-cuda-crt` and set "
+message(FATAL_ERROR "Found no folder with cuda.h and nvrtc.h in: ${cuda_homes}. Install a CUDA toolkit, or "
+                    "`pip install nvidia-cuda-nvrtc nvidia-cuda-runtime nvidia-cuda-cccl` and set "
                     "EVERKERNEL_CUDA_HOME to the `nvidia` folder in site-packages.")

@@ -73,13 +73,13 @@ std::string kernel_source(std::span<const Variant> variants, const Target& targe
         "    switch (variant) {{\n{}      default: return;\n    }}\n  }}\n",
         name, its_cases);
   };
-  return source +
-         fmt::format(
-             "#line 1 \"everkernel.cu\"\nstruct EverkernelVariants {{\n  static constexpr int kCount = {};\n{}{}}};\n"
-             "extern \"C\" __global__ void __launch_bounds__(everkernel::kBlockThreads, 1)\n"
-             "{}(const __grid_constant__ everkernel::detail::Launch launch) {{\n"
-             "  everkernel::detail::main_loop<EverkernelVariants>(launch);\n}}\n",
-             variants.size(), visitor("streaming", cases[0]), visitor("block", cases[1]), kKernelName);
+  source += fmt::format("#line {} \"{}\"\n", std::ranges::count(source, '\n') + 2, kSourceName);
+  return source + fmt::format(
+                      "struct EverkernelVariants {{\n  static constexpr int kCount = {};\n{}{}}};\n"
+                      "extern \"C\" __global__ void __launch_bounds__(everkernel::kBlockThreads, 1)\n"
+                      "{}(const __grid_constant__ everkernel::detail::Launch launch) {{\n"
+                      "  everkernel::detail::main_loop<EverkernelVariants>(launch);\n}}\n",
+                      variants.size(), visitor("streaming", cases[0]), visitor("block", cases[1]), kKernelName);
 }
 
 }  // namespace everkernel::detail

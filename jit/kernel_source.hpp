@@ -5,11 +5,13 @@
 #include <span>
 #include <string>
 
+#include "jit/architectures.hpp"
 #include "jit/type_source.hpp"
 
 namespace everkernel::detail {
 
 inline constexpr const char* kKernelName = "everkernel_resident";
+inline constexpr const char* kSourceName = "everkernel.cu";
 /// Begins the message of each check that the generated source makes of a type.
 inline constexpr std::string_view kRefusal = "Task type ";
 
@@ -17,13 +19,6 @@ inline constexpr std::string_view kRefusal = "Task type ";
 struct Variant {
   std::shared_ptr<const TypeRecord> type;
   std::shared_ptr<const TypeSource> source;
-};
-
-struct Target {
-  int architecture;
-  int shared_bytes;  // All that a block may have.
-  int bytes_in_flight;
-  bool trace = false;
 };
 
 std::string kernel_source(std::span<const Variant> variants, const Target& target);

@@ -1,6 +1,7 @@
 // NVRTC, loaded at run time.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -9,33 +10,40 @@
 
 namespace everkernel::detail {
 
+struct NvrtcJob {
+  std::string source;
+  Target target;
+  /// Searched after the bundled headers and before the toolkit's.
+  std::vector<std::filesystem::path> folders{};
+  bool line_information = false;
+};
+
 struct NvrtcResult {
   std::string cubin;  // Empty if the source was rejected.
   std::string log;
+  Version compiler{};
 };
+
+/// A digest of all that the result depends on, but for the toolkit.
+std::string digest_of(const NvrtcJob& job);
+
+/// A digest of the toolkit's part in the result: NVRTC, and the headers that the job reaches. It loads nothing.
+std::string digest_of(const NvrtcJob& job, const Toolkit& toolkit);
 
 class Nvrtc {
  public:
-  /// The first NVRTC that compiles for `architecture` and whose output a driver of that major version loads
-  /// (0 for any). Throws CompileError, which says what was tried.
-  static Nvrtc find(const std::filesystem::path& preferred_home, int architecture, int driver_major);
+  /// Nothing, and a sentence in `why`, if the library cannot be used.
+  static std::optional<Nvrtc> load(const Toolkit& toolkit, std::string& why);
 
-  /// Differs between any two compilers or sets of their headers.
-  [[nodiscard]] std::string identity() const;
-
-  /// The bundled headers are on the include path, after `folders`.
-  [[nodiscard]] NvrtcResult compile(const std::string& source, const std::vector<std::filesystem::path>& folders) const;
+  [[nodiscard]] Version version() const { return toolkit_.version; }
+  [[nodiscard]] bool knows(int architecture) const;
+  [[nodiscard]] NvrtcResult compile(const NvrtcJob& job) const;
 
  private:
-  Nvrtc(Toolkit toolkit, SharedLibrary library, int architecture);
-  [[nodiscard]] std::string why_unfit(int driver_major) const;
-  [[nodiscard]] std::vector<std::string> options() const;
+  Nvrtc(Toolkit toolkit, SharedLibrary library) : toolkit_(std::move(toolkit)), library_(library) {}
 
   Toolkit toolkit_;
   SharedLibrary library_;
-  int architecture_;
-  int major_ = 0;
-  int minor_ = 0;
 };
 
 }  // namespace everkernel::detail

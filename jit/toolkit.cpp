@@ -1,8 +1,10 @@
 #include "jit/toolkit.hpp"
 
 #include <algorithm>
+#include <charconv>
 #include <string>
 
+#include "jit/os/mapped_file.hpp"
 #include "jit/os/system.hpp"
 
 namespace everkernel::detail {
@@ -10,63 +12,110 @@ namespace {
 
 namespace fs = std::filesystem;
 
-struct Layout {
-  const char* libraries;
-  std::vector<const char*> includes;
+struct FolderLayout {
+  fs::path libraries;
+  std::vector<fs::path> includes;
 };
 
-/// The last, in name order, of the folder's files that start with `prefix`; or nothing.
-fs::path find_file(const fs::path& folder, const std::string& prefix) {
-  fs::path found;
-  std::error_code error;
-  for (const auto& entry : fs::directory_iterator(folder, error)) {
-    if (entry.path().filename().string().starts_with(prefix)) found = std::max(found, entry.path());
+std::vector<FolderLayout> layouts_of(const fs::path& home) {
+  // NVIDIA's installers and conda keep a folder for each platform, and link to it or not. The last is a Jetson's.
+  const char* platforms[] = {"targets/x86_64-linux", "targets/sbsa-linux", "targets/aarch64-linux"};
+  std::vector<fs::path> includes{home / "include"};
+  for (const char* platform : platforms) includes.push_back(home / platform / "include");
+
+  std::vector<FolderLayout> layouts;
+  for (const char* libraries : {"lib64", "lib", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu"}) {
+    layouts.push_back({home / libraries, includes});
   }
-  return found;
+  for (const char* platform : platforms) layouts.push_back({home / platform / "lib", includes});
+  // The wheels share a folder for each major version from CUDA 13 on, and had one each before.
+  for (const fs::path& folder : files_in(home, "cu1")) layouts.push_back({folder / "lib", {folder / "include"}});
+  layouts.push_back({home / "cuda_nvrtc/lib",
+                     {home / "cuda_runtime/include", home / "cuda_nvcc/include", home / "cuda_cccl/include"}});
+  return layouts;
 }
 
-bool any_has(const std::vector<fs::path>& folders, const char* header) {
-  std::error_code error;
-  return std::ranges::any_of(folders, [&](const fs::path& folder) { return fs::exists(folder / header, error); });
+/// 0 if the file does not define the macro as a number.
+int macro_in(const fs::path& file, const std::string& macro) try {
+  const MappedFile mapped(file);
+  std::string_view text = mapped.bytes();
+  const std::string definition = "#define " + macro + ' ';
+  const auto at = text.find(definition);
+  if (at == std::string_view::npos) return 0;
+  text.remove_prefix(std::min(text.find_first_not_of(' ', at + definition.size()), text.size()));
+  int value = 0;
+  std::from_chars(text.data(), text.data() + text.size(), value);
+  return value;
+} catch (const std::system_error&) {
+  return 0;
+}
+
+/// 12, 4 and 127 for libnvrtc.so.12.4.127.
+std::vector<int> numbers_in_name(const fs::path& library) {
+  const std::string name = library.filename();
+  std::vector<int> numbers;
+  for (auto dot = name.find('.'); dot != std::string::npos; dot = name.find('.', dot + 1)) {
+    int number = 0;
+    if (std::from_chars(&name[dot + 1], name.data() + name.size(), number).ec == std::errc{}) numbers.push_back(number);
+  }
+  return numbers;
+}
+
+/// A wheel's NVRTC has only the major version in its name, but its builtins have both numbers.
+Toolkit identify(const fs::path& nvrtc, const std::vector<fs::path>& neighbours) {
+  Toolkit toolkit{nvrtc};
+  const std::vector<int> own = numbers_in_name(nvrtc);
+  const bool full_name = own.size() >= 3;
+  if (full_name) toolkit.version = {own[0], own[1]};
+  for (const fs::path& file : neighbours) {
+    const std::vector<int> numbers = numbers_in_name(file);
+    if (!file.filename().string().starts_with("libnvrtc-builtins.so.") || numbers.size() < 2) continue;
+    const Version version{numbers[0], numbers[1]};
+    if (full_name ? version == toolkit.version
+                  : (own.empty() || own[0] == version.major) && version > toolkit.version) {
+      toolkit.builtins = file;
+      toolkit.version = version;
+    }
+  }
+  return toolkit;
+}
+
+void add_headers(Toolkit& toolkit, const std::vector<fs::path>& includes) {
+  for (const fs::path& include : includes) {
+    std::error_code error;
+    const fs::path folder = fs::canonical(include, error);
+    if (error || std::ranges::count(toolkit.include_folders, folder) > 0) continue;
+    toolkit.include_folders.push_back(folder);
+    if (toolkit.headers == Version{} && fs::exists(folder / "cooperative_groups.h", error)) {
+      const int number = macro_in(folder / "cuda_runtime_api.h", "CUDART_VERSION");
+      toolkit.headers = {number / 1000, number % 1000 / 10};
+    }
+    for (const Cccl& cccl : {cccl_in(folder / "cccl"), cccl_in(folder)}) {
+      if (cccl.version > toolkit.cccl.version) toolkit.cccl = cccl;
+    }
+  }
 }
 
 }  // namespace
 
-std::vector<fs::path> cuda_homes(const fs::path& preferred) {
-  if (const auto home = environment("EVERKERNEL_CUDA_HOME")) return {*home};
-  std::vector<fs::path> homes;
-  const auto add = [&](const fs::path& home) {
-    if (!home.empty() && std::ranges::find(homes, home) == homes.end()) homes.push_back(home);
-  };
-  add(preferred);
-  for (const char* name : {"CUDA_HOME", "CUDA_PATH"}) add(environment(name).value_or(""));
-  for (const char* home : {EVERKERNEL_BUILD_CUDA_HOME, "/usr/local/cuda", "/opt/cuda", "/usr"}) add(home);
-  return homes;
+Cccl cccl_in(const fs::path& folder) {
+  const int number = macro_in(folder / "cuda/std/__cccl/version.h", "CCCL_VERSION");
+  return {folder, {number / 1000000, number / 1000 % 1000}};
 }
 
 std::vector<Toolkit> toolkits_in(const fs::path& home) {
-  const Layout layouts[] = {
-      {"lib64", {"include"}},
-      {"lib", {"include", "targets/x86_64-linux/include", "targets/sbsa-linux/include"}},
-      {"lib/x86_64-linux-gnu", {"include"}},
-      {"cu13/lib", {"cu13/include"}},
-      {"cuda_nvrtc/lib", {"cuda_cccl/include", "cuda_runtime/include", "cuda_nvcc/include"}},
-  };
   std::vector<Toolkit> toolkits;
-  for (const Layout& layout : layouts) {
-    const fs::path libraries = home / layout.libraries;
-    Toolkit toolkit{find_file(libraries, "libnvrtc.so"), find_file(libraries, "libnvrtc-builtins.so"), {}};
-    for (const char* include : layout.includes) {
-      for (const fs::path& folder : {home / include / "cccl", home / include}) {
-        std::error_code error;
-        if (fs::is_directory(folder, error)) toolkit.include_folders.push_back(folder);
-      }
-    }
-    const auto& folders = toolkit.include_folders;
-    if (!toolkit.nvrtc.empty() && any_has(folders, "cuda/atomic") && any_has(folders, "cooperative_groups.h")) {
-      toolkits.push_back(std::move(toolkit));
+  for (const FolderLayout& layout : layouts_of(home)) {
+    const std::vector<fs::path> files = files_in(layout.libraries, "libnvrtc");
+    for (const fs::path& file : files) {
+      std::error_code error;
+      const fs::path nvrtc = fs::canonical(file, error);
+      if (error || !file.filename().string().starts_with("libnvrtc.so")) continue;
+      if (std::ranges::count(toolkits, nvrtc, &Toolkit::nvrtc) > 0) continue;
+      add_headers(toolkits.emplace_back(identify(nvrtc, files)), layout.includes);
     }
   }
+  std::ranges::stable_sort(toolkits, std::greater{}, &Toolkit::version);
   return toolkits;
 }
 

@@ -1,21 +1,35 @@
-// Finds copies of NVRTC, each with the headers that belong to it.
+// Reads what a CUDA installation holds from its files, without loading any of them.
 #pragma once
 
 #include <filesystem>
 #include <vector>
 
+#include "jit/architectures.hpp"
+
 namespace everkernel::detail {
 
-struct Toolkit {
-  std::filesystem::path nvrtc;
-  std::filesystem::path builtins;  // May be empty.
-  std::vector<std::filesystem::path> include_folders;
+/// The first whose CUB needs no host headers.
+inline constexpr Version kOldestCccl{2, 7};
+
+/// libcu++ and CUB.
+struct Cccl {
+  std::filesystem::path folder{};
+  Version version{};
 };
 
-/// Where to look, best first. EVERKERNEL_CUDA_HOME, if set, is the only place.
-std::vector<std::filesystem::path> cuda_homes(const std::filesystem::path& preferred);
+/// Its version is unknown if the folder holds none.
+Cccl cccl_in(const std::filesystem::path& folder);
 
-/// `home` is a toolkit, a conda prefix, /usr, or the `nvidia` folder of the wheels, which may hold two major versions.
+struct Toolkit {
+  std::filesystem::path nvrtc{};
+  std::filesystem::path builtins{};  // May be empty.
+  Version version{};                 // Of NVRTC, if the files' names tell.
+  std::vector<std::filesystem::path> include_folders{};
+  Version headers{};  // Unknown if there are none.
+  Cccl cccl{};
+};
+
+/// Each NVRTC in a toolkit, a conda prefix, /usr, or the `nvidia` folder of the wheels; the newest first.
 std::vector<Toolkit> toolkits_in(const std::filesystem::path& home);
 
 }  // namespace everkernel::detail

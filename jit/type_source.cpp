@@ -18,8 +18,7 @@ namespace fs = std::filesystem;
 /// The file that an include names, beside the including file or in the folders; or nothing.
 fs::path resolve(const Line& line, const fs::path& including, const std::vector<fs::path>& folders) {
   // A folder may hold an installed everkernel, whose headers the kernel has already, from the library's own copy.
-  const auto is_it = [&](const BundledHeader& header) { return header.name == line.subject; };
-  if (line.subject.starts_with("everkernel/") && std::ranges::any_of(bundled_headers(), is_it)) return {};
+  if (line.subject.starts_with("everkernel/") && bundled_header_named(line.subject) != nullptr) return {};
 
   std::vector<fs::path> places = folders;
   if (line.kind == Line::quoted_include && !including.empty()) places.insert(places.begin(), including.parent_path());
@@ -150,7 +149,6 @@ class Reader {
       // By its full path, since another type's folders may hold a file of the same name.
       if (found.string().find_first_of("\"\n") != std::string::npos) refuse(found.string() + " cannot be included");
       target = fmt::format("\"{}\"", found.string());
-      source_.libraries.push_back(found);
     }
     append(fmt::format("}}\n{}#include {}\nnamespace EVERKERNEL_TYPE {{\n", location, target));
   }
@@ -165,20 +163,6 @@ class Reader {
 }  // namespace
 
 TypeSource read_type_source(const TypeDefinition<const void*>& definition) { return Reader(definition).read(); }
-
-std::string read_libraries(const TypeSource& source) {
-  std::string all;
-  std::vector<fs::path> files = source.libraries;
-  for (std::size_t i = 0; i < files.size(); ++i) {
-    const std::string text = read_file(files[i]).value_or("");
-    all += files[i].string() + '\0' + text + '\0';
-    for (const Line& line : split_lines(text)) {
-      const fs::path found = line.is_include() ? resolve(line, files[i], source.include_folders) : fs::path();
-      if (!found.empty() && std::ranges::count(files, found) == 0) files.push_back(found);
-    }
-  }
-  return all;
-}
 
 std::string string_literal(std::string_view text) {
   std::string literal = "\"";

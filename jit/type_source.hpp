@@ -18,15 +18,10 @@ struct TypeSource {
   /// The names under which the compiler reports the type's own files.
   std::vector<std::string> files;
   std::vector<std::filesystem::path> include_folders;
-  /// The libraries that were found in those folders.
-  std::vector<std::filesystem::path> libraries;
 };
 
 /// Throws InvalidArgument if a file cannot be read or a limit is passed.
 TypeSource read_type_source(const TypeDefinition<const void*>& definition);
-
-/// What the type's libraries, and all that they include from its folders, hold now.
-std::string read_libraries(const TypeSource& source);
 
 /// `text` as a C++ string literal.
 std::string string_literal(std::string_view text);

@@ -4,11 +4,13 @@
 
 #include <fmt/core.h>
 
+#include "jit/os/nvidia.hpp"
+
 namespace everkernel::detail {
 
 std::unique_ptr<Driver> Driver::find() {
   std::string why;
-  const auto library = SharedLibrary::open("libcuda.so.1", why);
+  const auto library = open_driver_library(why);
   if (!library) {
     if (!has_gpu_device_node()) return nullptr;
     throw DeviceError(

@@ -24,9 +24,7 @@ class CpuExecutor final : public Executor {
   explicit CpuExecutor(const RuntimeOptions& options)
       : info_{Device::cpu, "CPU", options.sms != 0 ? options.sms : std::min(usable_cores(), 16), 0,
               physical_memory_bytes()},
-        cuda_home_(options.cuda_home),
-        check_architecture_(options.check_architecture),
-        traces_(options.trace_tasks > 0) {}
+        check_architecture_(options.check_architecture) {}
 
   ~CpuExecutor() override {
     if (last_launch_.joinable()) last_launch_.join();
@@ -35,12 +33,8 @@ class CpuExecutor final : public Executor {
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
   [[nodiscard]] std::uint64_t driver_calls() const override { return 0; }
 
-  [[nodiscard]] std::unique_ptr<Compiler> make_compiler() const override {
-    if (check_architecture_ == 0) return nullptr;
-    const int architecture = check_architecture_;
-    const int shared_kib = architecture == 90 || architecture / 10 == 10 ? 227 : architecture == 80 ? 163 : 99;
-    return std::make_unique<Compiler>(Nvrtc::find(cuda_home_, architecture, 0),
-                                      Target{architecture, shared_kib * 1024, 2 * kStageBytes, traces_});
+  [[nodiscard]] std::optional<Target> target() const override {
+    return check_architecture_ == 0 ? std::nullopt : std::optional(usual_target(check_architecture_));
   }
 
   Allocation allocate(std::size_t bytes, Memory where) override {
@@ -122,9 +116,7 @@ class CpuExecutor final : public Executor {
   }
 
   DeviceInfo info_;
-  std::filesystem::path cuda_home_;
   int check_architecture_;
-  bool traces_;
   std::size_t allocated_ = 0;
   std::vector<Variant> variants_;
   std::thread last_launch_;

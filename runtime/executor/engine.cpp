@@ -3,6 +3,8 @@
 
 #include <fmt/core.h>
 
+#include "runtime/executor/compiling.hpp"
+
 namespace everkernel::detail {
 namespace {
 
@@ -13,6 +15,7 @@ std::unique_ptr<Executor> make_executor(const RuntimeOptions& options) {
   if (options.check_architecture != 0 && options.check_architecture < 80) {
     throw InvalidArgument("RuntimeOptions::check_architecture must be 80 or more, or 0 for no check.");
   }
+  if (options.compile_for != 0) return make_absent_gpu(options);
   if (options.device != Device::cpu) {
     if (auto gpu = make_gpu_executor(options)) return gpu;
   }
@@ -28,7 +31,7 @@ Engine::Engine(const RuntimeOptions& options, std::uint32_t origin)
     : executor_(make_executor(options)),
       origin_(origin),
       on_warning_(options.on_warning),
-      compiler_(executor_->make_compiler()),
+      compiler_(make_compiler(*executor_, options)),
       trace_(*executor_, options.trace_tasks),
       queue_(*executor_, mutex_, options, origin, trace_.memory()) {
   if (!on_warning_) on_warning_ = [](const std::string& warning) { fmt::print(stderr, "everkernel: {}\n", warning); };
@@ -57,6 +60,11 @@ Statistics Engine::statistics() {
 KernelReport Engine::kernel_report() {
   const std::lock_guard lock(mutex_);
   return report_;
+}
+
+std::vector<Variant> Engine::variants() {
+  const std::lock_guard lock(mutex_);
+  return {variants_.all().begin(), variants_.all().end()};
 }
 
 std::shared_ptr<void> Engine::allocate(std::size_t bytes, Memory where) {

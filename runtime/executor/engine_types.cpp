@@ -72,8 +72,14 @@ void Engine::rebuild(VariantTable table) {
   if (compiler_) {
     kernel = compiler_->build(table.all());
     const Resources& used = kernel->resources;
-    report = {used.registers,        used.stack_bytes,   used.spill_bytes,
-              used.serialised_wgmma, kernel->from_cache, kernel->log};
+    report = {used.registers,
+              used.stack_bytes,
+              used.spill_bytes,
+              used.serialised_wgmma,
+              kernel->from_cache,
+              kernel->log,
+              "NVRTC " + kernel->compiler.text(),
+              compiler_->seconds()};
   }
 
   std::string warning = regressions(report_, report);

@@ -6,6 +6,7 @@
 #include <everkernel/options.hpp>
 
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "device/protocol/layout.hpp"
@@ -30,8 +31,8 @@ class Executor {
   [[nodiscard]] virtual const DeviceInfo& info() const = 0;
   [[nodiscard]] virtual std::uint64_t driver_calls() const = 0;
 
-  /// The compiler for its device code, or null if it needs none. Throws CompileError.
-  [[nodiscard]] virtual std::unique_ptr<Compiler> make_compiler() const = 0;
+  /// What its device code is compiled for, if it needs any.
+  [[nodiscard]] virtual std::optional<Target> target() const = 0;
 
   /// Zeroed. Throws OutOfMemory.
   virtual Allocation allocate(std::size_t bytes, Memory where) = 0;
@@ -61,6 +62,8 @@ class Executor {
 /// Null if there is no GPU. Throws DeviceError if there is one that cannot be used.
 std::unique_ptr<Executor> make_gpu_executor(const RuntimeOptions& options);
 std::unique_ptr<Executor> make_cpu_executor(const RuntimeOptions& options);
+/// For RuntimeOptions::compile_for.
+std::unique_ptr<Executor> make_absent_gpu(const RuntimeOptions& options);
 
 /// Throws DeviceError, with the reason, if everkernel cannot run on this GPU.
 void check_usable(const DeviceInfo& gpu, bool launches_cooperatively);

@@ -6,6 +6,7 @@
 
 #include "runtime/cuda/context.hpp"
 #include "runtime/executor/executor.hpp"
+#include "runtime/executor/gpu_limits.hpp"
 
 namespace everkernel::detail {
 namespace {
@@ -15,28 +16,26 @@ CUdeviceptr device_pointer(const void* address) { return reinterpret_cast<CUdevi
 class GpuExecutor final : public Executor {
  public:
   GpuExecutor(std::unique_ptr<Driver> driver, const RuntimeOptions& options)
-      : context_(std::move(driver), options.gpu_index),
-        cuda_home_(options.cuda_home),
-        traces_(options.trace_tasks > 0) {
+      : context_(std::move(driver), options.gpu_index) {
     const int sms = std::min(context_.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT), kMaxSms);
-    const int architecture = 10 * context_.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
-                             context_.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-    info_ = {Device::gpu, context_.name(), options.sms == 0 ? sms : std::min(options.sms, sms), architecture,
+    info_ = {Device::gpu, context_.name(), options.sms == 0 ? sms : std::min(options.sms, sms), architecture(),
              context_.memory_bytes()};
     check_usable(info_, context_.attribute(CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH) != 0);
+    limits_.apply(info_);
   }
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
   [[nodiscard]] std::uint64_t driver_calls() const override { return driver_.calls(); }
 
-  [[nodiscard]] std::unique_ptr<Compiler> make_compiler() const override {
+  [[nodiscard]] std::optional<Target> target() const override {
     // Enough to cover the latency of memory at this SM's share of the bandwidth: 32 KiB on an H100, 48 on an H200.
     const double bytes_per_us = context_.attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) / 4000.0 *
                                 context_.attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH);
     const int stages = std::clamp(static_cast<int>(1.1 * bytes_per_us / info_.sms / kStageBytes) + 1, 2, 8);
-    const Target target{info_.architecture, context_.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
-                        stages * kStageBytes, traces_};
-    return std::make_unique<Compiler>(Nvrtc::find(cuda_home_, info_.architecture, context_.driver_major()), target);
+    return limits_.apply({.architecture = architecture(),
+                          .shared_bytes = context_.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+                          .bytes_in_flight = stages * kStageBytes,
+                          .driver_major = context_.driver_major()});
   }
 
   Allocation allocate(std::size_t bytes, Memory where) override {
@@ -110,6 +109,11 @@ class GpuExecutor final : public Executor {
   void run_before(Stream stream) override { order(launches_.get(), stream); }
 
  private:
+  [[nodiscard]] int architecture() const {
+    return 10 * context_.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+           context_.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  }
+
   void order(CUstream first, CUstream second) {
     const Context::Current current(context_);
     EVERKERNEL_CUDA(driver_, cuEventRecord, event_.get(), first);
@@ -128,8 +132,7 @@ class GpuExecutor final : public Executor {
 
   Context context_;
   const Driver& driver_ = context_.driver();
-  std::filesystem::path cuda_home_;
-  bool traces_;
+  const GpuLimits limits_ = GpuLimits::from_environment();
   DeviceInfo info_;
   Context::Owned<CUstream> launches_ = context_.make_stream();
   Context::Owned<CUstream> copies_ = context_.make_stream();

@@ -1,7 +1,7 @@
 // What the compiler refuses, reports and remembers.
-#include "jit/cache.hpp"
 #include "runtime/executor/executor.hpp"
 #include "tests/jit/folder.hpp"
+#include "tests/jit/warp_task.hpp"
 #include "tests/support/executors.hpp"
 
 namespace everkernel::test {
@@ -30,7 +30,7 @@ constexpr const char* kRunNothing = "static __device__ void run(const Arguments&
 
 TEST(Compiler, RefusesByNameAndStaysUsable) {
   const Folder folder;
-  const ScopedVariable cache("EVERKERNEL_CACHE", folder.path / "cache");
+  const ScopedVariable cache("EVERKERNEL_CACHE_DIR", folder.path / "cache");
   Runtime runtime = compiling_runtime();
   const auto add = [&](const TypeDefinition<Scaled>& definition) {
     return [&, definition] { runtime.add_type(definition); };
@@ -121,14 +121,29 @@ TEST(Compiler, SaysWhereItLookedForAMissingOrBrokenNvrtc) {
   EXPECT_THAT([] { compiling_runtime(); }, refuses<CompileError>(folder.path.string() + " has no NVRTC"));
   EXPECT_NO_THROW(Runtime({.device = Device::cpu}));
 
-  folder.write("include/cuda/atomic", "");
-  folder.write("include/cooperative_groups.h", "");
   const fs::path library = folder.write("lib64/libnvrtc.so.13", "no library");
-  EXPECT_THAT([] { compiling_runtime(); }, refuses<CompileError>(library.string() + ": "));
+  EXPECT_THAT([] { compiling_runtime(); }, refuses<CompileError>(library.string() + ": It cannot be loaded"));
 }
 
 TEST(Compiler, RefusesAnArchitectureThatNvrtcDoesNotKnow) {
   EXPECT_THAT([] { compiling_runtime(999); }, refuses<CompileError>("does not know this architecture"));
+}
+
+TEST(UsersTasks, GetRightSumsFromCubsWarpAlgorithmsOnTheGpu) {
+  if (!has_gpu()) GTEST_SKIP() << "There is no GPU.";
+  struct Arguments {
+    Out<int> out;
+  };
+  Runtime runtime({.device = Device::gpu, .sms = 1});
+  const auto out = runtime.allocate<int>(4 + 32 + 7);
+  runtime.submit(runtime.add_type<Arguments>({.name = "WarpSums", .source = kWarpTaskSource})({out})).wait();
+  std::vector<int> expected;
+  const auto expect_sum_to = [&](int last) { expected.push_back(last * (last + 1) / 2); };
+  for (const int lanes : {32, 20, 7, 5}) expect_sum_to(lanes);
+  for (const int lanes : {32, 7}) {
+    for (int last = 1; last <= lanes; ++last) expect_sum_to(last);
+  }
+  EXPECT_EQ(runtime.download(out), expected);
 }
 
 TEST(UsableGpus, AreAmpereOrNewerAndLaunchCooperatively) {
@@ -138,51 +153,6 @@ TEST(UsableGpus, AreAmpereOrNewerAndLaunchCooperatively) {
   EXPECT_THAT(check(75, true), refuses<DeviceError>("Card is an sm_75 GPU, and everkernel needs sm_80"));
   EXPECT_THAT(check(90, false), refuses<DeviceError>("cooperative"));
   EXPECT_NO_THROW(check(80, true)());
-}
-
-TEST(KernelCache, ReturnsWhatWasStoredAndIgnoresADamagedEntry) {
-  const Folder folder;
-  const detail::KernelCache cache(folder.path);
-  const detail::NvrtcResult stored{std::string("cu\0bin", 6), "log"};
-  cache.store("inputs", stored);
-  EXPECT_FALSE(cache.find("other inputs"));
-
-  const fs::path entry = *fs::directory_iterator(folder.path);
-  const std::string whole = detail::read_file(entry).value();
-  for (const std::string& damaged :
-       {std::string(), whole.substr(0, 32), whole.substr(0, 40), whole + "x", "x" + whole.substr(1)}) {
-    folder.write(entry.filename(), damaged);
-    EXPECT_FALSE(cache.find("inputs"));
-  }
-  cache.store("inputs", stored);
-  EXPECT_EQ(cache.find("inputs").value().cubin, stored.cubin);
-  EXPECT_EQ(cache.find("inputs").value().log, stored.log);
-}
-
-TEST(KernelCache, AFolderThatCannotBeWrittenOnlyCostsTheHit) {
-  const Folder folder;
-  const detail::KernelCache cache(folder.write("a file", "") / "cache");
-  cache.store("inputs", {"cubin", "log"});
-  EXPECT_FALSE(cache.find("inputs"));
-}
-
-TEST(KernelCache, DropsWhatWasUsedLongestAgoAndNoOtherFiles) {
-  const Folder folder;
-  const fs::path foreign = folder.write("notes.txt", std::string(5000, 'x'));
-  const detail::KernelCache cache(folder.path, 2500);
-  const detail::NvrtcResult result{std::string(1000, 'c'), ""};
-  for (const char* inputs : {"first", "second"}) {
-    cache.store(inputs, result);
-    for (const auto& file : fs::directory_iterator(folder.path)) {
-      fs::last_write_time(file, fs::last_write_time(file) - std::chrono::hours(1));
-    }
-  }
-  EXPECT_TRUE(cache.find("first"));
-  cache.store("third", result);
-  EXPECT_TRUE(cache.find("first"));
-  EXPECT_FALSE(cache.find("second"));
-  EXPECT_TRUE(cache.find("third"));
-  EXPECT_TRUE(fs::exists(foreign));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include "jit/compiler.hpp"
 #include "tests/jit/folder.hpp"
+#include "tests/jit/toolkits.hpp"
 #include "tests/support/executors.hpp"
 
 namespace everkernel::test {
@@ -24,7 +25,7 @@ std::string complaint_about(const std::vector<Definition>& definitions) {
     variants.push_back({detail::make_record({definition, {}}), wrapped});
     folders.insert(folders.end(), wrapped->include_folders.begin(), wrapped->include_folders.end());
   }
-  const detail::NvrtcResult result = detail::Nvrtc::find({}, 90, 0).compile(source, folders);
+  const detail::NvrtcResult result = usual_nvrtc().compile({source, detail::usual_target(90), folders});
   return result.cubin.empty() ? detail::explain_failure(result.log, variants) : "";
 }
 
@@ -69,6 +70,20 @@ TEST(CompileErrors, PointAtTheUseOfALibrarysTemplate) {
       return cub::WarpReduce<A>(storage).Sum(A{});
     })"}),
               AllOf(begins_at("A.source", 4), HasSubstr("cub/")));
+}
+
+TEST(CompileErrors, SayWhyDeviceWideCubCannotWorkAndPointToTheGridSort) {
+  const Folder folder;
+  folder.write("library.cuh", "#include <cub/device/device_scan.cuh>\n");
+  for (const char* header :
+       {"<cub/cub.cuh>", "<cub/device/device_radix_sort.cuh>", "\"cub/cub.cuh\"", "<library.cuh>"}) {
+    const std::string message = complaint(
+        {.name = "A", .source = fmt::format("#include {}\nstruct A {{}};", header), .include_folders = {folder.path}});
+    EXPECT_THAT(message.substr(0, message.find('\n')),
+                AllOf(HasSubstr("launch kernels of their own"), HasSubstr("grid sort")));
+  }
+  EXPECT_EQ(complaint({.name = "A", .source = "#ifndef __CUDACC_RTC__\n#include <cub/cub.cuh>\n#endif\nstruct A {};"}),
+            "");
 }
 
 TEST(CompileErrors, SkipAWarningThatQuotesTheWordError) {

@@ -14,7 +14,8 @@ RuntimeOptions OnBothExecutors::options(int sms) {
 }
 
 Runtime compiling_runtime(int architecture) {
-  return Runtime({.device = Device::cpu, .sms = 2, .check_architecture = architecture});
+  return Runtime(
+      {.device = Device::cpu, .sms = 2, .check_architecture = architecture, .on_compile = [](const auto&) {}});
 }
 
 }  // namespace everkernel::test

@@ -1,0 +1,81 @@
+#include "jit/digest.hpp"
+
+#include <fmt/core.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include <algorithm>
+#include <unordered_set>
+#include <vector>
+
+#include "jit/bundled_headers.hpp"
+#include "jit/os/system.hpp"
+#include "jit/type_source.hpp"
+
+namespace everkernel::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Mention {
+  std::string name;
+  fs::path beside;  // Where to look first; empty for a name in angle brackets.
+};
+
+/// The names in quotes or angle brackets in all directives. That covers `#include`, `__has_include` and a macro that
+/// names a file. Conditions and comments are not followed, since a name too many does no harm.
+void add_mentions(std::string_view text, const fs::path& folder, std::vector<Mention>& mentions) {
+  for (auto at = text.find('#'); at != std::string_view::npos; at = text.find('#')) {
+    const std::string_view line = text.substr(at, text.find('\n', at) - at);
+    text.remove_prefix(at + line.size());
+    const auto open = line.find_first_of("<\"");
+    if (open == std::string_view::npos || line.starts_with("#line")) continue;
+    const bool quoted = line[open] == '"';
+    const auto close = line.find(quoted ? '"' : '>', open + 1);
+    if (close == std::string_view::npos) continue;
+    mentions.push_back({std::string(line.substr(open + 1, close - open - 1)), quoted ? folder : fs::path()});
+  }
+}
+
+/// Empty if there is none.
+fs::path file_named(const Mention& mention, std::span<const fs::path> folders) {
+  std::error_code error;
+  const auto has_it = [&](const fs::path& folder) {
+    return fs::file_size(folder / mention.name, error) <= kMaxSourceBytes;
+  };
+  if (!mention.beside.empty() && has_it(mention.beside)) return mention.beside / mention.name;
+  const auto folder = std::ranges::find_if(folders, has_it);
+  return folder == folders.end() ? fs::path() : *folder / mention.name;
+}
+
+}  // namespace
+
+std::string digest(std::string_view text) {
+  const XXH128_hash_t hash = XXH3_128bits(text.data(), text.size());
+  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+}
+
+std::string digest_of_includes(std::string_view source, std::span<const fs::path> folders) {
+  if (folders.empty()) return "";
+  std::string digests;
+  std::unordered_set<std::string> followed;
+  std::unordered_set<std::string> read;
+  std::vector<Mention> mentions;
+  add_mentions(source, {}, mentions);
+  while (!mentions.empty()) {
+    const Mention mention = std::move(mentions.back());
+    mentions.pop_back();
+    if (!followed.insert(mention.beside.string() + '\0' + mention.name).second) continue;
+
+    if (const BundledHeader* header = bundled_header_named(mention.name)) add_mentions(header->text, {}, mentions);
+    const fs::path file = file_named(mention, folders);
+    if (file.empty() || !read.insert(file.lexically_normal().string()).second) continue;
+    const std::string text = read_file(file).value_or("");
+    digests += mention.name + '\0' + digest(text);
+    add_mentions(text, file.parent_path(), mentions);
+  }
+  return digest(digests);
+}
+
+}  // namespace everkernel::detail
