@@ -45,6 +45,11 @@ __device__ __forceinline__ void be_loader(const Launch& launch, std::uint32_t nu
 
     if (instruction.load_waits > 0 || instruction.has(Instruction::kLoadsAfterRound) || !fenced ||
         fenced_round != work.round) {
+      if (instruction.tile < instruction.tiles) {
+        Variants::streaming(instruction.variant, [&]<class Type>() {
+          call_prefetch<Type>(work, {instruction.tile, instruction.tiles});
+        });
+      }
       Waits waits = Waits::to_load(launch, work);
       if (!warp_spin_until([&] { return waits.met(); })) {
         status = waits.status(work);

@@ -38,6 +38,14 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+/// Address and size are multiples of 16. Before sm_90 it does nothing.
+__device__ __forceinline__ void prefetch_to_l2([[maybe_unused]] const void* address,
+                                               [[maybe_unused]] std::uint32_t bytes) {
+#if EVERKERNEL_BULK_COPY
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
 /// A word in shared memory through which one of the block's warps tells others.
 class SharedWord {
  public:

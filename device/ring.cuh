@@ -47,6 +47,7 @@ struct CopyRules {
   std::uint32_t capacity;
   std::uint32_t bytes_in_flight;
   bool rereads;
+  bool reserved;  ///< The stage is known to be free, and no cap applies.
 };
 
 /// A whole warp uses it. After a failure it does nothing more.
@@ -57,6 +58,12 @@ class RingWriter {
  public:
   __device__ RingWriter(RingCursor at, RingShape shape)
       : at_(at), shape_(shape), lane_(lane()), parity_(at.parity() ^ (lane_ >= at.stage ? 1 : 0)) {}
+
+  /// Waits until the next `count` stages are free.
+  __device__ void reserve(std::uint32_t count) {
+    const std::uint32_t ahead = lane_ - at_.stage + (lane_ < at_.stage ? shape_.stages : 0);
+    await(block_state().empty[lane_], (lane_ < shape_.stages) & (ahead < count));
+  }
 
   /// Copies kCount pieces that are `stride` apart.
   template <int kCount>
@@ -79,9 +86,8 @@ class RingWriter {
     filled_ += bytes * count;
   }
 
-  /// If a copy has been asked for since the last commit, the stage is known to be free.
-  __device__ void commit(std::uint32_t note, bool has_copied) {
-    if (!has_copied) make_room(true, 0, {~0U, ~0U});
+  __device__ void commit(std::uint32_t note, bool known_to_be_free) {
+    if (!known_to_be_free) reserve(1);
     const bool closes = stall_ == 0 || filled_ > 0, mine = closes && lane_ == at_.stage;
     if (mine) block_state().note[lane_] = note, parity_ ^= 1, pending_ = 1, issued_before_ = issued_;
     block_state().full[at_.stage].arrive_after_copies(filled_, closes, mine);
@@ -106,10 +112,15 @@ class RingWriter {
   /// L2, so a deep ring is filled a little at a time.
   __device__ void make_room(bool well_formed, std::uint32_t bytes, const CopyRules& rules) {
     if (!(well_formed & (bytes <= rules.capacity - filled_))) stall_ = static_cast<std::uint32_t>(Stall::bad_copy);
+    if (rules.reserved) return;
     const bool is_next = lane_ == at_.stage;
     const bool is_over = issued_ + filled_ + bytes - issued_before_ > rules.bytes_in_flight;
-    const bool waits = (stall_ == 0) & (is_next | ((pending_ != 0) & is_over));
-    Mbarrier& barrier = (is_next ? block_state().empty : block_state().full)[lane_];
+    await((is_next ? block_state().empty : block_state().full)[lane_], is_next | ((pending_ != 0) & is_over));
+  }
+
+  /// The lanes that `wait` do so for one of their own stage's barriers. Either tells that its copies have landed.
+  __device__ void await(Mbarrier& barrier, bool waits) {
+    waits &= stall_ == 0;
     const bool passed = warp_spin_until([&] { return barrier.has_passed(parity_, waits); });
     if (!passed) stall_ = static_cast<std::uint32_t>(Stall::free_stage);
     if (passed & waits) pending_ = 0;

@@ -101,7 +101,7 @@ std::vector<Task> wide(const Gemm& gemm, const Links& links) {
   if (!links.tiled_input) {
     const int padded_columns = layout_of(gemm.weights).padded_columns();
     const Span<void> tiled = scratch.slice(split_bytes(gemm.rows), tiled_bytes(gemm.rows, padded_columns));
-    tasks.push_back(tiling_type(gemm.input.type, gemm.weights.type)(
+    tasks.push_back(tiling_type(gemm.input.type, gemm.weights.type, !gemm.norm.empty())(
         {input, gemm.norm, gemm.live_rows, tiled, gemm.rows, columns, padded_columns, gemm.norm_epsilon}));
     input = tiled;
   }

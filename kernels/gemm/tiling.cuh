@@ -9,7 +9,7 @@
 namespace everkernel::detail {
 
 /// An item is 8 rows, or a part of their columns if there would be SMs to spare.
-template <class Input, class Weight>
+template <class Input, class Weight, bool kNorm>
 struct TileRows {
   using Arguments = TilingArguments;
 
@@ -22,7 +22,6 @@ struct TileRows {
     if (rows == 0) return;
     const std::uint32_t groups = ceil_div(rows, 8), parts = max(1U, tile.count / groups);
     const Activations<const Input> input(arguments.input);
-    const bool has_norm = !arguments.norm.empty();
 #pragma unroll 1
     for (std::uint32_t item = tile.index; item < groups * parts; item += tile.count) {
       const int first_row = item % groups * 8;
@@ -30,13 +29,13 @@ struct TileRows {
           Tile{item / groups, parts}.share(static_cast<std::uint32_t>(arguments.padded_columns / kTiledColumns));
       if (pieces.begin == pieces.end) continue;
       const auto row_of = [&](int within) { return input.from(min(first_row + within, rows - 1) * arguments.columns); };
-      if (has_norm) {
+      if (kNorm) {
         if (item != tile.index) tile.sync();
         shared.scales[tile.thread / 32] = scale_of(arguments, row_of(tile.thread / 32), tile.thread % 32);
         tile.sync();
       }
       const int within = tile.thread % 32 / 4;
-      convert(arguments, row_of(within), first_row + within, has_norm ? shared.scales[within] : 1, pieces, tile.thread);
+      convert(arguments, row_of(within), first_row + within, kNorm ? shared.scales[within] : 1, pieces, tile.thread);
     }
   }
 
@@ -55,7 +54,7 @@ struct TileRows {
   /// A warp takes a piece, and a lane 8 columns of one of its rows.
   static __device__ void convert(const Arguments& arguments, Activations<const Input> values, int row, float scale,
                                  Range pieces, std::uint32_t thread) {
-    constexpr int kBatch = 4, kStride = kStreamingThreads / 32 * kTiledColumns;
+    constexpr int kBatch = kNorm ? 4 : 32 / sizeof(Input), kStride = kStreamingThreads / 32 * kTiledColumns;
     const Activations<const float> gains(arguments.norm);
     const int columns = arguments.columns, end = pieces.end * kTiledColumns;
 #pragma unroll 1
@@ -67,13 +66,15 @@ struct TileRows {
       for (int i = 0; i < 2 * kBatch; ++i) {
         const int at = min(first + i / 2 * kStride, min(end, columns) - 8) + i % 2 * 4;
         raw[i] = values.load_four(at);
-        gain[i] = arguments.norm.empty() ? Several<float, 4>{1, 1, 1, 1} : gains.load_four(at);
+        gain[i] = kNorm ? gains.load_four(at) : Several<float, 4>{1, 1, 1, 1};
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int at = first + i * kStride;
         const auto pair = [&](int half, int e) {
           const int from = 2 * i + half;
+          if constexpr (!kNorm && kIsSame<Input, Weight>)
+            return reinterpret_cast<const std::uint32_t&>(raw[from].values[e]);
           return pack_pair<Weight>(raw[from][e] * scale * gain[from][e], raw[from][e + 1] * scale * gain[from][e + 1]);
         };
         if (at >= end) break;

@@ -52,13 +52,13 @@ TaskType<WideArguments<Weights>> wide_type(const GemmTypes& types) {
       {.name = "WideGemm", .scope = Scope::streaming, .parameters = weight_parameters<Weights>(types), .cpu = on_cpu});
 }
 
-inline TaskType<TilingArguments> tiling_type(DataType input, DataType weights) {
-  return built_in<TilingArguments>("kernels/gemm/tiling.cuh", {.name = "TileRows",
-                                                               .scope = Scope::streaming,
-                                                               .parameters = {parameter(input), parameter(weights)},
-                                                               .cpu = [=](const TilingArguments& given, Tile tile) {
-                                                                 tile_rows_on_cpu(input, weights, given, tile);
-                                                               }});
+inline TaskType<TilingArguments> tiling_type(DataType input, DataType weights, bool norm) {
+  return built_in<TilingArguments>(
+      "kernels/gemm/tiling.cuh",
+      {.name = "TileRows",
+       .scope = Scope::streaming,
+       .parameters = {parameter(input), parameter(weights), parameter(norm)},
+       .cpu = [=](const TilingArguments& given, Tile tile) { tile_rows_on_cpu(input, weights, given, tile); }});
 }
 
 }  // namespace everkernel::detail

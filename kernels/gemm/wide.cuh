@@ -15,7 +15,7 @@ struct WideGemm {
   using Shared = WideShared;
 
   static constexpr int kStageCapacity = kWideStrips * Format::kUnitBytes;
-  static constexpr int kBytesInFlight = 6 * kStageBytes;
+  static constexpr bool kPrefetches = true;
   static constexpr bool kMoreRegisters = true;
   static constexpr int kUnitColumns = Format::kUnitSteps * kBlockSide;
 
@@ -30,38 +30,53 @@ struct WideGemm {
     return {arguments.shape, arguments.shape.live_rows(arguments.live_rows), kUnitColumns, tile.count, lane};
   }
 
+  /// Memory would stand idle while the input is awaited, so L2 takes in the first weights.
+  static __device__ void prefetch(const Arguments& arguments, Tile tile) {
+    constexpr std::uint32_t kLaneBytes = 3 * 1024;
+    const std::size_t at = (tile.index * 32 + lane()) * kLaneBytes;
+    if (kIsSame<Weights, Constant<void>> && at + kLaneBytes <= arguments.weights.bytes()) {
+      prefetch_to_l2(arguments.weights.template as<const char>() + at, kLaneBytes);
+    }
+  }
+
   static __device__ void load(const Arguments& arguments, LoadingTile& tile) {
-    const GemmShape shape = arguments.shape;
     const WidePlan plan = plan_for(arguments, tile, tile.lane);
-    const std::size_t piece_stride = std::size_t{kRowBytes} * tiled_rows(shape.rows);
 #pragma unroll 1
     for (std::uint32_t index = tile.index; index < plan.items; index += tile.count) {
-      const WideItem item(plan, shape, index);
-      const std::size_t strip_bytes = std::size_t{Format::kUnitBytes} * shape.units;
-      const char* weights = arguments.weights.template as<const char>() + item.first_strip * strip_bytes +
-                            item.first_unit * Format::kUnitBytes;
-      const char* input = arguments.input.template as<const char>() + std::size_t{kRowBytes} * item.first_row +
-                          item.first_unit * kUnitPieces * piece_stride;
-      const int strips = shape.strips - item.first_strip, piece_bytes = tiled_rows(item.rows) * kRowBytes;
+      const WideItem item(plan, arguments.shape, index);
+      is_tall(plan.height) ? load_item<true>(arguments, plan, item, tile)
+                           : load_item<false>(arguments, plan, item, tile);
+    }
+  }
+
+  template <bool kTall>
+  static __device__ void load_item(const Arguments& arguments, const WidePlan& plan, const WideItem& item,
+                                   LoadingTile& tile) {
+    const GemmShape& shape = arguments.shape;
+    const std::size_t piece_stride = std::size_t{kRowBytes} * tiled_rows(shape.rows);
+    const std::size_t strip_bytes = std::size_t{Format::kUnitBytes} * shape.units;
+    const char* weights = arguments.weights.template as<const char>() + item.first_strip * strip_bytes +
+                          item.first_unit * Format::kUnitBytes;
+    const char* input = arguments.input.template as<const char>() + std::size_t{kRowBytes} * item.first_row +
+                        item.first_unit * kUnitPieces * piece_stride;
+    const int strips = shape.strips - item.first_strip, piece_bytes = tiled_rows(item.rows) * kRowBytes;
 #pragma unroll 1
-      for (int unit = 0; unit < item.units; ++unit, weights += Format::kUnitBytes) {
-        tile.rereads = plan.row_tiles > 1;
-        if (strips >= kWideStrips) {
-          tile.copy<kWideStrips>(weights, Format::kUnitBytes, strip_bytes);
-        } else {
-          tile.gather(weights + tile.lane * strip_bytes, Format::kUnitBytes, strips);
-        }
-        tile.commit();
-        tile.rereads = true;
-#pragma unroll 1
-        for (int piece = 0; piece < kUnitPieces; piece += 2, input += 2 * piece_stride) {
-          if (is_tall(plan.height)) {
-            tile.copy(input, piece_bytes), tile.commit();
-            tile.copy(input + piece_stride, piece_bytes), tile.commit();
+    for (int left = item.units; left > 0; --left, weights += Format::kUnitBytes) {
+#pragma unroll
+      for (int piece = 0; piece < kUnitPieces; piece += 2, input += 2 * piece_stride) {
+        tile.reserve((piece == 0 ? 1 : 0) + (kTall ? 2 : 1));
+        if (piece == 0) {
+          tile.rereads = plan.row_tiles > 1;
+          if (strips >= kWideStrips) {
+            tile.copy<kWideStrips>(weights, Format::kUnitBytes, strip_bytes);
           } else {
-            tile.copy<2>(input, piece_bytes, piece_stride), tile.commit();
+            tile.gather(weights + tile.lane * strip_bytes, Format::kUnitBytes, strips);
           }
+          tile.commit();
         }
+        tile.rereads = true;
+        tile.copy<kTall ? 1 : 2>(input, piece_bytes, piece_stride), tile.commit();
+        if (kTall) tile.copy(input + piece_stride, piece_bytes), tile.commit();
       }
     }
   }

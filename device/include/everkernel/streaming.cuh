@@ -28,6 +28,9 @@ class LoadingTile : public Tile {
   /// Whether any SM will soon read the same bytes again. If not, they are the first to leave L2.
   bool rereads = false;
 
+  /// Waits for up to four stages at once, which is quicker than one by one. No cap applies to their copies.
+  __device__ void reserve(int stages) { ring_.reserve(reserved_ = stages); }
+
   /// Appends to the next stage, which holds up to kStageBytes. Address and size are multiples of 16.
   __device__ void copy(const void* source, std::uint32_t bytes) { copy<1>(source, bytes, 0); }
 
@@ -46,17 +49,19 @@ class LoadingTile : public Tile {
 
   /// Hands the stage to `run`, with a word of your choice.
   __device__ void commit(std::uint32_t note = 0) {
-    ring_.commit(note, has_copied_);
+    ring_.commit(note, has_copied_ || reserved_ > 0);
+    reserved_ = reserved_ > 0 ? reserved_ - 1 : 0;
     has_copied_ = false;
   }
 
  private:
   __device__ detail::CopyRules rules() const {
-    return {static_cast<std::uint32_t>(capacity_), static_cast<std::uint32_t>(bytes_in_flight), rereads};
+    return {static_cast<std::uint32_t>(capacity_), static_cast<std::uint32_t>(bytes_in_flight), rereads, reserved_ > 0};
   }
 
   detail::RingWriter& ring_;
   int capacity_;
+  int reserved_ = 0;
   bool has_copied_ = false;
 };
 

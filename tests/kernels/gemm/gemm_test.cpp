@@ -1,4 +1,5 @@
 #include <array>
+#include <functional>
 
 #include "tests/kernels/gemm/gemm_trial.hpp"
 #include "tests/support/executors.hpp"
@@ -64,7 +65,7 @@ constexpr std::array<GemmCase, 10> kQuantisedCases{{
 }};
 
 // On 1, 7 and all SMs these reach every height of an item, split and whole.
-constexpr std::array<GemmCase, 13> kWideCases{{
+constexpr std::array<GemmCase, 7> kWideCases{{
     {.rows = 64, .inputs = 72, .outputs = 33},
     {.rows = 65, .inputs = 8, .outputs = 1, .input = bf16},
     {.rows = 67, .inputs = 4104, .outputs = 51, .norm = true, .bias = true, .residual = true, .in_place = true},
@@ -72,6 +73,10 @@ constexpr std::array<GemmCase, 13> kWideCases{{
     {.rows = 190, .inputs = 264, .outputs = 144, .input = bf16, .output = bf16, .bias = true},
     {.rows = 256, .inputs = 136, .outputs = 131, .output = fp16, .activation = Activation::gelu_tanh},
     {.rows = 509, .inputs = 128, .outputs = 72, .output = bf16, .bias = true, .gated = true, .residual = true},
+}};
+
+// Each format is a variant that is slow to compile, so each has a kernel and a test of its own.
+constexpr std::array<GemmCase, 7> kWideFormats{{
     {.rows = 1030,
      .inputs = 40,
      .outputs = 272,
@@ -83,6 +88,7 @@ constexpr std::array<GemmCase, 13> kWideCases{{
     {.rows = 100, .inputs = 2176, .outputs = 24, .norm = true, .gated = true, .quantization = int4},
     {.rows = 180, .inputs = 288, .outputs = 35, .weights = fp16, .quantization = int4, .group = 32},
     {.rows = 256, .inputs = 264, .outputs = 48, .output = bf16, .quantization = fp8},
+    {.rows = 65, .inputs = 136, .outputs = 45, .constant_weights = true},
     {.rows = 70, .inputs = 1160, .outputs = 45, .weights = fp16, .quantization = fp8},
 }};
 
@@ -160,6 +166,23 @@ EVERKERNEL_SUITE(WideGemm);
 
 TEST_P(WideGemm, MatchesTheReferenceOnAnyNumberOfSms) {
   for (const int sms : {1, 7, 0}) expect_reference(make_runtime(sms), kWideCases);
+}
+
+void expect_wide_format(const std::function<Runtime(int)>& make_runtime, Quantization quantization) {
+  for (const GemmCase& given : kWideFormats) {
+    if (given.quantization != quantization) continue;
+    for (const int sms : {1, 0}) expect_reference(make_runtime(sms), {&given, 1});
+  }
+}
+
+TEST_P(WideGemm, TakesConstantAndFp16Weights) {
+  expect_wide_format([&](int sms) { return make_runtime(sms); }, none);
+}
+TEST_P(WideGemm, TakesInt4Weights) {
+  expect_wide_format([&](int sms) { return make_runtime(sms); }, int4);
+}
+TEST_P(WideGemm, TakesFp8Weights) {
+  expect_wide_format([&](int sms) { return make_runtime(sms); }, fp8);
 }
 
 TEST_P(WideGemm, WritesOnlyTheLiveRows) { expect_only_live_rows(make_runtime(), kWideCases, {0, 1, 66}); }
