@@ -6,7 +6,9 @@
 
 namespace everkernel {
 struct Sampling;
-}
+template <class Arguments>
+class TaskType;
+}  // namespace everkernel
 
 namespace everkernel::detail {
 
@@ -26,6 +28,7 @@ struct SamplingArguments {
 #ifndef __CUDACC__
 /// What `sample` gives its task, for a Change. It allocates nothing unless it throws InvalidArgument.
 SamplingArguments sampling_arguments(const Sampling& description);
+TaskType<SamplingArguments> sampling_type();
 #endif
 
 }  // namespace everkernel::detail

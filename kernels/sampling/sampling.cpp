@@ -74,11 +74,11 @@ detail::SamplingArguments detail::sampling_arguments(const Sampling& description
           .vocabulary = description.vocabulary};
 }
 
-Task sample(const Sampling& description) {
-  const auto type = detail::built_in<detail::SamplingArguments>(
-      "kernels/sampling/sampling.cuh",
-      {.name = "SampleTokens", .scope = Scope::streaming, .cpu = detail::sampling::run_on_cpu});
-  return type(detail::sampling_arguments(description));
+TaskType<detail::SamplingArguments> detail::sampling_type() {
+  return built_in<SamplingArguments>("kernels/sampling/sampling.cuh",
+                                     {.name = "SampleTokens", .scope = Scope::streaming, .cpu = sampling::run_on_cpu});
 }
+
+Task sample(const Sampling& description) { return detail::sampling_type()(detail::sampling_arguments(description)); }
 
 }  // namespace everkernel

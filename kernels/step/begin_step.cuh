@@ -1,4 +1,4 @@
-// One warp begins a decode step, a lane to a row.
+// Begins a step, a thread to a row.
 #pragma once
 
 #include <everkernel/streaming.cuh>
@@ -7,16 +7,11 @@
 
 namespace everkernel::detail {
 
-template <int kRows>
 struct BeginStep {
-  using Arguments = BeginStepArguments<kRows>;
+  using Arguments = BeginStepArguments;
 
-  static __device__ void run(const Arguments& arguments, StreamingTile& /*tile*/) {
-    if (threadIdx.x >= kRows) return;
-    const int row = kRows == 1 ? 0 : threadIdx.x;
-    const RowInput input = read_row(arguments, row);
-    if constexpr (kRows > 1) __syncwarp(0xFFFFFFFFU >> (32 - kRows));
-    write_row(arguments, row, input);
+  static __device__ void run(const Arguments& arguments, StreamingTile& tile) {
+    begin_step(arguments, tile.index * kStreamingThreads + tile.thread);
   }
 };
 

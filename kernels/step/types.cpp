@@ -1,6 +1,6 @@
 #include "kernels/step/types.hpp"
 
-#include <array>
+#include <algorithm>
 #include <cstring>
 
 #include "kernels/built_in.hpp"
@@ -8,11 +8,14 @@
 namespace everkernel::detail {
 namespace {
 
-template <int kRows>
-void begin_step_on_cpu(const BeginStepArguments<kRows>& arguments, Tile /*tile*/) {
-  std::array<RowInput, kRows> inputs{};
-  for (int row = 0; row < kRows; ++row) inputs[row] = read_row(arguments, row);
-  for (int row = 0; row < kRows; ++row) write_row(arguments, row, inputs[row]);
+std::size_t begin_step_tiles(const BeginStepArguments& arguments, int /*sms*/) {
+  return std::max<std::size_t>((arguments.tokens.size() + kStreamingThreads - 1) / kStreamingThreads, 1);
+}
+
+void begin_step_on_cpu(const BeginStepArguments& arguments, Tile tile) {
+  for (int thread = 0; thread < kStreamingThreads; ++thread) {
+    begin_step(arguments, static_cast<int>(tile.index) * kStreamingThreads + thread);
+  }
 }
 
 void transfer_on_cpu(const TransferArguments& arguments, Tile tile) {
@@ -31,18 +34,11 @@ void transfer_on_cpu(const TransferArguments& arguments, Tile tile) {
 
 }  // namespace
 
-template <int kRows>
-TaskType<BeginStepArguments<kRows>> begin_step_type() {
-  return built_in<BeginStepArguments<kRows>>("kernels/step/begin_step.cuh",
-                                             {.name = "BeginStep",
-                                              .scope = Scope::streaming,
-                                              .parameters = {parameter(kRows)},
-                                              .tiles = [](const auto&, int) { return std::size_t{1}; },
-                                              .cpu = begin_step_on_cpu<kRows>});
+TaskType<BeginStepArguments> begin_step_type() {
+  return built_in<BeginStepArguments>(
+      "kernels/step/begin_step.cuh",
+      {.name = "BeginStep", .scope = Scope::streaming, .tiles = begin_step_tiles, .cpu = begin_step_on_cpu});
 }
-
-template TaskType<BeginStepArguments<1>> begin_step_type();
-template TaskType<BeginStepArguments<kStepRows>> begin_step_type();
 
 TaskType<TransferArguments> transfer_type() {
   return built_in<TransferArguments>("kernels/step/transfer.cuh",

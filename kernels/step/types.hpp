@@ -8,10 +8,7 @@
 
 namespace everkernel::detail {
 
-/// For 1 row, whose arguments are small enough to be staged in shared memory, and for kStepRows.
-template <int kRows>
-TaskType<BeginStepArguments<kRows>> begin_step_type();
-
+TaskType<BeginStepArguments> begin_step_type();
 TaskType<TransferArguments> transfer_type();
 
 }  // namespace everkernel::detail

@@ -13,6 +13,7 @@ Courier::Courier(Runtime runtime, Program program, TaskId task, std::size_t larg
   for (auto& half : staging_) {
     half = runtime_.allocate<std::byte>(std::max(kLeastStagingBytes, 2 * largest_upload), Memory::host);
   }
+  tickets_.reserve(kMaxTickets);
 }
 
 void* Courier::stage_bytes(Span<void> to) {
@@ -40,12 +41,20 @@ void Courier::copy(Span<void> to, Span<const void> from, std::uint32_t runs, std
 void Courier::flush() {
   if (gathered_.count == 0) return;
   const Change change(task_, gathered_);
-  latest_ = tickets_.emplace_back(runtime_.submit(program_, {&change, 1}, {}));
+  send(program_, {&change, 1});
   gathered_.count = 0;
 }
 
 void Courier::submit(const Program& program, std::span<const Change> changes) {
   flush();
+  send(program, changes);
+}
+
+void Courier::send(const Program& program, std::span<const Change> changes) {
+  if (tickets_.size() == kMaxTickets) {
+    tickets_.front().wait();
+    tickets_.erase(tickets_.begin());
+  }
   latest_ = tickets_.emplace_back(runtime_.submit(program, changes, {}));
 }
 

@@ -13,8 +13,13 @@ namespace everkernel::detail {
 /// Copies gather until the next `flush` or `submit`, and then run in any order: none may touch what another writes.
 class Courier {
  public:
+  /// More than the queue holds, so the oldest of so many has ended.
+  static constexpr std::size_t kMaxTickets = 128;
+
   /// The only task of `program` is `task`, a transfer. No upload is larger than `largest_upload`.
   Courier(Runtime runtime, Program program, TaskId task, std::size_t largest_upload);
+
+  [[nodiscard]] std::size_t largest_upload() const { return staging_[0].size() / 2; }
 
   /// Memory to fill before the next call, which is then copied to `to`.
   template <class T>
@@ -43,6 +48,7 @@ class Courier {
 
  private:
   void* stage_bytes(Span<void> to);
+  void send(const Program& program, std::span<const Change> changes);
 
   Runtime runtime_;
   Program program_;

@@ -51,15 +51,24 @@ bool DecodeLoop::step(Lock& lock, bool blocks) {
 }
 
 bool DecodeLoop::advance(Lock& lock, bool blocks) {
-  try {
+  // Outside of this, an exception is a lack of host memory, which fails nobody.
+  const auto on_device = [&](auto action) {
+    try {
+      action();
+    } catch (const std::exception&) {
+      scheduler_.fail_queued(std::current_exception());
+    }
+  };
+  bool busy = true;
+  bool completed = false;
+  on_device([&] {
     scheduler_.fill_queue();
     const std::vector<Ticket>* tickets = scheduler_.oldest_tickets();
-    if (tickets == nullptr) return false;
-    if (have_completed(*tickets, lock, blocks)) scheduler_.land_oldest();
-  } catch (const std::exception&) {
-    scheduler_.fail_queued(std::current_exception());
-  }
-  return true;
+    busy = tickets != nullptr;
+    completed = busy && have_completed(*tickets, lock, blocks);
+  });
+  if (completed && scheduler_.land_oldest()) on_device([&] { scheduler_.fill_queue(); });
+  return busy;
 }
 
 // Makes one call for the oldest news, or removes it if there is nothing more to tell.
@@ -68,12 +77,18 @@ void DecodeLoop::call_back(Lock& lock) {
   const AtExit relock([&] { lock.lock(); });
   Sequence& sequence = *scheduler_.news().front();
   const std::shared_ptr<RequestState> state = sequence.listener.lock();
-  const std::shared_ptr<const Callbacks> callbacks = state ? state->callbacks : nullptr;
+  std::shared_ptr<const Callbacks> callbacks = state ? state->callbacks : nullptr;
 
   std::optional<Token> token;
   std::optional<Finish> finish;
-  if (callbacks && callbacks->on_token) token = sequence.unread.pop();
-  if (!token) {
+  if (state && !state->untold.empty()) {
+    callbacks = state->untold.front().callbacks;
+    finish = state->untold.front().finish;
+    state->untold.erase(state->untold.begin());
+  } else if (callbacks && callbacks->on_token) {
+    token = sequence.unread.pop();
+  }
+  if (!token && !finish) {
     if (sequence.finish && !std::exchange(sequence.finish_told, true)) finish = sequence.finish;
     sequence.has_news = false;
     scheduler_.news().erase(scheduler_.news().begin());

@@ -22,7 +22,7 @@ class DecodeLoop {
   DecodeLoop(const Model& model, const DecoderOptions& options);
 
   [[nodiscard]] const Model& model() const { return model_; }
-  [[nodiscard]] Capacity capacity() const { return {model_.info(), scheduler_.cache_tokens(), final_hidden_}; }
+  [[nodiscard]] Capacity capacity() const { return {model_.info(), scheduler_.sizes().longest, final_hidden_}; }
 
   /// Guards the scheduler and all sequences.
   [[nodiscard]] Lock lock() { return Lock(mutex_); }
@@ -59,6 +59,13 @@ struct RequestState {
   std::shared_ptr<DecodeLoop> loop;
   std::shared_ptr<Sequence> sequence = std::make_shared<Sequence>();
   std::shared_ptr<const Callbacks> callbacks;
+
+  /// An end that `extend` came after, before a step had told of it.
+  struct Untold {
+    std::shared_ptr<const Callbacks> callbacks;
+    Finish finish;
+  };
+  std::vector<Untold> untold;
 };
 
 }  // namespace everkernel::detail

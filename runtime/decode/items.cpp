@@ -53,6 +53,11 @@ void Items::append_rows(std::span<const float> rows, const ModelInfo& model) {
   }
 }
 
+void Items::reserve(int size, const Items& more) {
+  ids_.reserve(size);
+  if (more.has_embeddings()) embeddings_.reserve(ids_.size() + more.embeddings_.size());
+}
+
 void Items::append(const Items& more) {
   if (!more.embeddings_.empty()) embeddings_.resize(ids_.size());
   embeddings_.insert(embeddings_.end(), more.embeddings_.begin(), more.embeddings_.end());

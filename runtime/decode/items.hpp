@@ -23,8 +23,10 @@ class Items {
   /// An embedding has a negative id that is a hash of its row: equal ids do not prove equal rows.
   [[nodiscard]] std::span<const std::int32_t> ids() const { return ids_; }
   [[nodiscard]] const Embedding& embedding(int position) const { return embeddings_[position]; }
+  [[nodiscard]] bool has_embeddings() const { return !embeddings_.empty(); }
 
-  void reserve(int size) { ids_.reserve(size); }
+  /// Makes room for `size` positions in all, of which `more` are the next.
+  void reserve(int size, const Items& more);
   void append(std::int32_t id) { ids_.push_back(id); }
   void append(const Items& more);
   void truncate(int size);

@@ -6,17 +6,14 @@
 namespace everkernel::detail {
 namespace {
 
-std::span<const std::int32_t> ids_of(const PageContent& content) {
-  return content.items.ids().subspan(content.index * kPageTokens, kPageTokens);
-}
-
 bool same_bits(const Embedding& one, const Embedding& other) {
   return one == other || std::memcmp(one->data(), other->data(), one->size() * sizeof(float)) == 0;
 }
 
 }  // namespace
 
-PagePool::PagePool(std::size_t pages) : pages_(pages + 1), buckets_(2 * pages + 1, kNone) {
+PagePool::PagePool(std::size_t pages, int page_tokens)
+    : page_tokens_(page_tokens), pages_(pages + 1), buckets_(2 * pages + 1, kNone), ids_(pages * page_tokens) {
   pages_.back().before = pages_.back().after = ring_head();
   for (std::int32_t page = 0; page < ring_head(); ++page) link_after(pages_.back().before, page);
 }
@@ -53,19 +50,27 @@ std::size_t PagePool::bucket(std::uint64_t parent, std::span<const std::int32_t>
   return (std::hash<std::string_view>()(bytes) + parent) % buckets_.size();
 }
 
-bool PagePool::has(const Page& page, const PageContent& content) {
-  if (page.parent != content.parent || !std::ranges::equal(page.ids, ids_of(content))) return false;
-  auto embedding = page.embeddings.begin();
-  for (int i = 0; i < kPageTokens; ++i) {
-    const int position = content.index * kPageTokens + i;
-    if (page.ids[i] < 0 && !same_bits(*embedding++, content.items.embedding(position))) return false;
+std::span<const std::int32_t> PagePool::ids_of(std::int32_t page) const {
+  return std::span(ids_).subspan(page * page_tokens_, page_tokens_);
+}
+
+std::span<const std::int32_t> PagePool::ids_of(const PageContent& content) const {
+  return content.items.ids().subspan(content.index * page_tokens_, page_tokens_);
+}
+
+bool PagePool::has(std::int32_t page, const PageContent& content) const {
+  const std::span ids = ids_of(content);
+  if (pages_[page].parent != content.parent || !std::ranges::equal(ids_of(page), ids)) return false;
+  for (std::size_t i = 0; i < page_tokens_; ++i) {
+    const auto position = static_cast<int>(content.index * page_tokens_ + i);
+    if (ids[i] < 0 && !same_bits(embeddings_[page * page_tokens_ + i], content.items.embedding(position))) return false;
   }
   return true;
 }
 
 std::int32_t PagePool::find(const PageContent& content) const {
   std::int32_t page = buckets_[bucket(content.parent, ids_of(content))];
-  while (page != kNone && !has(pages_[page], content)) page = pages_[page].next_in_bucket;
+  while (page != kNone && !has(page, content)) page = pages_[page].next_in_bucket;
   return page;
 }
 
@@ -74,24 +79,26 @@ std::uint64_t PagePool::publish(std::int32_t page, const PageContent& content, s
   if (entry.prefix != 0) return entry.prefix;
   if (const std::int32_t twin = find(content); twin != kNone) return prefix(twin);
 
-  std::ranges::copy(ids_of(content), entry.ids.begin());
-  for (int i = 0; i < kPageTokens; ++i) {
-    if (entry.ids[i] < 0) entry.embeddings.push_back(content.items.embedding(content.index * kPageTokens + i));
+  const std::span ids = ids_of(content);
+  std::ranges::copy(ids, &ids_[page * page_tokens_]);
+  for (std::size_t i = 0; i < page_tokens_; ++i) {
+    const auto position = static_cast<int>(content.index * page_tokens_ + i);
+    if (ids[i] < 0) embeddings_[page * page_tokens_ + i] = content.items.embedding(position);
   }
   entry.parent = content.parent;
   entry.step = step;
-  entry.next_in_bucket = std::exchange(buckets_[bucket(entry.parent, entry.ids)], page);
+  entry.next_in_bucket = std::exchange(buckets_[bucket(entry.parent, ids)], page);
   return entry.prefix = ++prefixes_;
 }
 
 void PagePool::withdraw(std::int32_t page) {
   Page& entry = pages_[page];
   if (entry.prefix == 0) return;
-  std::int32_t* link = &buckets_[bucket(entry.parent, entry.ids)];
+  std::int32_t* link = &buckets_[bucket(entry.parent, ids_of(page))];
   while (*link != page) link = &pages_[*link].next_in_bucket;
   *link = entry.next_in_bucket;
   entry.prefix = 0;
-  entry.embeddings.clear();
+  if (!embeddings_.empty()) std::fill_n(&embeddings_[page * page_tokens_], page_tokens_, nullptr);
 }
 
 }  // namespace everkernel::detail

@@ -1,9 +1,6 @@
 // PagePool: who holds each page of the KV cache, and which prefix a full page ends.
 #pragma once
 
-#include <everkernel/attention_row.hpp>
-
-#include <array>
 #include <vector>
 
 #include "runtime/decode/items.hpp"
@@ -18,12 +15,15 @@ struct PageContent {
 };
 
 /// A page that nobody holds keeps its prefix until it is allocated again, which happens to the least recently used.
-/// Prefixes are compared by content, never by hash alone. Unless they have embeddings, nothing here allocates.
+/// Prefixes are compared by content, never by hash alone. Only `expect_embeddings` allocates.
 class PagePool {
  public:
   static constexpr std::int32_t kNone = -1;
 
-  explicit PagePool(std::size_t pages);
+  PagePool(std::size_t pages, int page_tokens);
+
+  /// Needed before a page with embeddings is published.
+  void expect_embeddings() { embeddings_.resize(ids_.size()); }
 
   [[nodiscard]] std::size_t size() const { return pages_.size() - 1; }
   [[nodiscard]] std::size_t free_pages() const { return free_pages_; }
@@ -54,17 +54,21 @@ class PagePool {
     std::uint64_t prefix = 0;
     std::uint64_t parent = 0;
     std::uint64_t step = 0;
-    std::array<std::int32_t, kPageTokens> ids{};
-    std::vector<Embedding> embeddings;
   };
 
   [[nodiscard]] std::int32_t ring_head() const { return static_cast<std::int32_t>(size()); }
   [[nodiscard]] std::size_t bucket(std::uint64_t parent, std::span<const std::int32_t> ids) const;
-  [[nodiscard]] static bool has(const Page& page, const PageContent& content);
+  [[nodiscard]] std::span<const std::int32_t> ids_of(std::int32_t page) const;
+  [[nodiscard]] std::span<const std::int32_t> ids_of(const PageContent& content) const;
+  [[nodiscard]] bool has(std::int32_t page, const PageContent& content) const;
   void link_after(std::int32_t before, std::int32_t page);
 
+  std::size_t page_tokens_;
   std::vector<Page> pages_;  // The last is the head of the ring.
   std::vector<std::int32_t> buckets_;
+  // What published pages hold: [pages][page_tokens].
+  std::vector<std::int32_t> ids_;
+  std::vector<Embedding> embeddings_;
   std::size_t free_pages_ = 0;
   std::uint64_t prefixes_ = 0;
 };

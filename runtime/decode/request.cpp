@@ -25,8 +25,12 @@ void start(const std::shared_ptr<RequestState>& state, const Sequence* original,
   const std::size_t length = (original ? *original : sequence).items.ids().size() + items.ids().size();
   Settings settings(options, length, loop.capacity());
   if (original) loop.scheduler().clone(*original, sequence);
+  const bool owes_call = state->callbacks && state->callbacks->on_finish && !sequence.finish_told;
+  const std::optional<Finish> untold = owes_call ? sequence.finish : std::nullopt;
+  if (untold) make_room(state->untold, state->untold.size() + 1);
   loop.scheduler().start(sequence, items, std::move(settings));
-  sequence.listener = callbacks ? state : nullptr;
+  if (untold) state->untold.push_back({state->callbacks, *untold});
+  sequence.listener = callbacks || !state->untold.empty() ? state : nullptr;
   state->callbacks.swap(callbacks);
 }
 
@@ -127,7 +131,7 @@ std::span<const float> Request::logits() const {
   const auto lock = state_->loop->lock();
   const detail::Sequence& sequence = *state_->sequence;
   if (sequence.settings.lock_step != LockStep::logits || !sequence.waits_for_answer()) return {};
-  return sequence.draft.logits;
+  return sequence.outcomes[sequence.choices.accepted].token.logits;
 }
 
 void Request::resume(const Answer& answer) {
@@ -145,6 +149,15 @@ void Request::resume(const Answer& answer) {
     throw InvalidArgument("The request does not wait for an answer now. Call wait first, or step until it is waiting.");
   }
   state_->loop->scheduler().answer(sequence, answer);
+}
+
+void Request::propose(std::span<const std::int32_t> draft) {
+  for (const std::int32_t id : draft) detail::require_token("the draft", id, state_->loop->model().info());
+  const auto lock = state_->loop->lock();
+  detail::Sequence& sequence = *state_->sequence;
+  if (sequence.finish) return;
+  sequence.expect_draft(draft.size());
+  sequence.draft.propose(draft);
 }
 
 void Request::extend(const Input& input, const RequestOptions& options) {

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/built_in.hpp"
 #include "runtime/decode/items.hpp"
 
 namespace everkernel::detail {
@@ -18,6 +19,8 @@ int length_limit_for(std::size_t prompt, std::optional<int> max_tokens, const Ca
     throw InvalidArgument(fmt::format("max_tokens is {}, but must be 0 or more.", *max_tokens));
   }
   const auto context = static_cast<std::size_t>(capacity.model.context);
+  // The last token is never computed, so one can follow a full context.
+  if (prompt == context && max_tokens == 1 && prompt <= capacity.cache_tokens) return static_cast<int>(prompt + 1);
   const std::size_t least = prompt + (max_tokens == 0 ? 0 : 1);
   if (least > context) {
     throw InvalidArgument(
@@ -68,9 +71,11 @@ Settings::Settings(const RequestOptions& options, std::size_t prompt, const Capa
       keep_logits(options.keep_logits),
       keep_hidden(options.keep_hidden),
       lock_step(options.max_tokens == 0 ? LockStep::off : options.lock_step),
-      tag(options.tag) {
+      tag(options.tag),
+      speculate(options.speculate) {
   const ModelInfo& model = capacity.model;
   validate(sampling, model.vocabulary);
+  require_range("speculate", speculate, 0, kMaxDraftTokens);
   require_mask("allowed", allowed, model);
   for (const std::int32_t id : stop_ids) require_token("stop_ids", id, model);
   for (const auto& [id, bias] : logit_bias) {

@@ -9,7 +9,7 @@ namespace everkernel::detail {
 /// What a Decoder can take.
 struct Capacity {
   const ModelInfo& model;
-  std::size_t cache_tokens;
+  std::size_t cache_tokens;  ///< The longest sequence that the KV cache can serve.
   bool final_hidden;
 };
 
@@ -34,6 +34,7 @@ struct Settings {
   bool keep_hidden = false;
   LockStep lock_step = LockStep::off;
   std::uint64_t tag = 0;
+  int speculate = 0;
 };
 
 /// Throws InvalidArgument, naming `what`, unless `mask` is empty or has a bit for each token.

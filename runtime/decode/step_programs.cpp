@@ -2,154 +2,117 @@
 
 #include <everkernel/sampling.hpp>
 
-#include <fmt/core.h>
-
 #include <algorithm>
-#include <array>
+#include <map>
 
 #include "kernels/step/types.hpp"
-#include "runtime/decode/flight.hpp"
+#include "runtime/graph/private.hpp"
 
 namespace everkernel::detail {
 namespace {
 
-constexpr std::array kBuckets{1, 8, kStepRows};
-constexpr std::size_t kDefaultCacheTokens = 16384;
-constexpr std::size_t kMaxCacheTokens = std::size_t{1} << 30;
+constexpr int kFewChoices = 8;
 
-static_assert(kStepRows == Decoder::kMaxRunning);
-
-std::size_t pages_for(std::size_t tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
-
-std::size_t pool_pages(const Model& model, std::size_t cache_tokens) {
-  if (cache_tokens > kMaxCacheTokens) {
-    throw InvalidArgument(fmt::format("cache_tokens is {}, but must be at most {}.", cache_tokens, kMaxCacheTokens));
+/// Steps of more than kMaxChoices rows share their task variants, so a width costs no time in the compiler.
+std::vector<StepShape> shapes_up_to(int widest) {
+  std::vector<StepShape> shapes{{0, kMaxChoices}, {1, 1, true}, {1, 1}, {kFewChoices, kFewChoices}};
+  for (int rows = kMaxChoices; shapes.back().rows < widest; rows *= 4) {
+    for (const int choices : {0, kFewChoices, kMaxChoices}) shapes.push_back({std::min(rows, widest), choices});
   }
-  if (cache_tokens > 0) return pages_for(cache_tokens);
-  const std::size_t affordable = model.runtime().device().memory_bytes / 16 / model.cache_bytes(1);
-  return std::clamp<std::size_t>(affordable, 1, pages_for(kDefaultCacheTokens));
+  return shapes;
 }
 
-Buffer<std::byte> allocate_cache(const Model& model, std::size_t pages) {
-  try {
-    return model.runtime().allocate<std::byte>(model.cache_bytes(pages));
-  } catch (const OutOfMemory& error) {
-    throw OutOfMemory(fmt::format("A KV cache of {} tokens does not fit in memory; ask for fewer. {}",
-                                  pages * kPageTokens, error.what()));
+void append(Graph& graph, const Graph& more) {
+  if (!Private::state(more)) return;
+  std::vector<TaskId> added;
+  for (const GraphState::Node& node : Private::state(more)->nodes) {
+    const TaskId task = added.emplace_back(graph.add(node.task));
+    for (const std::uint32_t earlier : node.after) task.after(added[earlier]);
   }
 }
 
-std::size_t bucket_for(std::size_t rows) {
-  return std::ranges::lower_bound(kBuckets, static_cast<int>(rows)) - kBuckets.begin();
-}
-
-/// Adds the parts of a step of `rows` rows to a Graph.
 class StepBuilder {
  public:
-  StepBuilder(Graph& graph, const Model& model, const StepMemory& memory, int rows)
-      : graph_(graph),
-        model_(model),
-        memory_(memory),
-        step_{.rows = rows,
-              .begin = rows == 1 ? graph.add(begin_step_type<1>(), memory.begin_arguments<1>())
-                                 : graph.add(begin_step_type<kStepRows>(), memory.begin_arguments<kStepRows>())} {}
+  StepBuilder(const Model& model, const DecoderOptions& options, const StepMemory& memory)
+      : model_(model), options_(options), memory_(memory) {}
 
-  void add_model(bool with_logits) {
-    const Span<float> hidden = first_rows(memory_.hidden);
-    model_.embed(graph_, first_rows(descriptor().tokens), hidden);
-    model_.forward(graph_, {.rows = step_.rows,
-                            .hidden = hidden,
-                            .sequences = first_rows(descriptor().sequences),
-                            .page_table = memory_.page_table,
-                            .cache = memory_.cache,
-                            .workspace = memory_.workspace,
-                            .live_rows = step_.rows == 1 ? Span<std::int32_t>() : Span(&descriptor().live_rows, 1),
-                            .logits = with_logits ? first_rows(memory_.logits) : Span<float>(),
-                            .final_hidden = with_logits ? first_rows(memory_.final_hidden) : Span<float>()});
+  StepProgram build(Graph& graph, const StepShape& shape) {
+    StepProgram step{shape, graph.add(begin_step_type(), memory_.begin_arguments(shape.rows))};
+    if (shape.rows > 0) add_model(graph, shape);
+    if (shape.choices == 0) return step;
+    if (shape.rows > 0 && options_.before_sampling) append(graph, users_tasks(shape.choices));
+
+    step.sampling = sampling_arguments({.rows = shape.choices,
+                                        .vocabulary = model_.info().vocabulary,
+                                        .logits = memory_.logits,
+                                        .requests = Span(descriptor().sampling, kMaxChoices),
+                                        .results = memory_.sampled,
+                                        .scratch = memory_.sampling_scratch,
+                                        .counts = memory_.counts,
+                                        .bias = memory_.bias,
+                                        .masks = memory_.masks});
+    // Each submit names its flight's part. A Change that stays within the compiled view is quick to check.
+    step.sampling.results_copy = memory_.host_results;
+    step.sampler = graph.add(sampling_type(), step.sampling);
+    return step;
   }
-
-  [[nodiscard]] StepLogits logits() const {
-    return {first_rows(descriptor().logits), first_rows(memory_.logits), first_rows(memory_.final_hidden)};
-  }
-
-  void add_sampler() {
-    const Sampling sampling{.rows = step_.rows,
-                            .vocabulary = model_.info().vocabulary,
-                            .logits = first_rows(memory_.logits),
-                            .requests = first_rows(descriptor().sampling),
-                            .results = first_rows(memory_.sampled),
-                            .scratch = memory_.sampling_scratch,
-                            .counts = memory_.counts,
-                            .bias = memory_.bias,
-                            .masks = memory_.masks,
-                            .results_copy = memory_.host_results.slice(0, step_.rows)};
-    step_.sampler = graph_.add(sample(sampling));
-    step_.sampling = sampling_arguments(sampling);
-  }
-
-  [[nodiscard]] const StepProgram& step() const { return step_; }
 
  private:
   /// In device memory: good for addresses only.
   [[nodiscard]] StepDescriptor& descriptor() const { return *memory_.descriptor.data(); }
 
-  template <class T>
-  [[nodiscard]] Span<T> first_rows(const Span<T>& table) const {
-    return table.slice(0, table.size() / kStepRows * step_.rows);
+  void add_model(Graph& graph, const StepShape& shape) const {
+    const Span<float> hidden = rows_of(memory_.hidden, memory_.rows.size(), 0, shape.rows);
+    const Span<std::int32_t> drawn(&memory_.sampled.data()->token, 1);
+    model_.embed(graph, shape.continues ? drawn : memory_.tokens.slice(0, shape.rows), hidden);
+
+    ForwardStep step{.rows = shape.rows,
+                     .hidden = hidden,
+                     .sequences = memory_.rows.slice(0, shape.rows),
+                     .page_table = memory_.page_table(0),
+                     .cache = memory_.caches.front(),
+                     .workspace = memory_.workspace,
+                     .logits = rows_of(memory_.logits, kMaxChoices, 0, shape.choices),
+                     .final_hidden = rows_of(memory_.final_hidden, kMaxChoices, 0, shape.choices),
+                     .cache_format = options_.cache_format};
+    if (shape.rows > 1) step.live_rows = Span(&descriptor().live_rows, 1);
+    if (memory_.caches.size() > 1) {
+      step.window_cache = memory_.caches.back();
+      step.window_page_table = memory_.page_table(1);
+    }
+    if (shape.choices > 0 && shape.choices < shape.rows) {
+      step.logit_rows = Span(descriptor().choosing_rows, shape.choices);
+      step.live_logit_rows = Span(&descriptor().live_choices, 1);
+    }
+    model_.forward(graph, step);
   }
 
-  template <class T>
-  [[nodiscard]] Span<T> first_rows(T (&table)[kStepRows]) const {
-    return {table, static_cast<std::size_t>(step_.rows)};
+  /// The user is asked once for each number of choices, however many Programs have it.
+  const Graph& users_tasks(int choices) {
+    const auto [entry, is_new] = users_tasks_.try_emplace(choices);
+    if (is_new) {
+      options_.before_sampling(entry->second,
+                               {Span(descriptor().logits, choices), rows_of(memory_.logits, kMaxChoices, 0, choices),
+                                rows_of(memory_.final_hidden, kMaxChoices, 0, choices)});
+    }
+    return entry->second;
   }
 
-  Graph& graph_;
   const Model& model_;
+  const DecoderOptions& options_;
   const StepMemory& memory_;
-  StepProgram step_;
+  std::map<int, Graph> users_tasks_;
 };
 
 }  // namespace
 
-StepMemory::StepMemory(const Model& model, const DecoderOptions& options)
-    : pages(pool_pages(model, options.cache_tokens)),
-      pages_per_slot(std::min(pages, pages_for(model.info().context))),
-      cache(allocate_cache(model, pages)) {
-  Runtime runtime = model.runtime();
-  const ModelInfo& info = model.info();
-  const std::size_t rows = kStepRows;
-  const auto words = [&](std::size_t bytes) { return runtime.allocate<std::uint32_t>((bytes + 3) / 4); };
-  workspace = words(model.workspace_bytes(kStepRows));
-  sampling_scratch = words(sampling_scratch_bytes());
-  descriptor = runtime.allocate<StepDescriptor>(1);
-  page_table = runtime.allocate<std::int32_t>(rows * pages_per_slot);
-  hidden = runtime.allocate<float>(rows * info.hidden);
-  if (options.final_hidden) final_hidden = runtime.allocate<float>(rows * info.hidden);
-  logits = runtime.allocate<float>(rows * info.vocabulary);
-  counts = runtime.allocate<std::uint32_t>(rows * info.vocabulary);
-  bias = runtime.allocate<float>(rows * info.vocabulary);
-  masks = runtime.allocate<std::uint32_t>(rows * mask_words(info.vocabulary));
-  sampled = runtime.allocate<SamplingResult>(rows);
-  host_results = runtime.allocate<SamplingResult>(kMaxFlights * rows, Memory::host);
-}
-
-StepPrograms::StepPrograms(const Model& model, const DecoderOptions& options, const StepMemory& memory) {
+StepPrograms::StepPrograms(const Model& model, const DecoderOptions& options, const Sizes& sizes,
+                           const StepMemory& memory) {
+  StepBuilder builder(model, options, memory);
   std::vector<Graph> graphs;
-  for (const int rows : kBuckets) {
-    StepBuilder whole(graphs.emplace_back(), model, memory, rows);
-    whole.add_model(true);
-    if (options.before_sampling) options.before_sampling(graphs.back(), whole.logits());
-    whole.add_sampler();
-    steps_.push_back(whole.step());
+  for (const StepShape& shape : shapes_up_to(sizes.chunk_rows)) {
+    steps_.push_back(builder.build(graphs.emplace_back(), shape));
   }
-  for (const int rows : kBuckets) {
-    StepBuilder draw(graphs.emplace_back(), model, memory, rows);
-    draw.add_sampler();
-    steps_.push_back(draw.step());
-  }
-  StepBuilder prompt(graphs.emplace_back(), model, memory, kStepRows);
-  prompt.add_model(false);
-  steps_.push_back(prompt.step());
   transfer_task_ = graphs.emplace_back().add(transfer_type(), {});
 
   const std::vector<Program> programs = model.runtime().compile(graphs);
@@ -157,11 +120,11 @@ StepPrograms::StepPrograms(const Model& model, const DecoderOptions& options, co
   transfer_ = programs.back();
 }
 
-const StepProgram& StepPrograms::forward(std::size_t rows, bool needs_logits) const {
-  const StepProgram& whole = steps_[bucket_for(rows)];
-  return !needs_logits && whole.rows == kStepRows ? steps_.back() : whole;
+const StepProgram& StepPrograms::find(const StepShape& step) const {
+  return *std::ranges::find_if(steps_, [&](const StepProgram& each) {
+    return each.shape.rows >= step.rows && each.shape.choices >= step.choices &&
+           (step.continues || !each.shape.continues);
+  });
 }
-
-const StepProgram& StepPrograms::draw(std::size_t rows) const { return steps_[kBuckets.size() + bucket_for(rows)]; }
 
 }  // namespace everkernel::detail

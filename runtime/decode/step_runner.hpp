@@ -9,39 +9,41 @@ namespace everkernel::detail {
 
 class StepRunner {
  public:
-  StepRunner(const Model& model, const DecoderOptions& options);
-
-  [[nodiscard]] std::size_t pages() const { return memory_.pages; }
+  StepRunner(const Model& model, const DecoderOptions& options, const Sizes& sizes);
 
   /// Allocates the pinned memory that few requests need, for the first that does. Throws OutOfMemory.
   void prepare(const Settings& settings);
 
-  /// Sends what the device lacks for the flight's rows, then its step. Throws DeviceError.
+  /// Whether the flight's choices are numbered one after the other, and not by their rows.
+  [[nodiscard]] bool gathers(const Flight& flight) const;
+
+  /// Sends what the device lacks for the flight's runs, then its step. Throws DeviceError.
   void submit(Flight& flight);
 
-  /// For a flight that has completed.
-  [[nodiscard]] const SamplingResult& result(const Flight& flight, int row) const;
-  void read_draft(const Flight& flight, int row) const;
+  /// Fills in the outcomes of a run's sequence, when the flight has completed.
+  void read_outcomes(const Flight& flight, const Run& run) const;
 
   /// After a failure, when nothing on the device can be trusted.
   void reset();
 
  private:
-  template <int kRows>
-  void submit_step(const Flight& flight, const StepProgram& step);
-  RowOrder send_row(const Flight& flight, int index);
-  void send_slot(const Sequence& sequence);
-  void send_pages(const Sequence& sequence, int count);
-  bool send_mask(Sequence& sequence, const Reply& reply);
-  void copy_page(const PageCopy& copy);
-  void fetch_drafts(const Flight& flight);
+  /// What is left of a flight's pinned memory for changes to the page tables.
+  using ChangeRoom = std::span<TableChange>;
 
+  [[nodiscard]] const StepProgram& program_for(const Flight& flight) const;
+  RunOrder send_run(const Run& run, int first_row);
+  void send_slot(Sequence& sequence);
+  bool send_mask(Sequence& sequence, const Reply& reply);
+  void send_pages(Sequence& sequence, ChangeRoom& room);
+  void send_input(const Run& run, int first_row, std::int32_t* tokens);
+  void copy_page(const PageCopy& copy);
+  void fetch_logits(const Flight& flight);
+
+  const Sizes& sizes_;
   Model model_;
   StepMemory memory_;
   StepPrograms programs_;
   Courier courier_;
-  std::vector<std::int32_t> page_table_;  // As the device will have it, so that only changes are sent.
-  std::size_t latest_rows_ = 0;
   bool workspaces_in_doubt_ = false;
   // For even and odd steps.
   std::array<Buffer<float>, 2> host_logits_;

@@ -21,7 +21,7 @@ struct StepLogits {
 };
 
 struct DecoderOptions {
-  /// The size of the KV cache that all requests share, rounded up to whole pages of kPageTokens.
+  /// The size of the KV cache that all requests share, rounded up to whole pages.
   /// 0 for 16384 tokens, or as many as a sixteenth of the device's memory holds if that is fewer.
   std::size_t cache_tokens = 0;
   /// Lets a request use the pages of any earlier one that began with the same input.
@@ -31,15 +31,23 @@ struct DecoderOptions {
   /// Adds your tasks, which may change the logits, to a step's Graph. The constructor calls it once per row count.
   /// A position may be computed more than once, or in vain. Keep the tasks' buffers as long as the Decoder.
   std::function<void(Graph& graph, const StepLogits& step)> before_sampling{};
+  /// The size of a page, and the type of the keys and values.
+  CacheFormat cache_format{};
+  /// The most rows in one step, 32 to 8192. Working memory grows with it. 0 for 2048 on the GPU and 128 on the CPU.
+  int chunk_tokens = 0;
+  /// The same while any request is generating, since its next token waits for the whole step.
+  int busy_chunk_tokens = 128;
 };
 
 struct DecoderStatistics {
-  std::uint64_t steps;        ///< Forward passes queued so far.
-  std::uint64_t rows;         ///< The positions that they compute. A shared prefix counts once.
-  std::uint64_t pages_taken;  ///< From unfinished requests, which compute them again later.
-  std::size_t requests;       ///< Not finished: running, in line, or waiting for an Answer.
-  std::size_t pages;          ///< The size of the pool.
-  std::size_t free_pages;     ///< Held by no request, though some may still have a prefix to share.
+  std::uint64_t steps;         ///< Forward passes queued so far.
+  std::uint64_t rows;          ///< The positions that they compute. A shared prefix counts once.
+  std::uint64_t pages_taken;   ///< From unfinished requests, which compute them again later.
+  std::size_t requests;        ///< Not finished: running, in line, or waiting for an Answer.
+  std::size_t pages;           ///< The size of the pool.
+  std::size_t free_pages;      ///< Held by no request, though some may still have a prefix to share.
+  std::uint64_t drafted = 0;   ///< Tokens of drafts that steps have verified.
+  std::uint64_t accepted = 0;  ///< Those of them that were right.
 };
 
 /// A handle: copies share the requests and the KV cache. Any thread may call any function. It starts no thread, so
@@ -60,14 +68,15 @@ class Decoder {
   /// Returns false if there was nothing to do, because every request has finished or waits for an Answer.
   ///
   /// One thread steps at a time: on any other, the call returns true when that thread's step has ended.
-  /// A failed command fails its requests, not this call. A callback's exception passes through, and nothing is lost.
-  /// Throws InvalidArgument inside a callback.
+  /// A failed command fails its requests, not this call. A callback's exception passes through, as does
+  /// std::bad_alloc, and nothing is lost. Throws InvalidArgument inside a callback.
   bool step();
 
   /// Like `step`, but it returns at once if the older step is still running or another thread is stepping.
   bool try_step();
 
-  /// The longest sequence: the model's context or the KV cache, whichever is smaller.
+  /// The longest sequence: the model's context or the KV cache, whichever is smaller. If all layers have a sliding
+  /// window and the cache holds it, a sequence may outgrow the cache.
   [[nodiscard]] std::size_t max_length() const;
   [[nodiscard]] const Model& model() const;
   [[nodiscard]] DecoderStatistics statistics() const;

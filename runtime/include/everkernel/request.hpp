@@ -52,6 +52,11 @@ class Request {
   /// Throws InvalidArgument if the Answer is malformed or the request does not wait for one.
   void resume(const Answer& answer = {});
 
+  /// Guesses the tokens that follow `tokens()`, in place of any earlier guess. A step verifies up to kMaxDraftTokens of
+  /// them and delivers the right ones at once; the first wrong one ends the draft. It changes no token.
+  /// It does nothing if the request has finished. Throws InvalidArgument if an id is out of range.
+  void propose(std::span<const std::int32_t> draft);
+
   /// Ends what it was generating, appends `input`, which may be empty, and generates again with `options`, for which
   /// the whole sequence is the prompt. What was computed is kept. Throws like Decoder::generate.
   void extend(const Input& input, const RequestOptions& options = {});

@@ -19,6 +19,9 @@ class Items;
 
 class Request;
 
+/// The most tokens of a draft that one step verifies.
+inline constexpr int kMaxDraftTokens = 31;
+
 /// Token ids and embedding rows, in any order. An embedding row is ModelInfo::hidden floats and takes one position.
 class Input {
  public:
@@ -118,6 +121,10 @@ struct RequestOptions {
   /// With `on_token` set, tokens go there and not to `poll`, `next` or the iterator.
   std::function<void(Request& request, const Token& token)> on_token{};
   std::function<void(Request& request, Finish finish)> on_finish{};
+
+  /// Drafts up to so many tokens, at most kMaxDraftTokens, by looking up what followed the last ones earlier in the
+  /// sequence. See Request::propose.
+  int speculate = 0;
 };
 
 }  // namespace everkernel

@@ -10,7 +10,6 @@ namespace everkernel::test {
 namespace {
 
 constexpr int kHidden = CheckpointShape{}.hidden;
-constexpr int kPages = CheckpointShape{}.context / kPageTokens;
 constexpr int kRows = 32;
 
 /// Steps of different row counts add in different orders, which now and then moves an activation by one place of
@@ -77,16 +76,16 @@ Input input_of(const Ids& items) {
   return input;
 }
 
-Oracle::Oracle(const Model& model) : runtime_(model.runtime()) {
+Oracle::Oracle(const Model& model, const CacheFormat& format) : runtime_(model.runtime()) {
   const auto allocate = [&]<class T>(Buffer<T>& buffer, std::size_t size) { buffer = runtime_.allocate<T>(size); };
-  Ids pages(kPages);
+  Ids pages(model.info().context / format.page_tokens + 1);
   std::iota(pages.begin(), pages.end(), 0);
   page_table_ = runtime_.upload(pages);
   allocate(tokens_, kRows);
   allocate(live_rows_, 1);
   allocate(rows_, kRows);
-  allocate(cache_, model.cache_bytes(kPages));
-  allocate(workspace_, model.workspace_bytes(kRows));
+  allocate(cache_, model.cache_bytes(pages.size(), format));
+  allocate(workspace_, model.workspace_bytes(kRows, format));
   allocate(scratch_, sampling_scratch_bytes());
   allocate(hidden_, kRows * kHidden);
   allocate(final_hidden_, kRows * kHidden);
@@ -100,7 +99,7 @@ Oracle::Oracle(const Model& model) : runtime_(model.runtime()) {
   std::array<Graph, 2> graphs;
   model.embed(graphs[0], tokens_, hidden_);
   model.forward(graphs[0],
-                {kRows, hidden_, rows_, page_table_, cache_, workspace_, live_rows_, logits_, final_hidden_});
+                {kRows, hidden_, rows_, page_table_, cache_, workspace_, live_rows_, logits_, final_hidden_, format});
   graphs[1].add(sample({kRows, kVocabulary, logits_, request_, result_, scratch_, counts_, bias_, mask_}));
   const std::vector<Program> programs = runtime_.compile(graphs);
   forward_ = programs[0];
@@ -176,17 +175,31 @@ void DecoderTest::SetUp() {
   if (!IsSkipped()) model = Model::load(make_runtime(on_gpu() ? 0 : 2), TinyCheckpoint().folder());
 }
 
-Decoder DecoderTest::make_decoder(DecoderOptions options) const {
+Decoder DecoderTest::make_decoder(DecoderOptions options) {
   options.final_hidden = true;
+  format_ = options.cache_format;
+  oracle_.reset();
   return Decoder(*model, options);
+}
+
+void DecoderTest::load_with_windows(const CheckpointShape& shape, int window, const std::vector<bool>& slides) {
+  std::string types;
+  for (const bool sliding : slides) types += sliding ? R"(,"sliding_attention")" : R"(,"full_attention")";
+  const TinyCheckpoint checkpoint(shape);
+  checkpoint.edit_config(R"({"model_type": "mistral", "sliding_window": )" + std::to_string(window) +
+                             R"(, "layer_types": [)" + types.substr(1) + "]}",
+                         {"architectures"});
+  model = Model::load(model->runtime(), checkpoint.folder());
 }
 
 ::testing::AssertionResult DecoderTest::as_if_alone(const Ids& prompt, const RequestOptions& options,
                                                     const std::vector<Token>& tokens,
                                                     const std::vector<Answer>& answers) {
   if (tokens.empty()) return ::testing::AssertionFailure() << "There are no tokens";
-  if (!oracle_) oracle_.emplace(*model);
-  const std::vector<Token> alone = oracle_->forward(join(prompt, ids_of(tokens)), prompt.size() - 1);
+  if (!oracle_) oracle_.emplace(*model, format_);
+  Ids computed = join(prompt, ids_of(tokens));
+  computed.pop_back();
+  const std::vector<Token> alone = oracle_->forward(computed, prompt.size() - 1);
   std::vector<Oracle::Choice> choices;
   for (Ids items = prompt; const Token& token : tokens) {
     const std::size_t i = choices.size();

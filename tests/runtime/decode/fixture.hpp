@@ -26,7 +26,7 @@ Input input_of(const Ids& items);
 /// Computes one sequence from its start, with nothing but Model::forward and the sampling task.
 class Oracle {
  public:
-  explicit Oracle(const Model& model);
+  Oracle(const Model& model, const CacheFormat& format);
 
   /// For each position from `first` on, a Token with the logits and the hidden state that follow it.
   std::vector<Token> forward(const Ids& items, std::size_t first);
@@ -59,22 +59,30 @@ class DecoderTest : public OnBothExecutors {
   void SetUp() override;
 
   /// Always with the final hidden state, so that all Decoders have the same kernel.
-  Decoder make_decoder(DecoderOptions options = {}) const;
+  Decoder make_decoder(DecoderOptions options = {});
 
-  /// Whether the prompt, on its own, gives these tokens and all that they carry. The CPU gives a row the same bits in
-  /// any step. The GPU does not, so there a token is checked only if it has its logits, and they to a tolerance.
+  /// Replaces the model with one whose layers have this window where `slides` says so.
+  void load_with_windows(const CheckpointShape& shape, int window, const std::vector<bool>& slides);
+
+  /// Whether the prompt, on its own and in the latest Decoder's cache format, gives these tokens and all that they
+  /// carry. The CPU gives a row the same bits in any step. The GPU does not, so there a token is checked only if it has
+  /// its logits, and they to a tolerance.
   ::testing::AssertionResult as_if_alone(const Ids& prompt, const RequestOptions& options,
                                          const std::vector<Token>& tokens, const std::vector<Answer>& answers = {});
 
   std::optional<Model> model;
 
  private:
+  CacheFormat format_;
   std::optional<Oracle> oracle_;
 };
 
 }  // namespace everkernel::test
 
-#define EVERKERNEL_DECODER_SUITE(Suite)                                                                        \
-  class Suite : public ::everkernel::test::DecoderTest {};                                                     \
+#define EVERKERNEL_INSTANTIATE_DECODER_SUITE(Suite)                                                            \
   INSTANTIATE_TEST_SUITE_P(On, Suite, ::testing::Values(::everkernel::Device::cpu, ::everkernel::Device::gpu), \
                            [](const auto& info) { return info.param == ::everkernel::Device::gpu ? "gpu" : "cpu"; })
+
+#define EVERKERNEL_DECODER_SUITE(Suite)                    \
+  class Suite : public ::everkernel::test::DecoderTest {}; \
+  EVERKERNEL_INSTANTIATE_DECODER_SUITE(Suite)

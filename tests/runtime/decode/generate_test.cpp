@@ -146,6 +146,25 @@ TEST_P(Generate, ExtendingKeepsUnreadTokensAndReplacesTheCallbacks) {
   EXPECT_EQ(read_all(fork).size(), 1);
 }
 
+TEST_P(Generate, AnEndIsToldEvenIfExtendComesBeforeTheNextStep) {
+  Decoder decoder = make_decoder();
+  std::vector<std::pair<int, Finish>> told;
+  const auto turn = [&](int number) {
+    return RequestOptions{.max_tokens = 1,
+                          .on_finish = [&, number](Request&, Finish why) { told.emplace_back(number, why); }};
+  };
+  Request request = decoder.generate({1}, turn(1));
+  request.cancel();
+  request.extend({2}, turn(2));
+  request.rewind(1);
+  RequestOptions third = turn(3);
+  third.on_token = [](Request& self, const Token&) { self.extend({3}, {.max_tokens = 2}); };
+  request.extend({}, third);
+  EXPECT_EQ(read_all(request).size(), 2);
+  EXPECT_THAT(told, ElementsAre(std::pair(1, Finish::cancelled), std::pair(2, Finish::cancelled),
+                                std::pair(3, Finish::length)));
+}
+
 TEST_P(Generate, ABadRowFailsItsRequestAndNoOther) {
   Decoder decoder = make_decoder();
   const RequestOptions options{.max_tokens = 8, .keep_logits = true};

@@ -24,8 +24,21 @@ struct Client {
 
 class Simulation : public DecoderTest {
  protected:
+  void SetUp() override {
+    DecoderTest::SetUp();
+    // One thread, which waits for no other.
+    if (!on_gpu()) model = Model::load(make_runtime(1), TinyCheckpoint().folder());
+  }
+
+  /// The CPU needs no kernel, so it can have a still smaller model, and more clients.
+  static CheckpointShape shape() {
+    return on_gpu() ? CheckpointShape{} : CheckpointShape{.heads = 1, .kv_heads = 1, .head_dim = 8, .ffn = 8};
+  }
+  static int scale() { return on_gpu() ? 1 : 3; }
+
   /// `crowd` clients at most, until `arrivals` have come and gone.
   void run(const DecoderOptions& options, std::size_t crowd, int arrivals) {
+    arrivals *= scale();
     Decoder decoder = make_decoder(options);
     while ((arrivals > 0 || !clients_.empty()) && !HasFailure()) {
       for (int burst = below(4); burst > 0 && arrivals > 0 && clients_.size() < crowd; --burst, --arrivals) {
@@ -35,12 +48,20 @@ class Simulation : public DecoderTest {
       ASSERT_TRUE(busy || clients_.empty() || std::ranges::any_of(clients_, is_the_callers_turn)) << "It is stuck.";
       clients_.remove_if([&](Client& client) { return !attend(client, arrivals > 0); });
     }
-    EXPECT_GT(decoder.statistics().pages_taken, 0);
+    events_["accepted"] += static_cast<int>(decoder.statistics().accepted);
+    events_["rejected"] += static_cast<int>(decoder.statistics().drafted - decoder.statistics().accepted);
+    events_["page_taken"] += static_cast<int>(decoder.statistics().pages_taken);
     EXPECT_EQ(decoder.statistics().requests, 0);
     EXPECT_EQ(decoder.statistics().free_pages, decoder.statistics().pages);
   }
 
-  std::map<std::string, int> events;
+  void expect_all_events(int least) {
+    for (const char* event :
+         {"answer", "cancel", "fork", "rewind", "extend", "token", "accepted", "rejected", "page_taken"}) {
+      EXPECT_GT(events_[event], least * scale()) << event;
+      RecordProperty(event, events_[event]);
+    }
+  }
 
  private:
   static bool is_the_callers_turn(const Client& client) { return client.request.waiting() || client.request.finish(); }
@@ -62,11 +83,13 @@ class Simulation : public DecoderTest {
     if (one_in(5)) options.repetition_penalty = options.frequency_penalty = 1.5F;
     if (one_in(3)) options.stop_ids = random_ids(below(20), random_());
     if (one_in(6)) options.logit_bias[below(kVocabulary)] = 3;
+    if (one_in(2)) options.logit_bias[0] = 4;
     if (one_in(6)) options.allowed = masks_[below(masks_.size())];
     if (one_in(6)) options.top_count = 2;
     options.keep_logits = on_gpu() ? !one_in(5) : one_in(3);
     options.keep_hidden = one_in(6);
     if (one_in(3)) options.lock_step = one_in(2) ? LockStep::tokens : LockStep::logits;
+    if (one_in(3)) options.speculate = one_in(8) ? kMaxDraftTokens : 1 + below(5);
     return options;
   }
 
@@ -83,16 +106,18 @@ class Simulation : public DecoderTest {
   void answer(Client& client) {
     Answer answer;
     if (one_in(4)) answer.allowed = masks_[below(masks_.size())];
-    if (one_in(5)) answer.token = below(kVocabulary);
+    if (one_in(5)) answer.token = one_in(2) ? 0 : below(kVocabulary);
     client.request.resume(answer);
     client.answers.push_back(answer);
-    ++events["answer"];
+    ++events_["answer"];
   }
 
   /// One turn of a client. Returns whether it stays.
   bool attend(Client& client, bool may_grow) {
     if (client.request.waiting() && !one_in(3)) answer(client);
     read(client);
+    // Many requests favour token 0, so a part of this is often right.
+    if (one_in(8)) client.request.propose(Ids(below(one_in(8) ? 40 : 6), 0));
     const bool finished = client.request.finish().has_value();
     if (!one_in(finished ? 2 : 40)) return true;
 
@@ -101,12 +126,12 @@ class Simulation : public DecoderTest {
     if (action == 1) {
       client.request.cancel();
       client.cancelled |= !finished;
-      events["cancel"] += finished ? 0 : 1;
+      events_["cancel"] += finished ? 0 : 1;
     } else if (action == 2 && has_room) {
       const Ids more = random_ids(below(3), random_());
       const RequestOptions options = draw_options();
       clients_.push_back({client.request.fork(more, options), join(client.items(), more), options});
-      ++events["fork"];
+      ++events_["fork"];
     } else if (action == 3) {
       check(client);
       restart(client, one_in(2) && has_room ? client.request.length() : below(client.prompt.size() / 2 + 1) * 2);
@@ -121,7 +146,7 @@ class Simulation : public DecoderTest {
     Ids kept = client.items();
     length = std::min(length, kLongestPrompt);
     if (length < kept.size()) client.request.rewind(length);
-    ++events[length < kept.size() ? "rewind" : "extend"];
+    ++events_[length < kept.size() ? "rewind" : "extend"];
     kept.resize(length);
     const Ids more = one_in(5) ? Ids{-1 - below(2)} : random_ids(below(4) + (length == 0 ? 1 : 0), random_());
     const RequestOptions options = draw_options();
@@ -146,31 +171,38 @@ class Simulation : public DecoderTest {
     EXPECT_EQ(client.request.finish(), finish);
     EXPECT_LE(ids.end() - stop, 1);
     EXPECT_LE(std::ssize(ids), *client.options.max_tokens);
-    events["token"] += static_cast<int>(ids.size());
+    events_["token"] += static_cast<int>(ids.size());
   }
 
   std::mt19937 random_{2024};
   std::list<Client> clients_;
+  std::map<std::string, int> events_;
   // All allow token 0, so any two allow something together.
   std::array<Mask, 3> masks_{mask_of(join({0}, random_ids(10, 1))), mask_of(join({0}, random_ids(40, 2))),
                              mask_of(join({0}, random_ids(90, 3)))};
 };
-INSTANTIATE_TEST_SUITE_P(On, Simulation, ::testing::Values(Device::cpu, Device::gpu),
-                         [](const auto& info) { return info.param == Device::gpu ? "gpu" : "cpu"; });
+EVERKERNEL_INSTANTIATE_DECODER_SUITE(Simulation);
 
 TEST_P(Simulation, EveryRequestGetsWhatItGetsAloneAndNoPageLeaks) {
-  // The CPU needs no kernel, so it can have a still smaller model, and one thread that waits for no other.
-  const CheckpointShape smallest{.heads = 1, .kv_heads = 1, .head_dim = 8, .ffn = 8};
-  if (!on_gpu()) model = Model::load(make_runtime(1), TinyCheckpoint(smallest).folder());
-  const int scale = on_gpu() ? 1 : 5;
-  run({.cache_tokens = 7 * kPageTokens}, 4, 20 * scale);
-  run({.cache_tokens = 20 * kPageTokens}, 16, 60 * scale);
-  run({.cache_tokens = 20 * kPageTokens, .share_prefixes = false}, 16, 40 * scale);
-  run({.cache_tokens = 64 * kPageTokens}, 60, 280 * scale);
-  for (const char* event : {"answer", "cancel", "fork", "rewind", "extend", "token"}) {
-    EXPECT_GT(events[event], 50 * scale) << event;
-    RecordProperty(event, events[event]);
-  }
+  model = Model::load(model->runtime(), TinyCheckpoint(shape()).folder());
+  run({.cache_tokens = 7 * kPageTokens}, 4, 20);
+  run({.cache_tokens = 20 * kPageTokens, .chunk_tokens = 32}, 16, 60);
+  run({.cache_tokens = 20 * kPageTokens, .share_prefixes = false}, 16, 40);
+  run({.cache_tokens = 64 * kPageTokens, .chunk_tokens = 200, .busy_chunk_tokens = 50}, 60, 200);
+  run({.cache_tokens = 12 * 48, .cache_format = {48, KvType::fp8}}, 16, 40);
+  expect_all_events(40);
+}
+
+TEST_P(Simulation, SoItIsWithSlidingWindows) {
+  load_with_windows(shape(), 18, {true, true});
+  run({.cache_tokens = 3 * kPageTokens}, 4, 20);
+  run({.cache_tokens = 14 * kPageTokens}, 16, 50);
+  run({.cache_tokens = 14 * kPageTokens, .share_prefixes = false}, 16, 20);
+  load_with_windows(shape(), 7, {true, false});
+  run({.cache_tokens = 7 * kPageTokens}, 4, 20);
+  run({.cache_tokens = 20 * kPageTokens}, 16, 50);
+  run({.cache_tokens = 100 * kPageTokens, .chunk_tokens = 32}, 80, 100);
+  expect_all_events(20);
 }
 
 }  // namespace

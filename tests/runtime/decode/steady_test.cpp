@@ -1,26 +1,6 @@
-// What decoding costs besides its steps: launches, driver calls, allocations, spills.
-#include <cstdlib>
-
+// What decoding costs besides its steps: launches, driver calls, allocations, spills; and what a lack of memory does.
+#include "tests/runtime/decode/allocations.hpp"
 #include "tests/runtime/decode/fixture.hpp"
-
-namespace {
-thread_local std::size_t allocations = 0;
-}
-
-// A sanitizer has its own operator new, whose checks are worth more there than this count.
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__) || defined(__clang__)
-constexpr bool kCountsAllocations = false;
-#else
-constexpr bool kCountsAllocations = true;
-
-[[gnu::noinline]] void* operator new(std::size_t bytes) {
-  ++allocations;
-  if (void* memory = std::malloc(std::max<std::size_t>(bytes, 1))) return memory;
-  throw std::bad_alloc();
-}
-[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
-[[gnu::noinline]] void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(memory); }
-#endif
 
 namespace everkernel::test {
 namespace {
@@ -38,8 +18,7 @@ class Steady : public DecoderTest {
     model = Model::load(Runtime(patient), TinyCheckpoint().folder());
   }
 };
-INSTANTIATE_TEST_SUITE_P(On, Steady, ::testing::Values(Device::cpu, Device::gpu),
-                         [](const auto& info) { return info.param == Device::gpu ? "gpu" : "cpu"; });
+EVERKERNEL_INSTANTIATE_DECODER_SUITE(Steady);
 
 TEST_P(Steady, OneLaunchMakes128TokensAndTwoRunsGiveTheSameBits) {
   Decoder decoder = make_decoder({.share_prefixes = false});
@@ -78,26 +57,87 @@ TEST_P(Steady, TwoModelsShareOneLaunchAndKeepTheirOwnTokens) {
 }
 
 TEST_P(Steady, ATokenTakesNoAllocationAndNoDriverCall) {
-  const Mask mask = mask_of(random_ids(50));
+  const Mask mask = mask_of(random_ids(3));
   for (const LockStep mode : {LockStep::off, LockStep::tokens, LockStep::logits}) {
     Decoder decoder = make_decoder();
-    const std::size_t at_start = allocations;
-    Request request = decoder.generate(random_ids(5), {.temperature = 1, .repetition_penalty = 2, .lock_step = mode});
-    ASSERT_EQ(allocations > at_start, kCountsAllocations);
+    const std::size_t at_start = allocations();
+    const RequestOptions options{
+        .temperature = 1, .repetition_penalty = 2, .allowed = mask, .lock_step = mode, .speculate = 4};
+    Request request = decoder.generate(random_ids(5), options);
+    ASSERT_EQ(allocations() > at_start, watches_allocations());
     const auto decode = [&](int tokens) {
       for (int i = 0; i < tokens; ++i) {
         if (mode != LockStep::off && request.wait()) request.resume({.allowed = mask});
         request.next().value();
       }
     };
-    decode(3);
+    decode(30);
+    const Request prompt = decoder.generate(random_ids(200), {.max_tokens = 1});
 
     const std::uint64_t driver_calls = model->runtime().statistics().driver_calls;
-    const std::size_t before = allocations;
+    const std::size_t before = allocations();
     decode(200);
-    EXPECT_EQ(allocations, before);
+    EXPECT_EQ(allocations(), before);
+    EXPECT_GT(decoder.statistics().accepted, 0);
     EXPECT_EQ(model->runtime().statistics().driver_calls, driver_calls);
   }
+}
+
+TEST_P(Steady, NoFailedAllocationLosesARequest) {
+  if (!watches_allocations()) GTEST_SKIP() << "A sanitizer has its own operator new.";
+  Decoder decoder = make_decoder();
+  const Ids prompt = join({-1}, random_ids(20));
+  const Input input = input_of(prompt);
+  const Mask mask = mask_of({3, 4});
+  const RequestOptions options{
+      .max_tokens = 30, .temperature = 1, .allowed = mask, .top_count = 2, .keep_logits = true, .speculate = 3};
+  RequestOptions in_lock_step = options;
+  in_lock_step.lock_step = LockStep::tokens;
+  const Input nothing;
+  const Ids draft(20, 3);
+
+  // Each call meets a failure at its first allocation, then at its second, and so on until it gets through.
+  int failures = 0;
+  const auto insist = [&](const auto& call) {
+    for (std::size_t allowed = 0;; ++allowed, ++failures) {
+      try {
+        const AllocationLimit limit(allowed);
+        return call();
+      } catch (const std::bad_alloc&) {
+        continue;
+      }
+    }
+  };
+  Request running = insist([&] { return decoder.generate(input, options); });
+  Request fork = insist([&] { return running.fork(nothing, options); });
+  insist([&] { fork.extend(nothing, in_lock_step); });
+  insist([&] { running.propose(draft); });
+  // A launch makes the CPU executor's threads, which it cannot do without.
+  decoder.step();
+  while (insist([&] { return fork.wait(); })) insist([&] { fork.resume({.allowed = mask}); });
+  insist([&] { return running.wait(); });
+
+  EXPECT_GT(failures, 100);
+  for (const Request& request : {running, fork}) {
+    const auto tokens = read_all(request);
+    EXPECT_EQ(tokens.size(), 30);
+    EXPECT_TRUE(as_if_alone(prompt, options, tokens));
+  }
+  running.rewind(0);
+  fork.rewind(0);
+  EXPECT_EQ(decoder.statistics().free_pages, decoder.statistics().pages);
+}
+
+TEST_P(Steady, ADecoderThatDoesNotFitLeavesTheRunningOneAlone) {
+  Decoder decoder = make_decoder();
+  const RequestOptions options{.max_tokens = 20, .keep_logits = true};
+  const Request running = decoder.generate({1, 2}, options);
+  decoder.step();
+  const Model deep = Model::load(model->runtime(), TinyCheckpoint({.layers = 64}).folder());
+  EXPECT_THAT([&] { Decoder(deep, {.cache_tokens = 1 << 30}); }, refuses<OutOfMemory>("KV cache of 1073741824"));
+  const auto tokens = read_all(running);
+  EXPECT_EQ(tokens.size(), 20);
+  EXPECT_TRUE(as_if_alone({1, 2}, options, tokens));
 }
 
 TEST(DecoderKernel, CompilesWithoutSpillsOrStack) {

@@ -65,6 +65,20 @@ TEST_P(BeforeSampling, ATaskKnowsEachRowsRequestAndChangesItsLogits) {
   EXPECT_TRUE(as_if_alone({10}, untouched, read_all(plain)));
 }
 
+TEST_P(BeforeSampling, ItIsAskedOnceForEachRowCountAndSeesDraftedRowsToo) {
+  std::vector<std::size_t> counts;
+  Decoder decoder = make_decoder({.before_sampling = [&](Graph& graph, const StepLogits& step) {
+    counts.push_back(step.rows.size());
+    add_count(graph, step);
+  }});
+  EXPECT_EQ(counts, (std::vector<std::size_t>{1, 8, 32}));
+
+  Request request = decoder.generate({10}, {.max_tokens = 4, .tag = 2});
+  request.propose(Ids{12, 14, 16});
+  EXPECT_EQ(ids_of(read_all(request)), Ids({12, 14, 16, 18}));
+  EXPECT_EQ(decoder.statistics().steps, 1);
+}
+
 TEST_P(BeforeSampling, AFailedCommandFailsItsRequestsAndTheDecoderGoesOn) {
   RuntimeOptions impatient = options(on_gpu() ? 0 : 2);
   impatient.deadline = kDeadline;

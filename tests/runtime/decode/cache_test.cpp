@@ -1,0 +1,85 @@
+// The KV cache's formats, and the pages of layers that have a sliding window.
+#include "tests/runtime/decode/fixture.hpp"
+
+namespace everkernel::test {
+namespace {
+
+EVERKERNEL_DECODER_SUITE(Cache);
+
+constexpr int kWindow = 20;
+const RequestOptions kSomeTokens{.max_tokens = 8, .keep_logits = true};
+
+std::size_t held_pages(const Decoder& decoder) { return decoder.statistics().pages - decoder.statistics().free_pages; }
+
+TEST_P(Cache, ForksAndPrefixesWorkWithAnyPageSizeAndType) {
+  std::vector<CacheFormat> formats{{48, KvType::fp8}};
+  // On the GPU each is a kernel of its own.
+  if (!on_gpu()) formats.insert(formats.end(), {{32, KvType::int8}, {128, KvType::fp16}});
+  for (const CacheFormat& format : formats) {
+    Decoder decoder = make_decoder({.cache_tokens = 500, .cache_format = format});
+    EXPECT_EQ(decoder.statistics().pages, 499 / format.page_tokens + 1);
+    const Ids prompt = random_ids(140);
+    Request first = decoder.generate(prompt, {.max_tokens = 0});
+    first.wait();
+    EXPECT_TRUE(as_if_alone(join(prompt, {1}), kSomeTokens, read_all(first.fork({1}, kSomeTokens))));
+
+    const std::uint64_t before = decoder.statistics().rows;
+    EXPECT_TRUE(as_if_alone(prompt, kSomeTokens, read_all(decoder.generate(prompt, kSomeTokens))));
+    EXPECT_EQ(decoder.statistics().rows - before, 140 % format.page_tokens + 7);
+  }
+}
+
+TEST_P(Cache, ASlidingModelOutgrowsAPoolThatHoldsItsWindow) {
+  load_with_windows({}, kWindow, {true, true});
+  EXPECT_EQ(make_decoder({.cache_tokens = 32}).max_length(), 32);
+  Decoder decoder = make_decoder({.cache_tokens = 48});
+  EXPECT_EQ(decoder.max_length(), 256);
+
+  const RequestOptions options{.temperature = 1, .keep_logits = true, .speculate = 3};
+  const auto tokens = read_all(decoder.generate(random_ids(150), options));
+  EXPECT_EQ(tokens.size(), 106);
+  EXPECT_TRUE(as_if_alone(random_ids(150), options, tokens));
+  EXPECT_EQ(decoder.statistics().pages_taken, 0);
+}
+
+TEST_P(Cache, OnlyTheSlidingLayersOfAMixedModelGiveUpOldPages) {
+  load_with_windows({}, kWindow, {true, false});
+  Decoder decoder = make_decoder({.cache_tokens = 208});
+  EXPECT_EQ(decoder.max_length(), 208);
+  const Request request = decoder.generate(random_ids(190), kSomeTokens);
+  EXPECT_TRUE(as_if_alone(random_ids(190), kSomeTokens, read_all(request)));
+  // 197 positions, of which the next row sees those from 178 on.
+  EXPECT_EQ(held_pages(decoder), 13 + 2);
+}
+
+TEST_P(Cache, ARewindFindsReleasedPagesAgainOrComputesThem) {
+  load_with_windows({}, kWindow, {true, false});
+  for (const bool share : {true, false}) {
+    Decoder decoder = make_decoder({.share_prefixes = share});
+    Request request = decoder.generate(random_ids(200), {.max_tokens = 0});
+    request.wait();
+    request.rewind(100);
+    request.extend({}, kSomeTokens);
+    EXPECT_TRUE(as_if_alone(random_ids(100), kSomeTokens, read_all(request)));
+    EXPECT_EQ(decoder.statistics().rows - 200, (share ? 4 : 100) + 7);
+  }
+}
+
+TEST_P(Cache, APrefixNeedsOnlyItsLastWindowOfTheSlidingLayers) {
+  load_with_windows({.context = 2400}, kWindow, {false, true});
+  Decoder decoder = make_decoder({.cache_tokens = 4800, .chunk_tokens = 128});
+  ASSERT_LT(decoder.statistics().pages, 300 + 2300 / kPageTokens);
+  const Ids prompt = random_ids(2300);
+  read_all(decoder.generate(prompt, kSomeTokens));
+  const auto rows_for = [&](const Ids& ids) {
+    const std::uint64_t before = decoder.statistics().rows;
+    EXPECT_TRUE(as_if_alone(ids, kSomeTokens, read_all(decoder.generate(ids, kSomeTokens))));
+    return decoder.statistics().rows - before - 7;
+  };
+  EXPECT_EQ(rows_for(prompt), 2300 % kPageTokens);
+  // The sliding layers' first pages have been used again by now.
+  EXPECT_EQ(rows_for(random_ids(100)), 100);
+}
+
+}  // namespace
+}  // namespace everkernel::test
