@@ -26,4 +26,6 @@ foreach(file IN LISTS programs)
                         RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${folder})
 endforeach()
 
+target_sources(decode PRIVATE support/decode_arguments.cpp)
+
 include(benchmarks/peers.cmake OPTIONAL)

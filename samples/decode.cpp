@@ -1,20 +1,17 @@
 // Generates token ids from a checkpoint or a preset, and reports how close that comes to the speed of memory.
 #include <everkernel/decoder.hpp>
-#include <everkernel/sampling.hpp>
 
 #include <fmt/format.h>
-#include <CLI/CLI.hpp>
 #include <nlohmann/json.hpp>
 
-#include <charconv>
 #include <chrono>
 #include <cstring>
 #include <fstream>
 #include <random>
-#include <sstream>
 
 #include "runtime/measure/bandwidth.hpp"
 #include "runtime/measure/timed_decode.hpp"
+#include "support/decode_arguments.hpp"
 #include "support/loading.hpp"
 
 namespace {
@@ -24,122 +21,9 @@ using everkernel::detail::DecodeJob;
 using everkernel::detail::DecodeResult;
 using Json = nlohmann::ordered_json;
 
-struct Arguments {
-  std::string model = "smollm2-135m";
-  std::string quantize = "none";
-  std::string device = "auto";
-  std::optional<std::string> prompt_ids;
-  int prompt_length = 32;
-  int new_tokens = 128;
-  bool ignore_eos = false;
-  std::optional<float> temperature;
-  everkernel::SamplingParameters sampling;
-  std::uint64_t seed = 0;
-  int batch = 1;
-  std::optional<std::string> lock_step;
-  std::string dump_logits;
-  std::string trace;
-  int trace_tasks = 1024;
-  bool json = false;
-};
-
-void declare(CLI::App& app, Arguments& to) {
-  const CLI::Range positive(1, std::numeric_limits<int>::max());
-  const auto no_minus = [](const std::string& text) { return text.starts_with('-') ? "It must be 0 or more." : ""; };
-  app.option_defaults()->always_capture_default();
-  app.add_option("--model", to.model,
-                 fmt::format("A Hugging Face folder, or a preset with random weights: {}",
-                             fmt::join(everkernel::Model::presets(), ", ")));
-  app.add_option("--quantize", to.quantize, "Rounds the layers' weights to this format while loading")
-      ->check(CLI::IsMember(kQuantizations));
-  app.add_option("--device", to.device)->check(CLI::IsMember({"auto", "gpu", "cpu"}));
-  auto* ids = app.add_option_function<std::string>(
-      "--prompt-ids", [&](const std::string& list) { to.prompt_ids = list; }, "The prompt, as in 1,2,3");
-  app.add_option("--prompt-length", to.prompt_length, "A prompt of so many random ids")->check(positive)->excludes(ids);
-  app.add_option("--new-tokens", to.new_tokens, "The most tokens to generate")->check(positive);
-  app.add_flag("--ignore-eos", to.ignore_eos, "Goes on after the model's end-of-sequence token");
-  app.add_option("--temperature", to.temperature, "By default 0, which is greedy, or 1 with any of the next three");
-  app.add_option("--top-k", to.sampling.top_k, "Keeps the k best tokens; 0 for all");
-  app.add_option("--top-p", to.sampling.top_p, "Keeps the best tokens that have this probability together");
-  app.add_option("--min-p", to.sampling.min_p, "Keeps tokens at least this share as probable as the best");
-  app.add_option("--repetition-penalty", to.sampling.repetition_penalty, "Above 1, discourages tokens seen before");
-  app.add_option("--seed", to.seed, "Of the draws; each further request of a batch adds one")->check(no_minus);
-  app.add_option("--batch", to.batch, "So many continuations of the prompt at once")->check(CLI::Range(1, 1024));
-  app.add_option("--lock-step", to.lock_step, "Answers at each token: plainly, with a mask, or on seeing the logits")
-      ->expected(0, 1)
-      ->default_str("tokens")
-      ->check(CLI::IsMember({"tokens", "masks", "logits"}));
-  app.add_option("--dump-logits", to.dump_logits, "Writes the model's logits here: float32, one row per new token");
-  auto* trace =
-      app.add_option("--trace", to.trace, "Writes a Perfetto timeline of the last steps here, and sums it up");
-  app.add_option("--trace-tasks", to.trace_tasks, "The trace keeps so many of each SM")->check(positive)->needs(trace);
-  app.add_flag("--json", to.json, "Prints one JSON object");
-}
-
-// CLI11's own lists take an empty entry for 0, and 010 for 8.
-std::vector<std::int32_t> parse_ids(const std::string& list) {
-  std::vector<std::int32_t> ids;
-  std::istringstream entries(list + ',');
-  for (std::string entry; std::getline(entries >> std::ws, entry, ',');) {
-    const char* end = entry.data() + entry.size();
-    const std::from_chars_result parsed = std::from_chars(entry.data(), end, ids.emplace_back());
-    if (parsed.ec != std::errc() || parsed.ptr != end) {
-      throw InvalidArgument(fmt::format("'{}' in --prompt-ids is no token id. Give a list like 1,2,3.", entry));
-    }
-  }
-  return ids;
-}
-
-std::vector<std::int32_t> make_prompt(const Arguments& arguments, const everkernel::ModelInfo& model) {
-  std::vector<std::int32_t> prompt;
-  if (arguments.prompt_ids) prompt = parse_ids(*arguments.prompt_ids);
-  const std::size_t length = prompt.empty() ? arguments.prompt_length : prompt.size();
-  if (length + arguments.new_tokens > static_cast<std::size_t>(model.context)) {
-    throw InvalidArgument(
-        fmt::format("A prompt of {} tokens and {} new tokens are longer than the context of {}, {} "
-                    "tokens. Shorten the prompt or lower --new-tokens.",
-                    length, arguments.new_tokens, model.name, model.context));
-  }
-  for (const std::int32_t id : prompt) {
-    if (id >= 0 && id < model.vocabulary) continue;
-    throw InvalidArgument(
-        fmt::format("Token id {} in --prompt-ids is out of range: the vocabulary of {} has the ids 0 to {}.", id,
-                    model.name, model.vocabulary - 1));
-  }
-  for (std::mt19937 random; prompt.size() < length;) prompt.push_back(random() % model.vocabulary);
-  return prompt;
-}
-
-DecodeJob make_job(const Arguments& arguments, const everkernel::ModelInfo& model) {
-  everkernel::SamplingParameters sampling = arguments.sampling;
-  const bool filters = sampling.top_k != 0 || sampling.top_p != 1 || sampling.min_p != 0;
-  sampling.temperature = arguments.temperature.value_or(filters ? 1.0F : 0.0F);
-  everkernel::validate(sampling);
-
-  DecodeJob job{.prompt = make_prompt(arguments, model),
-                .options = {.max_tokens = arguments.new_tokens,
-                            .temperature = sampling.temperature,
-                            .top_k = sampling.top_k,
-                            .top_p = sampling.top_p,
-                            .min_p = sampling.min_p,
-                            .repetition_penalty = sampling.repetition_penalty,
-                            .seed = arguments.seed,
-                            .ignore_eos = arguments.ignore_eos},
-                .batch = arguments.batch};
-  if (arguments.lock_step) job.options.lock_step = everkernel::LockStep::tokens;
-  if (arguments.lock_step == "logits") job.options.lock_step = everkernel::LockStep::logits;
-  if (arguments.lock_step == "masks") job.answer_mask.assign(everkernel::mask_words(model.vocabulary), ~0U);
-  return job;
-}
-
-/// The prompt once, and for each running request its new tokens and a copy of the prompt's last page.
-std::size_t cache_tokens(const DecodeJob& job) {
-  const std::size_t running = std::min(job.batch, everkernel::Decoder::kMaxRunning);
-  return job.prompt.size() + running * (*job.options.max_tokens + 2 * everkernel::kPageTokens);
-}
-
 void warm_up(everkernel::Decoder& decoder, DecodeJob job) {
-  job.prompt.resize(std::min<std::size_t>(job.prompt.size(), 40));
+  const bool on_gpu = decoder.model().runtime().device().kind == everkernel::Device::gpu;
+  job.prompt.resize(std::min<std::size_t>(job.prompt.size(), on_gpu ? 2048 : 40));
   job.options.max_tokens = std::min(*job.options.max_tokens, 4);
   job.batch = std::min(job.batch, everkernel::Decoder::kMaxRunning);
   timed_decode(decoder, job);
@@ -159,9 +43,17 @@ DecodeResult dump_logits(everkernel::Decoder& decoder, DecodeJob job, const std:
   return timed_decode(decoder, job);
 }
 
+/// Random ids are all but never right, so each token takes a step that verifies them.
+std::optional<double> verifying_step_us(everkernel::Decoder& decoder, DecodeJob job, int draft) {
+  for (std::mt19937 random(1); std::ssize(job.draft) < draft;) {
+    job.draft.push_back(static_cast<std::int32_t>(random() % decoder.model().info().vocabulary));
+  }
+  return timed_decode(decoder, job).gap_us(0.5);
+}
+
 Json number_or_null(std::optional<double> value) { return value ? Json(*value) : Json(); }
 
-Json run(const Arguments& arguments) {
+Json run(const DecodeArguments& arguments) {
   const everkernel::LoadOptions loading = load_options(arguments.quantize);
   // All that can be checked quickly comes before the slow parts.
   const DecodeJob job = make_job(arguments, everkernel::Model::inspect(arguments.model, loading));
@@ -176,11 +68,11 @@ Json run(const Arguments& arguments) {
   const double bytes_per_second = everkernel::detail::measure_read_bandwidth(options);
   if (traces) options.trace_tasks = arguments.trace_tasks;
   everkernel::Runtime runtime(options);
+  const everkernel::DecoderOptions decoding = decoder_options(arguments, job);
   const auto start = std::chrono::steady_clock::now();
   const auto model = everkernel::Model::load(runtime, arguments.model, loading);
   const double load_seconds = seconds_since(start);
-  // With shared prefixes, the timed run would find its prompt computed already.
-  everkernel::Decoder decoder(model, {.cache_tokens = cache_tokens(job), .share_prefixes = false});
+  everkernel::Decoder decoder(model, decoding);
   const double ready_seconds = seconds_since(start);
 
   std::optional<DecodeResult> dumped;
@@ -192,13 +84,15 @@ Json run(const Arguments& arguments) {
   runtime.park();
   if (traces) runtime.take_trace();  // Forgets the warm-up.
   const std::uint64_t launches = runtime.statistics().launches;
+  const everkernel::DecoderStatistics before = decoder.statistics();
   const DecodeResult result = timed_decode(decoder, job);
   if (dumped && dumped->tokens != result.tokens) {
     throw everkernel::DeviceError("Two runs gave different tokens, so the logits are not those of the timed run.");
   }
 
   const std::optional<double> median_us = result.gap_us(0.5);
-  const double floor_us = 1e6 * step_bytes(model.info(), job, result) / bytes_per_second;
+  const std::size_t kv_bytes = model.cache_bytes(1, decoding.cache_format) / arguments.page_size;
+  const double floor_us = 1e6 * step_bytes(model.info(), job, result, kv_bytes) / bytes_per_second;
   Json report{{"model", model.info().name},
               {"random_weights", model.info().random_weights},
               {"quantization", name_of(model.info().quantization)},
@@ -209,6 +103,11 @@ Json run(const Arguments& arguments) {
               {"device_name", runtime.device().name},
               {"prompt_length", job.prompt.size()},
               {"batch", job.batch},
+              {"kv_dtype", arguments.kv_dtype},
+              {"page_size", arguments.page_size},
+              {"steps", decoder.statistics().steps - before.steps},
+              {"drafted", decoder.statistics().drafted - before.drafted},
+              {"accepted", decoder.statistics().accepted - before.accepted},
               {"tokens", result.tokens.front()},
               {"finish", result.finish == everkernel::Finish::stop ? "stop" : "length"},
               {"first_token_us", result.first_token_us},
@@ -225,6 +124,11 @@ Json run(const Arguments& arguments) {
     std::ofstream file(arguments.trace);
     require_written(file << trace.json() << std::flush, arguments.trace, "trace");
     report["trace_summary"] = trace.summary(bytes_per_second);
+  }
+  if (arguments.time_draft > 0) {
+    const std::optional<double> verify_us = verifying_step_us(decoder, job, arguments.time_draft);
+    report["verify_us"] = number_or_null(verify_us);
+    report["verify_steps"] = verify_us && median_us ? Json(*verify_us / *median_us) : Json();
   }
   return report;
 }
@@ -247,6 +151,13 @@ void print(const Json& report) {
     fmt::print("floor        {:.1f} us at {:.0f} GB/s, so the efficiency is {:.1f}%\n", number("floor_us"),
                number("read_gb_per_second"), 100 * number("efficiency"));
   }
+  if (number("drafted") > 0) {
+    fmt::print("drafts       {} of {} tokens were right, so there were {} steps\n", number("accepted"),
+               number("drafted"), number("steps"));
+  }
+  if (report.value("verify_steps", Json()).is_number()) {
+    fmt::print("verifying    {:.1f} us at the median, or {:.2f} steps\n", number("verify_us"), number("verify_steps"));
+  }
   fmt::print("in all       {:.1f} tokens/s, kernel launches: {}\n", number("tokens_per_second"),
              number("kernel_launches"));
   if (report.contains("trace_summary")) fmt::print("\n{}", text("trace_summary"));
@@ -255,10 +166,8 @@ void print(const Json& report) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  CLI::App app("Generates token ids with a Llama-architecture model, and times them.");
-  Arguments arguments;
-  declare(app, arguments);
-  CLI11_PARSE(app, argc, argv);
+  DecodeArguments arguments;
+  if (const std::optional<int> status = parse(argc, argv, arguments)) return *status;
   try {
     const Json report = run(arguments);
     if (arguments.json) {

@@ -42,22 +42,27 @@ DecodeResult timed_decode(Decoder& decoder, const DecodeJob& job) {
   std::vector<Clock::time_point> latest(job.batch);
   std::vector<Request> requests = start_requests(decoder, job);
   const auto read_tokens = [&](int i) {
+    std::vector<std::int32_t>& tokens = result.tokens[i];
+    const std::size_t before = tokens.size();
+    const Clock::time_point now = Clock::now();
     while (const auto token = requests[i].poll()) {
-      const Clock::time_point now = Clock::now();
-      if (!result.tokens[i].empty()) {
-        result.gaps_us.push_back(microseconds(now - latest[i]));
-      } else if (i == 0) {
-        result.first_token_us = microseconds(now - start);
-      }
-      latest[i] = now;
-      result.tokens[i].push_back(token->id);
+      tokens.push_back(token->id);
       if (!token->logits.empty()) job.on_logits(token->logits);
     }
+    if (tokens.size() == before) return;
+    if (before == 0) latest[i] = now;
+    if (before == 0 && i == 0) result.first_token_us = microseconds(now - start);
+    const std::size_t gaps = tokens.size() - std::max<std::size_t>(before, 1);
+    for (std::size_t gap = 0; gap < gaps; ++gap) {
+      result.gaps_us.push_back(microseconds(now - latest[i]) / static_cast<double>(gaps));
+    }
+    latest[i] = now;
   };
   do {
     for (int i = 0; i < job.batch; ++i) {
-      if (requests[i].waiting()) requests[i].resume({.allowed = job.answer_mask});
+      while (requests[i].waiting()) requests[i].resume({.allowed = job.answer_mask});
       read_tokens(i);
+      if (!job.draft.empty()) requests[i].propose(job.draft);
     }
   } while (decoder.step());
   result.total_us = microseconds(Clock::now() - start);
@@ -68,10 +73,18 @@ DecodeResult timed_decode(Decoder& decoder, const DecodeJob& job) {
   return result;
 }
 
-double step_bytes(const ModelInfo& model, const DecodeJob& job, const DecodeResult& result) {
+double step_bytes(const ModelInfo& model, const DecodeJob& job, const DecodeResult& result,
+                  std::optional<std::size_t> kv_bytes_per_token) {
   const std::size_t running = std::min(job.batch, Decoder::kMaxRunning);
-  const std::size_t live_tokens = job.prompt.size() + running * result.tokens.front().size() / 2;
-  return static_cast<double>(model.step_weight_bytes + live_tokens * model.kv_bytes_per_token);
+  const std::size_t generated = result.tokens.front().size() / 2;
+  std::size_t tokens = 0;  // Over all layers. The requests share their prompt.
+  for (const int window : model.windows) {
+    const std::size_t seen = window > 0 ? window : model.context;
+    const std::size_t own = std::min(generated, seen);
+    tokens += std::min(job.prompt.size(), seen - own) + running * own;
+  }
+  const std::size_t kv_bytes = tokens * kv_bytes_per_token.value_or(model.kv_bytes_per_token) / model.layers;
+  return static_cast<double>(model.step_weight_bytes + kv_bytes);
 }
 
 }  // namespace everkernel::detail

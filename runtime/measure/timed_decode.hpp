@@ -18,13 +18,16 @@ struct DecodeJob {
   std::vector<std::uint32_t> answer_mask{};
   /// Is given the logits of each token of the first request.
   std::function<void(std::span<const float>)> on_logits{};
+  /// Is proposed before every step. If it is wrong, each token takes one step that verifies it.
+  std::vector<std::int32_t> draft{};
 };
 
 struct DecodeResult {
   std::vector<std::vector<std::int32_t>> tokens;
   Finish finish;  ///< Of the first request, like the time of the first token.
   double first_token_us;
-  std::vector<double> gaps_us;  ///< Between one request's tokens, for all requests, in ascending order.
+  /// Between one request's tokens, for all requests, in ascending order. Those that come together share their gap.
+  std::vector<double> gaps_us;
   double total_us;
 
   /// The gap that `share` of all gaps do not exceed, unless there is none.
@@ -34,7 +37,9 @@ struct DecodeResult {
 /// Throws the error of a request that fails.
 DecodeResult timed_decode(Decoder& decoder, const DecodeJob& job);
 
-/// What a step halfway through the job must read: each weight once, and the live KV cache.
-double step_bytes(const ModelInfo& model, const DecodeJob& job, const DecodeResult& result);
+/// What a step halfway through the job must read: each weight once, and the live KV cache. That takes
+/// `kv_bytes_per_token` over all layers, by default the model's figure.
+double step_bytes(const ModelInfo& model, const DecodeJob& job, const DecodeResult& result,
+                  std::optional<std::size_t> kv_bytes_per_token = {});
 
 }  // namespace everkernel::detail

@@ -90,6 +90,35 @@ def test_lock_step_leaves_the_tokens_as_they_are(report, mode):
     assert report("--lock-step", *mode, *arguments)["tokens"] == report(*arguments)["tokens"]
 
 
+@pytest.mark.parametrize("mode", [(), ("--lock-step", "masks")])
+def test_speculation_saves_steps_and_leaves_the_tokens_as_they_are(report, device, mode):
+    arguments = (*PROMPT, "--new-tokens", 150, "--ignore-eos", *mode)
+    result = report("--speculate", 4, *arguments)
+    assert 0 < result["accepted"] <= result["drafted"]
+    assert result["steps"] + result["accepted"] == len(result["tokens"]) == 150
+    if device == "cpu":  # On the GPU a wider step rounds differently.
+        assert result["tokens"] == report(*arguments)["tokens"]
+
+
+def test_a_verifying_step_is_timed_against_a_plain_one(report):
+    result = report(*PROMPT, "--new-tokens", 20, "--ignore-eos", "--time-draft", 4)
+    assert result["verify_steps"] == pytest.approx(result["verify_us"] / result["median_us_per_token"])
+
+
+def test_the_cache_format_reaches_the_logits(report, tmp_path):
+    def logits(*arguments):
+        report("--prompt-length", 100, "--new-tokens", 1, "--dump-logits", tmp_path / "logits", *arguments)
+        return array("f", (tmp_path / "logits").read_bytes())
+
+    plain, small = logits(), logits("--kv-dtype", "int8", "--page-size", 64)
+    assert 0 < math.dist(plain, small) < 0.1 * math.hypot(*plain)
+
+
+def test_a_prompt_may_fill_the_context_and_takes_a_step_for_each_chunk(report):
+    result = report("--prompt-length", CONTEXT, "--new-tokens", 1, "--chunk-size", 50)
+    assert (len(result["tokens"]), result["steps"]) == (1, 4)
+
+
 def test_each_request_of_a_batch_has_its_own_seed_and_ends_at_eos(report):
     batch = report(*PROMPT, "--new-tokens", 60, "--temperature", 5, "--batch", 40)["batch_tokens"]
     assert len(batch) == 40
@@ -126,12 +155,16 @@ def assert_refused(result, cause):
         (("--prompt-ids", "1,4294967297"), "--prompt-ids"),
         ((*PROMPT, "--prompt-length", 3), "excludes"),
         (("--prompt-length", CONTEXT + 1), "context"),
+        (("--prompt-length", CONTEXT, "--new-tokens", 2), "context"),
         (("--prompt-length", 2**31 - 1, "--new-tokens", 2**31 - 1), "context"),
         (("--new-tokens", 0), "--new-tokens"),
         (("--temperature", "nan"), "temperature"),
         (("--top-p", 2), "top_p"),
         (("--seed", -1), "--seed"),
         (("--batch", 0), "--batch"),
+        (("--kv-dtype", "int4"), "--kv-dtype"),
+        (("--page-size", 24), "--page-size"),
+        (("--speculate", 32), "--speculate"),
         (("--device", "tpu"), "--device"),
         (("--lock-step", "sideways"), "--lock-step"),
     ],

@@ -1,0 +1,39 @@
+// The decode sample's command line, and what it asks of the library.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "runtime/measure/timed_decode.hpp"
+
+struct DecodeArguments {
+  std::string model = "smollm2-135m";
+  std::string quantize = "none";
+  std::string device = "auto";
+  std::optional<std::string> prompt_ids;
+  int prompt_length = 32;
+  int new_tokens = 128;
+  bool ignore_eos = false;
+  std::optional<float> temperature;
+  everkernel::SamplingParameters sampling;
+  std::uint64_t seed = 0;
+  int batch = 1;
+  std::optional<std::string> lock_step;
+  std::string kv_dtype = "auto";
+  int page_size = everkernel::kPageTokens;
+  int chunk_size = 0;
+  int speculate = 0;
+  int time_draft = 0;
+  std::string dump_logits;
+  std::string trace;
+  int trace_tasks = 1024;
+  bool json = false;
+};
+
+/// Returns the exit status if the program is to end, after its help or an error message.
+std::optional<int> parse(int argc, char** argv, DecodeArguments& to);
+
+/// Throws InvalidArgument.
+everkernel::detail::DecodeJob make_job(const DecodeArguments& arguments, const everkernel::ModelInfo& model);
+
+everkernel::DecoderOptions decoder_options(const DecodeArguments& arguments, const everkernel::detail::DecodeJob& job);
