@@ -28,26 +28,21 @@ float norm_scale(const std::vector<float>& values, float epsilon) {
   return 1 / std::sqrt(squares / static_cast<float>(values.size()) + epsilon);
 }
 
-struct InputRow {
-  std::vector<float> spread;  // Each value at both of its places in a run.
-  float late_scale = 1;
-};
-
-/// Normalised and rounded like the device's.
-InputRow input_row(const GemmTypes& types, const CpuGemm& gemm, std::size_t row) {
+/// Normalised and rounded as for a wide GEMM, so that a row has the same bits however many there are. Each value stands
+/// at both of its places in a run.
+std::vector<float> input_row(const GemmTypes& types, const CpuGemm& gemm, std::size_t row) {
   const std::size_t columns = types.layout.columns;
   std::vector<float> values = read_row(types.input, gemm.input, columns, [&](std::size_t column) {
     return gemm.tiled_input ? tiled_index(row, column, gemm.shape.rows) : row * columns + column;
   });
-  InputRow input{std::vector<float>(types.layout.padded_columns() / kBlockSide * kRun)};
+  std::vector<float> input(types.layout.padded_columns() / kBlockSide * kRun);
   if (gemm.norm != nullptr) {
-    float scale = norm_scale(values, gemm.shape.norm_epsilon);
-    if (types.weights == DataType::bf16) std::swap(scale, input.late_scale);
+    const float scale = norm_scale(values, gemm.shape.norm_epsilon);
     for (std::size_t i = 0; i < columns; ++i) values[i] = values[i] * scale * gemm.norm[i];
   }
   with_type(types.weights, [&]<class T>(T) {
     for (std::size_t i = 0; i < columns; ++i) {
-      float* run = &input.spread[i / kBlockSide * kRun];
+      float* run = &input[i / kBlockSide * kRun];
       run[fragment_index(0, i % kBlockSide)] = run[fragment_index(8, i % kBlockSide)] =
           static_cast<float>(T(values[i]));
     }
@@ -101,15 +96,14 @@ float activate(Activation activation, float value) {
   return value * (1 + std::tanh(0.79788456F * (value + 0.044715F * value * value * value))) / 2;
 }
 
-void finish(const CpuGemm& gemm, std::size_t row, std::size_t strip, const std::array<float, kBlockSide>& sums,
-            float scale) {
+void finish(const CpuGemm& gemm, std::size_t row, std::size_t strip, const std::array<float, kBlockSide>& sums) {
   const GemmShape& shape = gemm.shape;
   const std::size_t outputs = shape.outputs;
   const std::size_t width = shape.gated ? 8 : kBlockSide;
   const auto bias = [&](std::size_t index) { return gemm.bias == nullptr ? 0.0F : gemm.bias[index]; };
   for (std::size_t i = 0, column = strip * width; i < width && column < outputs; ++i, ++column) {
-    float value = activate(shape.activation, sums[i] * scale + bias(column));
-    if (shape.gated) value *= sums[i + 8] * scale + bias(outputs + column);
+    float value = activate(shape.activation, sums[i] + bias(column));
+    if (shape.gated) value *= sums[i + 8] + bias(outputs + column);
     if (gemm.residual != nullptr) value += gemm.residual[row * outputs + column];
     const std::size_t index =
         shape.delivery == Delivery::tiled ? tiled_index(row, column, shape.rows) : row * outputs + column;
@@ -125,13 +119,13 @@ void gemm_on_cpu(const GemmTypes& types, const CpuGemm& gemm, Tile tile) {
   // So many rows of input stay in the processor's cache.
   constexpr int kBatch = 64;
   for (int first = 0; first < gemm.rows && begin < end; first += kBatch) {
-    std::vector<InputRow> inputs(std::min(kBatch, gemm.rows - first));
+    std::vector<std::vector<float>> inputs(std::min(kBatch, gemm.rows - first));
     for (std::size_t i = 0; i < inputs.size(); ++i) inputs[i] = input_row(types, gemm, first + i);
     for (std::size_t strip = begin; strip < end; ++strip) {
       const std::uint8_t* packed = gemm.weights + strip * types.layout.strip_bytes();
       with_type(types.weights, [&]<class T>(T) { unpack<T>(types.layout, packed, weights); });
       for (std::size_t i = 0; i < inputs.size(); ++i) {
-        finish(gemm, first + i, strip, multiply(weights, inputs[i].spread), inputs[i].late_scale);
+        finish(gemm, first + i, strip, multiply(weights, inputs[i]));
       }
     }
   }

@@ -71,7 +71,8 @@ GemmTrial::GemmTrial(const Runtime& runtime, const GemmCase& given)
       output_buffer_(runtime, given.rows * given.outputs, given.output),
       scratch_(Runtime(runtime).allocate<std::byte>(given.rows > kMaxRows ? gemm_scratch_bytes(given.rows, given.inputs)
                                                                           : 0)),
-      wide_(given.rows > kMaxRows && detail::is_wide(description())) {
+      wide_(given.rows > kMaxRows && detail::is_wide(description())),
+      on_gpu_(runtime.device().kind == Device::gpu) {
   for (double& weight : weights_) weight = rounded(weight, given.weights);
   if (given.quantization != Quantization::none) quantise(runtime);
   reset();
@@ -150,8 +151,8 @@ std::vector<Expected> GemmTrial::rounded_input(int row) const {
   for (int i = 0; i < case_.inputs; ++i) squares += values[i] * values[i];
   const double scale = 1 / std::sqrt(squares / case_.inputs + kEpsilon);
 
-  // The narrow GEMM rounds to bf16 before it scales.
-  const double late = case_.norm && !wide_ && case_.weights == DataType::bf16 ? scale : 1;
+  // The GPU's narrow GEMM rounds to bf16 before it scales.
+  const double late = case_.norm && on_gpu_ && !wide_ && case_.weights == DataType::bf16 ? scale : 1;
 
   std::vector<Expected> input;
   for (int i = 0; i < case_.inputs; ++i) {

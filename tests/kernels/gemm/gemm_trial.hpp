@@ -56,6 +56,7 @@ class GemmTrial {
   Guarded source_buffer_, packed_buffer_, input_buffer_, gains_buffer_, bias_buffer_, residual_buffer_, output_buffer_;
   Buffer<std::byte> scratch_;
   bool wide_;
+  bool on_gpu_;
 };
 
 }  // namespace everkernel::test
