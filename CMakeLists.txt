@@ -60,11 +60,9 @@ target_include_directories(everkernel PUBLIC "$<BUILD_INTERFACE:${public_folders
 target_link_libraries(everkernel PRIVATE $<BUILD_INTERFACE:everkernel_private> fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
 include(jit/cccl.cmake)
 
+add_subdirectory(runtime/bindings)
 if(EVERKERNEL_INSTALL)
   include(runtime/install.cmake)
-endif()
-if(EVERKERNEL_PYTHON)
-  add_subdirectory(runtime/bindings/python)
 endif()
 if(EVERKERNEL_SAMPLES)
   add_subdirectory(samples)

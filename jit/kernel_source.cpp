@@ -22,7 +22,7 @@ std::string checks(const TypeRecord& type, const std::string& entry, const Targe
     named_fields += check(
         fmt::format("(std::size_t)__INTADDR__({0}) == {1} && everkernel::detail::kKindAt<decltype({0})> == {2}ULL",
                     address, offset, kind),
-        fmt::format("host and device disagree on the type or the place of its argument `{}`, which the host has at "
+        fmt::format("host and device disagree on the type or the place of its argument {}, which the host has at "
                     "byte {}. Give both the same fields, in the same order.",
                     name, offset));
   }

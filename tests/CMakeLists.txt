@@ -28,5 +28,6 @@ foreach(file IN LISTS files)
   endif()
   target_sources(${target}_objects PRIVATE ${file})
 endforeach()
+target_link_libraries(test_runtime_bindings_objects PUBLIC everkernel::c)
 
 include(peers/peers.cmake OPTIONAL)

@@ -1,0 +1,167 @@
+/* Models, Decoders and requests. <everkernel/everkernel.h> states the conventions. */
+#pragma once
+
+#include <everkernel/c/tasks.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct EverkernelModel EverkernelModel;
+typedef struct EverkernelDecoder EverkernelDecoder;
+/* One thread at a time may read its tokens. Releasing it cancels the request. */
+typedef struct EverkernelRequest EverkernelRequest;
+
+typedef struct EverkernelLoadOptions {
+  size_t size;
+  void (*progress)(void* user, size_t done, size_t total);
+  void* user;
+} EverkernelLoadOptions;
+
+/* The pointers live as long as the Model's handle. */
+typedef struct EverkernelModelInfo {
+  size_t size;
+  const char* name;
+  int32_t hidden;
+  int32_t layers;
+  int32_t vocabulary;
+  int32_t context;
+  const int32_t* eos_ids;
+  size_t eos_count;
+  size_t step_weight_bytes;
+  size_t kv_bytes_per_token;
+} EverkernelModelInfo;
+
+/* `source` is a Hugging Face folder or the name of a preset. */
+EverkernelStatus everkernel_model_load(EverkernelRuntime* runtime, const char* source,
+                                       const EverkernelLoadOptions* options, EverkernelModel** model,
+                                       EverkernelError** error);
+EverkernelStatus everkernel_model_info(EverkernelModel* model, EverkernelModelInfo* info, EverkernelError** error);
+
+/* The views of StepLogits. On the device, `rows` is an In<everkernel::LogitsRow>, whose elements have 16 bytes. */
+typedef struct EverkernelStepLogits {
+  size_t size;
+  EverkernelView rows;
+  EverkernelView logits;
+  EverkernelView hidden;
+} EverkernelStepLogits;
+
+typedef struct EverkernelDecoderOptions {
+  size_t size;
+  size_t cache_tokens;
+  int32_t private_prefixes; /* Not 0 turns `share_prefixes` off. */
+  int32_t final_hidden;
+  /* Adds your tasks to `graph`, which is yours for the call and must not be released. A failure ends the creation. */
+  EverkernelStatus (*before_sampling)(void* user, EverkernelGraph* graph, const EverkernelStepLogits* step);
+  void* user;
+} EverkernelDecoderOptions;
+
+EverkernelStatus everkernel_decoder_create(EverkernelModel* model, const EverkernelDecoderOptions* options,
+                                           EverkernelDecoder** decoder, EverkernelError** error);
+/* `busy` becomes 0 if there was nothing to do. */
+EverkernelStatus everkernel_decoder_step(EverkernelDecoder* decoder, int32_t* busy, EverkernelError** error);
+EverkernelStatus everkernel_decoder_try_step(EverkernelDecoder* decoder, int32_t* busy, EverkernelError** error);
+EverkernelStatus everkernel_decoder_max_length(EverkernelDecoder* decoder, size_t* length, EverkernelError** error);
+
+enum { EVERKERNEL_LOCK_STEP_OFF = 0, EVERKERNEL_LOCK_STEP_TOKENS = 1, EVERKERNEL_LOCK_STEP_LOGITS = 2 };
+
+/* The arrays are copied. */
+typedef struct EverkernelRequestOptions {
+  size_t size;
+  int32_t max_tokens; /* 0 for as many as fit. */
+  int32_t input_only; /* Not 0 computes the input and generates nothing. */
+  float temperature;  /* 0 is greedy. */
+  int32_t top_k;
+  float top_p; /* 0 keeps all tokens. */
+  float min_p;
+  float repetition_penalty; /* 0 for none. */
+  float presence_penalty;
+  float frequency_penalty;
+  int32_t ignore_eos;
+  uint64_t seed;
+  const int32_t* stop_ids;
+  size_t stop_count;
+  const int32_t* bias_ids; /* biases[i] is added to the logit of bias_ids[i]. */
+  const float* biases;
+  size_t bias_count;
+  const uint32_t* allowed; /* Bit t % 32 of word t / 32 allows token t. */
+  size_t allowed_words;
+  int32_t log_probability;
+  int32_t top_count;
+  int32_t keep_logits;
+  int32_t keep_hidden;
+  int64_t lock_step; /* EVERKERNEL_LOCK_STEP_... */
+  uint64_t tag;
+} EverkernelRequestOptions;
+
+EverkernelStatus everkernel_decoder_generate(EverkernelDecoder* decoder, const int32_t* prompt, size_t count,
+                                             const EverkernelRequestOptions* options, EverkernelRequest** request,
+                                             EverkernelError** error);
+
+/* The oldest unread token, after as many steps as it takes; -1 once the request has finished. */
+EverkernelStatus everkernel_request_next(EverkernelRequest* request, int32_t* token, EverkernelError** error);
+/* The same without a step; -1 if there is none yet. */
+EverkernelStatus everkernel_request_poll(EverkernelRequest* request, int32_t* token, EverkernelError** error);
+
+/* This struct will not grow. */
+typedef struct EverkernelTopToken {
+  int32_t token;
+  float log_probability;
+} EverkernelTopToken;
+
+/* What the options asked for about a token. The pointers live until the next token is read. */
+typedef struct EverkernelToken {
+  size_t size;
+  int32_t id;
+  float log_probability;
+  const EverkernelTopToken* top;
+  size_t top_count;
+  const float* logits;
+  size_t logit_count;
+  const float* hidden;
+  size_t hidden_count;
+} EverkernelToken;
+
+/* Describes the token that was read last. */
+EverkernelStatus everkernel_request_token(EverkernelRequest* request, EverkernelToken* token, EverkernelError** error);
+
+enum {
+  EVERKERNEL_RUNNING = 0,
+  EVERKERNEL_FINISH_STOP = 1,
+  EVERKERNEL_FINISH_LENGTH = 2,
+  EVERKERNEL_FINISH_CANCELLED = 3,
+  EVERKERNEL_FINISH_FAILED = 4 /* everkernel_request_wait gives the error. */
+};
+
+typedef struct EverkernelRequestState {
+  size_t size;
+  size_t length;
+  int32_t finish; /* EVERKERNEL_RUNNING or EVERKERNEL_FINISH_... */
+  int32_t waiting;
+  const float* logits; /* Those that EVERKERNEL_LOCK_STEP_LOGITS waits with, until the request is answered. */
+  size_t logit_count;
+} EverkernelRequestState;
+
+EverkernelStatus everkernel_request_state(EverkernelRequest* request, EverkernelRequestState* state,
+                                          EverkernelError** error);
+/* Copies up to `capacity` ids from the start of the sequence, and tells its whole length. */
+EverkernelStatus everkernel_request_tokens(EverkernelRequest* request, int32_t* ids, size_t capacity, size_t* length,
+                                           EverkernelError** error);
+
+/* Steps until the request waits for an answer, or has finished, when `waiting` becomes 0. */
+EverkernelStatus everkernel_request_wait(EverkernelRequest* request, int32_t* waiting, EverkernelError** error);
+/* Answers with `token`, or with -1 leaves the choice to the options and the mask `allowed`, which may be empty. */
+EverkernelStatus everkernel_request_resume(EverkernelRequest* request, int32_t token, const uint32_t* allowed,
+                                           size_t allowed_words, EverkernelError** error);
+
+EverkernelStatus everkernel_request_cancel(EverkernelRequest* request, EverkernelError** error);
+EverkernelStatus everkernel_request_rewind(EverkernelRequest* request, size_t length, EverkernelError** error);
+EverkernelStatus everkernel_request_extend(EverkernelRequest* request, const int32_t* input, size_t count,
+                                           const EverkernelRequestOptions* options, EverkernelError** error);
+EverkernelStatus everkernel_request_fork(EverkernelRequest* request, const int32_t* input, size_t count,
+                                         const EverkernelRequestOptions* options, EverkernelRequest** fork,
+                                         EverkernelError** error);
+
+#ifdef __cplusplus
+}
+#endif

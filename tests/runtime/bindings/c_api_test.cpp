@@ -1,0 +1,320 @@
+// The C API, through the shared library. tests/python/test_embed.py compiles it as C.
+#include <cstddef>
+#include <cstdint>
+
+// A field that is added later must not fall into what older programs leave as padding.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic error "-Wpadded"
+#include <everkernel/everkernel.h>
+#pragma GCC diagnostic pop
+
+#include <everkernel/decoder.hpp>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <stdexcept>
+#include <vector>
+
+#include "tests/support/checkpoint.hpp"
+#include "tests/support/executors.hpp"
+
+namespace everkernel::test {
+namespace {
+
+using ::testing::HasSubstr;
+
+/// Calls a function with the error argument added, and gives "" or the status and the text.
+template <class... Parameters>
+std::string failure_of(EverkernelStatus (*function)(Parameters...), auto... arguments) {
+  EverkernelError* error = nullptr;
+  const EverkernelStatus status = function(arguments..., &error);
+  std::string text = status == EVERKERNEL_OK ? "" : std::to_string(status) + ' ' + everkernel_error_text(error);
+  everkernel_release(error);
+  return text;
+}
+
+void succeed(auto function, auto... arguments) {
+  if (const std::string text = failure_of(function, arguments...); !text.empty()) throw std::runtime_error(text);
+}
+
+struct CAxpy {
+  float a[2];
+  EverkernelView x;
+  EverkernelView y;
+};
+
+constexpr std::array<EverkernelField, 3> kAxpyFields{{{"a", offsetof(CAxpy, a), EVERKERNEL_FIELD_VALUE, 4, 1, 2},
+                                                      {"x", offsetof(CAxpy, x), EVERKERNEL_FIELD_IN, 4, 1, 0},
+                                                      {"y", offsetof(CAxpy, y), EVERKERNEL_FIELD_IN_OUT, 4, 1, 0}}};
+
+EverkernelTypeDefinition axpy_definition() {
+  return {.size = sizeof(EverkernelTypeDefinition),
+          .name = "Axpy",
+          .source = R"(struct Axpy {
+            struct Arguments { float a[2]; everkernel::In<float> x; everkernel::InOut<float> y; };
+            static __device__ void run(const Arguments& on, everkernel::Tile tile) {
+              if (threadIdx.x == 0) on.y[tile.index] += on.a[0] * on.x[tile.index] + on.a[1];
+            }
+          };)",
+          .fields = kAxpyFields.data(),
+          .field_count = kAxpyFields.size(),
+          .argument_bytes = sizeof(CAxpy),
+          .tiles = [](void*, const void* at, std::int32_t) { return static_cast<const CAxpy*>(at)->y.bytes / 4; },
+          .cpu =
+              [](void*, const void* at, std::uint32_t tile, std::uint32_t) {
+                const auto& [a, x, y] = *static_cast<const CAxpy*>(at);
+                static_cast<float*>(y.data)[tile] += a[0] * static_cast<const float*>(x.data)[tile] + a[1];
+              }};
+}
+
+/// A Runtime, and all handles made through it, which are released oldest first.
+class CClient {
+ public:
+  explicit CClient(Device device = Device::cpu, int check_architecture = 0) {
+    const EverkernelRuntimeOptions options{.size = sizeof(options),
+                                           .device = static_cast<std::int32_t>(device),
+                                           .sms = 3,
+                                           .check_architecture = check_architecture};
+    runtime = make<EverkernelRuntime>(everkernel_runtime_create, &options);
+  }
+  CClient(const CClient&) = delete;
+  CClient& operator=(const CClient&) = delete;
+  ~CClient() { std::ranges::for_each(handles_, everkernel_release); }
+
+  template <class Handle>
+  Handle* make(auto function, auto... arguments) {
+    Handle* handle = nullptr;
+    succeed(function, arguments..., &handle);
+    handles_.push_back(handle);
+    return handle;
+  }
+
+  EverkernelView upload(const std::vector<float>& values) {
+    EverkernelBuffer* buffer = nullptr;
+    EverkernelView view{};
+    succeed(everkernel_runtime_allocate, runtime, values.size() * 4, EVERKERNEL_MEMORY_DEVICE, &buffer, &view);
+    handles_.push_back(buffer);
+    succeed(everkernel_runtime_copy, runtime, view.data, values.data(), view.bytes);
+    return view;
+  }
+
+  [[nodiscard]] std::vector<float> download(EverkernelView view) const {
+    std::vector<float> values(view.bytes / 4);
+    succeed(everkernel_runtime_copy, runtime, values.data(), view.data, view.bytes);
+    return values;
+  }
+
+  EverkernelTask* task(const CAxpy& arguments, const EverkernelTypeDefinition& definition = axpy_definition()) {
+    if (type == nullptr) type = make<EverkernelType>(everkernel_type_create, &definition);
+    return make<EverkernelTask>(everkernel_task_create, type, &arguments, sizeof(arguments));
+  }
+
+  EverkernelDecoder* decoder(const TinyCheckpoint& checkpoint, const EverkernelDecoderOptions* options = nullptr) {
+    auto* model = make<EverkernelModel>(everkernel_model_load, runtime, checkpoint.folder().c_str(), nullptr);
+    return make<EverkernelDecoder>(everkernel_decoder_create, model, options);
+  }
+
+  EverkernelRuntime* runtime = nullptr;
+  EverkernelType* type = nullptr;
+
+ private:
+  std::vector<void*> handles_;
+};
+
+std::vector<std::int32_t> read_to_end(EverkernelRequest* request) {
+  std::vector<std::int32_t> ids;
+  for (std::int32_t id = 0; succeed(everkernel_request_next, request, &id), id >= 0;) ids.push_back(id);
+  return ids;
+}
+
+constexpr std::array<std::int32_t, 3> kCPrompt{5, 17, 42};
+
+EVERKERNEL_SUITE(CApi);
+
+TEST_P(CApi, GraphOrdersItsTasksAndTakesChangesAndRepeats) {
+  CClient c(GetParam());
+  const EverkernelView x = c.upload({1, 2, 3, 4, 5});
+  const EverkernelView y = c.upload({0, 0, 0, 0, 0});
+  auto* graph = c.make<EverkernelGraph>(everkernel_graph_create);
+  std::size_t second = 0;
+  succeed(everkernel_graph_add, graph, c.task({{3, 0}, x, y}), nullptr);
+  succeed(everkernel_graph_add, graph, c.task({{2, 1}, y, x}), &second);
+  auto* program = c.make<EverkernelProgram>(everkernel_runtime_compile, c.runtime, graph);
+  succeed(everkernel_ticket_wait, c.make<EverkernelTicket>(everkernel_runtime_submit, c.runtime, program, nullptr));
+  EXPECT_EQ(c.download(x), (std::vector<float>{8, 15, 22, 29, 36}));
+
+  const EverkernelChange change{second, c.task({{0, 1}, y, x})};
+  const EverkernelSubmitOptions options{.size = sizeof(options), .changes = &change, .change_count = 1, .runs = 10};
+  succeed(everkernel_runtime_submit, c.runtime, program, &options, nullptr);
+  EXPECT_EQ(c.download(x), (std::vector<float>{18, 25, 32, 39, 46}));
+  EXPECT_THAT(failure_of(everkernel_graph_order, graph, 0, 2), HasSubstr("1 There is no task 2"));
+}
+
+TEST(CApiTypes, DeviceChecksTheDescribedStruct) {
+  CClient right(Device::cpu, 90);
+  EverkernelTask* task = right.task({});
+  EXPECT_EQ(failure_of(everkernel_runtime_prepare, right.runtime, &task, 1), "");
+
+  std::array fields = kAxpyFields;
+  fields[1].floating = 0;
+  EverkernelTypeDefinition definition = axpy_definition();
+  definition.fields = fields.data();
+  EXPECT_THAT(failure_of(everkernel_runtime_replace_type, right.runtime, right.type, &definition),
+              HasSubstr("cannot change its arguments"));
+  CClient wrong(Device::cpu, 90);
+  task = wrong.task({}, definition);
+  EXPECT_THAT(failure_of(everkernel_runtime_prepare, wrong.runtime, &task, 1),
+              ::testing::AllOf(::testing::StartsWith("3 "), HasSubstr("its argument x,")));
+}
+
+TEST(CApiTypes, ImpossibleFieldsAndViewsAreRefused) {
+  const auto refusal = [](const EverkernelField& field) {
+    EverkernelTypeDefinition definition = axpy_definition();
+    definition.fields = &field;
+    definition.field_count = 1;
+    EverkernelType* type = nullptr;
+    return failure_of(everkernel_type_create, &definition, &type);
+  };
+  for (const char* name : {"", "1a", "a.", "a[b]", "a[1", "a) || (1"}) {
+    EXPECT_THAT(refusal({name, 0, EVERKERNEL_FIELD_VALUE, 4}), HasSubstr("cannot be the name"));
+  }
+  EXPECT_THAT(refusal({"a", 0, EVERKERNEL_FIELD_VALUE, 3}), HasSubstr("elements of 3 bytes"));
+  EXPECT_THAT(refusal({"a", 4, EVERKERNEL_FIELD_IN, 4}), HasSubstr("must be aligned"));
+  EXPECT_THAT(refusal({"a", 0, EVERKERNEL_FIELD_VALUE, 4, 1, ~0U}), HasSubstr("`a[10]` must"));
+  EXPECT_THAT(refusal({"a", 0, 7, 4}), HasSubstr("`role` is 7"));
+
+  CClient c;
+  c.task({});
+  const CAxpy arguments{.y = {nullptr, 8}};
+  EverkernelTask* task = nullptr;
+  EXPECT_THAT(failure_of(everkernel_task_create, c.type, &arguments, sizeof(arguments), &task), HasSubstr("view `y`"));
+  EXPECT_THAT(failure_of(everkernel_task_create, c.type, &arguments, 8, &task), HasSubstr("takes 40 bytes"));
+  EXPECT_EQ(task, nullptr);
+}
+
+TEST_P(CApi, DecodesAsCppDoes) {
+  const TinyCheckpoint checkpoint;
+  Request expected = Decoder(Model::load(make_runtime(3), checkpoint.folder()))
+                         .generate(kCPrompt, {.max_tokens = 12, .temperature = 2, .seed = 7, .logit_bias = {{9, 3}}});
+  expected.wait();
+
+  CClient c(GetParam());
+  const std::int32_t biased = 9;
+  const float bias = 3;
+  const EverkernelRequestOptions options{.size = sizeof(options),
+                                         .max_tokens = 12,
+                                         .temperature = 2,
+                                         .seed = 7,
+                                         .bias_ids = &biased,
+                                         .biases = &bias,
+                                         .bias_count = 1};
+  auto* request = c.make<EverkernelRequest>(everkernel_decoder_generate, c.decoder(checkpoint), kCPrompt.data(),
+                                            kCPrompt.size(), &options);
+  EXPECT_EQ(read_to_end(request).size(), 12);
+  std::vector<std::int32_t> all(15);
+  std::size_t length = 0;
+  succeed(everkernel_request_tokens, request, all.data(), all.size(), &length);
+  EXPECT_EQ(all, expected.tokens());
+  EverkernelRequestState state{.size = sizeof(state)};
+  succeed(everkernel_request_state, request, &state);
+  EXPECT_EQ(state.finish, EVERKERNEL_FINISH_LENGTH);
+}
+
+TEST(CApiDecoding, LockStepTakesTokensAndMasksAndAForkRepeatsARewind) {
+  const TinyCheckpoint checkpoint;
+  CClient c;
+  EverkernelRequestOptions options{
+      .size = sizeof(options), .max_tokens = 2, .top_count = 3, .lock_step = EVERKERNEL_LOCK_STEP_LOGITS};
+  auto* request = c.make<EverkernelRequest>(everkernel_decoder_generate, c.decoder(checkpoint), kCPrompt.data(),
+                                            kCPrompt.size(), &options);
+  std::int32_t waiting = 0;
+  succeed(everkernel_request_wait, request, &waiting);
+  succeed(everkernel_request_resume, request, 77, nullptr, 0);
+  succeed(everkernel_request_wait, request, &waiting);
+  EverkernelRequestState state{.size = sizeof(state)};
+  succeed(everkernel_request_state, request, &state);
+  ASSERT_EQ(state.logit_count, 101);
+  const auto best = std::max_element(state.logits, state.logits + 101) - state.logits;
+  const std::array<std::uint32_t, 4> only_33{0, 2};
+  succeed(everkernel_request_resume, request, -1, only_33.data(), only_33.size());
+  EXPECT_EQ(read_to_end(request), (std::vector{77, 33}));
+  EverkernelToken token{.size = sizeof(token)};
+  succeed(everkernel_request_token, request, &token);
+  ASSERT_EQ(token.top_count, 3);
+  EXPECT_EQ(token.top[0].token, best);
+
+  options = {.size = sizeof(options), .max_tokens = 5};
+  succeed(everkernel_request_rewind, request, 4);
+  const auto forked = read_to_end(c.make<EverkernelRequest>(everkernel_request_fork, request, nullptr, 0, &options));
+  succeed(everkernel_request_extend, request, nullptr, 0, &options);
+  EXPECT_EQ(read_to_end(request), forked);
+  EXPECT_EQ(forked.at(0), best);
+}
+
+TEST(CApiDecoding, OwnTaskChangesTheLogits) {
+  const TinyCheckpoint checkpoint;
+  CClient c;
+  const auto favour_60 = [](void* user, EverkernelGraph* graph, const EverkernelStepLogits* step) {
+    const EverkernelView logit{static_cast<float*>(step->logits.data) + 60, 4};
+    return everkernel_graph_add(graph, static_cast<CClient*>(user)->task({{0, 1000}, logit, logit}), nullptr, nullptr);
+  };
+  const EverkernelDecoderOptions options{.size = sizeof(options), .before_sampling = favour_60, .user = &c};
+  const EverkernelRequestOptions three{.size = sizeof(three), .max_tokens = 3};
+  auto* decoder = c.decoder(checkpoint, &options);
+  EXPECT_EQ(read_to_end(c.make<EverkernelRequest>(everkernel_decoder_generate, decoder, kCPrompt.data(), 1, &three)),
+            (std::vector{60, 60, 60}));
+}
+
+TEST(CApiBoundary, NullAndWrongArgumentsAreErrors) {
+  CClient c;
+  auto* graph = c.make<EverkernelGraph>(everkernel_graph_create);
+  std::array<std::uint64_t, 4> other_memory{};
+  const auto park = [](void* handle) {
+    return failure_of(everkernel_runtime_park, static_cast<EverkernelRuntime*>(handle));
+  };
+  EXPECT_EQ(park(nullptr), "1 The call needs an EverkernelRuntime, but was given NULL.");
+  EXPECT_THAT(park(graph), HasSubstr("given an EverkernelGraph"));
+  EXPECT_THAT(park(other_memory.data()), HasSubstr("no handle"));
+  EXPECT_EQ(everkernel_runtime_park(nullptr, nullptr), EVERKERNEL_INVALID_ARGUMENT);
+  EXPECT_THAT(failure_of(everkernel_graph_create, nullptr), HasSubstr("`graph` must not be NULL"));
+  EXPECT_THAT(failure_of(everkernel_runtime_prepare, c.runtime, nullptr, 1), HasSubstr("`tasks` must not be NULL"));
+  EXPECT_THAT(failure_of(everkernel_runtime_copy, c.runtime, nullptr, graph, 1), HasSubstr("`to` must not be NULL"));
+  EXPECT_STRNE(everkernel_error_text(nullptr), "");
+
+  EverkernelModel* model = nullptr;
+  EXPECT_THAT(failure_of(everkernel_model_load, c.runtime, nullptr, nullptr, &model), HasSubstr("`source`"));
+  EXPECT_THAT(failure_of(everkernel_model_load, c.runtime, "no such model", nullptr, &model),
+              ::testing::StartsWith("2 "));
+  EverkernelBuffer* buffer = nullptr;
+  EverkernelView view{};
+  EXPECT_THAT(failure_of(everkernel_runtime_allocate, c.runtime, SIZE_MAX, 0, &buffer, &view),
+              ::testing::StartsWith("4 "));
+  EXPECT_TRUE(model == nullptr && buffer == nullptr);
+}
+
+TEST(CApiBoundary, StructsOfOlderAndNewerProgramsWork) {
+  struct {
+    EverkernelRuntimeOptions known;
+    std::int64_t later;
+  } options{{.size = 0, .device = EVERKERNEL_DEVICE_CPU, .sms = -1}, 0};
+  EverkernelRuntime* runtime = nullptr;
+  EXPECT_THAT(failure_of(everkernel_runtime_create, &options.known, &runtime),
+              HasSubstr("Set it to the struct's sizeof"));
+
+  CClient c;
+  options.known.size = offsetof(EverkernelRuntimeOptions, sms);  // So the impossible `sms` is not read.
+  c.make<EverkernelRuntime>(everkernel_runtime_create, &options.known);
+  options.known = {.size = sizeof(options), .device = EVERKERNEL_DEVICE_CPU};
+  c.make<EverkernelRuntime>(everkernel_runtime_create, &options.known);
+  options.later = 1;
+  EXPECT_THAT(failure_of(everkernel_runtime_create, &options.known, &runtime), HasSubstr("sets a field that"));
+
+  EverkernelDeviceInfo info{.size = offsetof(EverkernelDeviceInfo, architecture), .architecture = -5};
+  succeed(everkernel_runtime_device, c.runtime, &info);
+  EXPECT_EQ(info.sms, 3);
+  EXPECT_EQ(info.architecture, -5);
+}
+
+}  // namespace
+}  // namespace everkernel::test
