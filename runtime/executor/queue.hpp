@@ -45,6 +45,8 @@ class Queue {
   void run_before(Stream stream);
 
   [[nodiscard]] std::uint64_t tail() const { return tail_; }
+  /// The last command that can no longer touch memory. Like `tail`, it is for any thread.
+  [[nodiscard]] std::uint64_t completed() const;
   [[nodiscard]] std::uint64_t launches() const { return launches_; }
   /// Grows when a failure has left the counters of all Programs meaningless.
   [[nodiscard]] std::uint64_t generation() const { return generation_; }
@@ -59,7 +61,6 @@ class Queue {
     bool thrown = false;
   };
 
-  [[nodiscard]] std::uint64_t completed() const;
   [[nodiscard]] Backoff backoff() const;
   void launch();
   void reset();

@@ -75,8 +75,25 @@ class Command:
 
 
 @pytest.fixture
-def command():
+def default_ctrl_c():
     # A shell starts background jobs with Ctrl-C ignored, and the command would inherit that.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield Command()
+    yield
     signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture
+def command(default_ctrl_c):
+    return Command()
+
+
+@pytest.fixture
+def runtime(device):
+    import everkernel
+
+    return everkernel.Runtime(device=device, sms=2 if device == "cpu" else 0)
+
+
+@pytest.fixture
+def torch_device(device):
+    return "cpu" if device == "cpu" else "cuda"

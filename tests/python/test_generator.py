@@ -2,9 +2,9 @@
 
 import json
 
+import everkernel as ek
 import pytest
-from everkernel import _native
-from everkernel._cuda import wheels_folder
+from everkernel._cuda import wheel_folders
 from everkernel._errors import UserError
 from everkernel._generator import Generator
 from everkernel._settings import choose_settings
@@ -16,19 +16,19 @@ SAMPLED = {"do_sample": True, "temperature": 0.5, "top_p": 0.75, "repetition_pen
 @pytest.mark.parametrize(
     ("config", "arguments", "expected"),
     [
-        ({}, {"top_k": None}, {"temperature": 0, "top_k": 0, "max_tokens": 1024}),
+        ({}, {"top_k": None}, {"temperature": 0, "top_k": None, "max_tokens": 1024}),
         (SAMPLED, {}, {"temperature": 0.5, "top_p": 0.75, "repetition_penalty": 1.25, "max_tokens": 7}),
         (SAMPLED, {"temperature": 0.0, "max_tokens": 3}, {"temperature": 0, "top_p": 0.75, "max_tokens": 3}),
         (SAMPLED | {"do_sample": False}, {}, {"temperature": 0, "repetition_penalty": 1.25}),
         (SAMPLED | {"do_sample": False}, {"top_k": 5}, {"temperature": 0.5, "top_k": 5, "top_p": 0.75}),
-        ({"do_sample": True, "top_k": None}, {"seed": 2**64 - 1}, {"temperature": 1, "top_k": 0, "seed": 2**64 - 1}),
+        ({"do_sample": True, "top_k": None}, {"seed": 2**64 - 1}, {"temperature": 1, "top_k": None, "seed": 2**64 - 1}),
         ({"top_k": "many"}, {"top_k": 3}, {"top_k": 3}),
     ],
 )
 def test_options_override_the_checkpoints_defaults(tmp_path, config, arguments, expected):
     (tmp_path / "generation_config.json").write_text(json.dumps(config))
     options = choose_settings(tmp_path, arguments).options
-    assert {name: getattr(options, name) for name in expected} == expected
+    assert {name: options.get(name) for name in expected} == expected
 
 
 def test_checkpoint_may_give_stop_strings(tmp_path):
@@ -43,10 +43,9 @@ def test_default_of_the_wrong_type_names_its_file(tmp_path):
         choose_settings(tmp_path, {})
 
 
-def test_later_turns_compute_only_their_new_tokens(tiny_model, device):
-    runtime = _native.Runtime(_native.Device[device], wheels_folder())
+def test_later_turns_compute_only_their_new_tokens(tiny_model, runtime):
     progress = []
-    decoder = _native.Decoder(runtime, tiny_model, 0, lambda done, total: progress.append(done / total))
+    decoder = ek.Decoder(ek.Model.load(runtime, tiny_model, progress=lambda done, total: progress.append(done / total)))
     assert progress == sorted(progress)
     assert progress[-1] == 1
 
@@ -54,11 +53,11 @@ def test_later_turns_compute_only_their_new_tokens(tiny_model, device):
     generator = Generator(decoder, tokenizer, choose_settings(tiny_model, {"max_tokens": 10}))
     messages = [{"role": "user", "content": "A long story. " * 20}]
     first = generator.answer(tokenizer.encode_chat(messages), print)
-    before = decoder.computed_positions
+    before = decoder.statistics().rows
     messages += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "More"}]
     second = generator.answer(tokenizer.encode_chat(messages), print)
     # The last token of an answer is computed only when something follows it, so one moves from each turn to the next.
-    assert decoder.computed_positions - before == len("[user]More[assistant]") + second.tokens
+    assert decoder.statistics().rows - before == len("[user]More[assistant]") + second.tokens
 
 
 def test_ctrl_c_while_loading_passes_through_the_library(tiny_model):
@@ -66,18 +65,11 @@ def test_ctrl_c_while_loading_passes_through_the_library(tiny_model):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        _native.Decoder(_native.Runtime(_native.Device.cpu, None), tiny_model, 0, interrupt)
+        ek.Model.load(ek.Runtime(device="cpu"), tiny_model, progress=interrupt)
 
 
-@pytest.mark.parametrize("headers", ["cu13/include/cccl", "cuda_cccl/include"])
-def test_wheels_count_only_with_all_their_headers(tmp_path, monkeypatch, headers):
-    def add(name):
-        (tmp_path / "nvidia" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "nvidia" / name).touch()
-
-    monkeypatch.setattr("sys.path", [str(tmp_path)])
-    add("cu13/lib/libnvrtc.so.13")
-    add("cu13/include/cooperative_groups.h")
-    assert wheels_folder() is None
-    add(f"{headers}/cuda/atomic")
-    assert wheels_folder() == tmp_path / "nvidia"
+def test_every_nvidia_folder_on_the_path_is_offered(tmp_path, monkeypatch):
+    for name in "first/nvidia", "second", "third/nvidia":
+        (tmp_path / name).mkdir(parents=True)
+    monkeypatch.setattr("sys.path", [str(tmp_path / name) for name in ("first", "second", "third")])
+    assert wheel_folders() == [tmp_path / "first/nvidia", tmp_path / "third/nvidia"]

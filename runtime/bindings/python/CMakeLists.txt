@@ -3,9 +3,10 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(everkernel_python NB_SUPPRESS_WARNINGS native.cpp)
-set_target_properties(everkernel_python PROPERTIES OUTPUT_NAME _native)
-target_link_libraries(everkernel_python PRIVATE everkernel)
+file(GLOB python_sources CONFIGURE_DEPENDS *.cpp)
+nanobind_add_module(everkernel_python NB_SUPPRESS_WARNINGS ${python_sources})
+set_target_properties(everkernel_python PROPERTIES OUTPUT_NAME _native UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_link_libraries(everkernel_python PRIVATE everkernel_described)
 # Another module in the process may hold another version of the library.
 target_link_options(everkernel_python PRIVATE LINKER:--exclude-libs,ALL)
 install(TARGETS everkernel_python LIBRARY DESTINATION everkernel COMPONENT python EXCLUDE_FROM_ALL)

@@ -1,5 +1,95 @@
-"""The `everkernel` command. Every module of this package is private."""
+"""Runs language models, sorts and your own tasks from one resident GPU kernel. See docs/python.md.
+
+The public interface is `__all__` and the command. Whatever starts with an underscore is private.
+"""
 
 from importlib import metadata as _metadata
 
+from everkernel import family
+from everkernel._attention import Attention, AttentionShape, attention, attention_scratch_bytes, page_bytes
+from everkernel._buffer import Array, Buffer, bfloat16
+from everkernel._decoder import LOGITS_ROW, Decoder, DecoderOptions, DecoderStatistics, StepLogits
+from everkernel._errors import CheckpointError, CompileError, DeviceError, Error, InvalidArgument, OutOfMemory, Timeout
+from everkernel._gemm import Gemm, PackedMatrix, gemm, gemm_scratch_bytes, gemm_tasks, pack, packed_bytes
+from everkernel._layout import Constant, In, InOut, Out, Pointer, Streamed
+from everkernel._model import CacheFormat, ForwardStep, LoadOptions, Model, ModelInfo
+from everkernel._reports import DeviceInfo, KernelReport, RuntimeOptions, Statistics, TaskTimes, Trace
+from everkernel._request import Finish, Input, Request, RequestOptions, Token
+from everkernel._runtime import Program, Runtime, Ticket
+from everkernel._sampling import SAMPLING_RESULT, SAMPLING_ROW, Sampling, sample, sampling_rows, sampling_scratch_bytes
+from everkernel._sort import SortOptions, argsort, sort_keys, sort_pairs, sort_scratch_bytes
+from everkernel._tasks import Graph, Task, TaskId, TaskType, Tile
+
 __version__ = _metadata.version("everkernel")
+
+__all__ = [
+    "LOGITS_ROW",
+    "SAMPLING_RESULT",
+    "SAMPLING_ROW",
+    "Array",
+    "Attention",
+    "AttentionShape",
+    "Buffer",
+    "CacheFormat",
+    "CheckpointError",
+    "CompileError",
+    "Constant",
+    "Decoder",
+    "DecoderOptions",
+    "DecoderStatistics",
+    "DeviceError",
+    "DeviceInfo",
+    "Error",
+    "Finish",
+    "ForwardStep",
+    "Gemm",
+    "Graph",
+    "In",
+    "InOut",
+    "Input",
+    "InvalidArgument",
+    "KernelReport",
+    "LoadOptions",
+    "Model",
+    "ModelInfo",
+    "Out",
+    "OutOfMemory",
+    "PackedMatrix",
+    "Pointer",
+    "Program",
+    "Request",
+    "RequestOptions",
+    "Runtime",
+    "RuntimeOptions",
+    "Sampling",
+    "SortOptions",
+    "Statistics",
+    "StepLogits",
+    "Streamed",
+    "Task",
+    "TaskId",
+    "TaskTimes",
+    "TaskType",
+    "Ticket",
+    "Tile",
+    "Timeout",
+    "Token",
+    "Trace",
+    "argsort",
+    "attention",
+    "attention_scratch_bytes",
+    "bfloat16",
+    "family",
+    "gemm",
+    "gemm_scratch_bytes",
+    "gemm_tasks",
+    "pack",
+    "packed_bytes",
+    "page_bytes",
+    "sample",
+    "sampling_rows",
+    "sampling_scratch_bytes",
+    "sort_keys",
+    "sort_pairs",
+    "sort_scratch_bytes",
+]

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from everkernel import __version__
 from everkernel._settings import DEFAULT_MAX_TOKENS
@@ -19,10 +20,17 @@ def _integer(least: int, bits: int = 31) -> Callable[[str], int]:
     return integer
 
 
-def _add_shared_options(parser: argparse.ArgumentParser) -> None:
+def _add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", default=DEFAULT_MODEL, metavar="FOLDER|HUB-ID", help="default: %(default)s")
     add("--device", choices=["auto", "gpu", "cpu"], default="auto", help="default: the GPU if there is one")
+    add("--quantize", choices=["none", "int4", "fp8"], help="round the layers' weights to this format while loading")
+    add("--trace", type=Path, metavar="FILE", help="write a Perfetto timeline of the last steps, and sum it up")
+
+
+def _add_shared_options(parser: argparse.ArgumentParser) -> None:
+    _add_model_options(parser)
+    add = parser.add_argument
     add("--system", metavar="TEXT", help="a system message")
     add("--cache-tokens", type=_integer(1), metavar="N", help="the size of the KV cache; default: up to 16384")
 
@@ -57,4 +65,10 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     chat = commands.add_parser("chat", help="hold a conversation, one line to a turn", allow_abbrev=False)
     chat.set_defaults(raw=False)
     _add_shared_options(chat)
+
+    bench = commands.add_parser("bench", help="time a model or a preset on this machine", allow_abbrev=False)
+    _add_model_options(bench)
+    bench.add_argument("--prompt-length", type=_integer(1), default=32, metavar="N", help="default: %(default)s")
+    bench.add_argument("--new-tokens", type=_integer(2), default=128, metavar="N", help="default: %(default)s")
+    bench.add_argument("--json", action="store_true", help="print one JSON object")
     return parser.parse_args(words)

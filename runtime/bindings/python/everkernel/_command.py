@@ -7,64 +7,35 @@ import signal
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-from tqdm import tqdm
-
-from everkernel import _native
 from everkernel._arguments import parse_arguments
-from everkernel._checkpoint import Checkpoint
-from everkernel._cuda import wheels_folder
-from everkernel._errors import UserError
+from everkernel._bench import bench
+from everkernel._errors import Error, UserError
 from everkernel._generator import Answer, Generator
 from everkernel._settings import choose_settings
+from everkernel._setup import Setup, is_preset, tell
 from everkernel._template import Message
 from everkernel._tokenizer import TRANSCRIPT_STOP, Tokenizer
-
-
-def _tell(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
 
 
 def _write(text: str) -> None:
     print(text, end="", flush=True)
 
 
-def _open_device(name: str) -> _native.Runtime:
-    try:
-        return _native.Runtime(_native.Device[name], wheels_folder())
-    except _native.Error as error:
-        raise UserError(f"{error}\n`--device cpu` runs without a GPU.") from error
-
-
 class _Session:
-    """Makes the quick checks first: nobody should download gigabytes to learn that their GPU is too old."""
-
     def __init__(self, arguments: Namespace) -> None:
-        if arguments.model in _native.presets() and not Path(arguments.model).is_dir():
-            raise UserError(f"{arguments.model} is a preset, which has no tokenizer. The decode sample runs it.")
+        if is_preset(arguments.model):
+            raise UserError(f"{arguments.model} is a preset, which has no tokenizer. `everkernel bench` runs it.")
         self._arguments = arguments
-        self._runtime = _open_device(arguments.device)
-        self._checkpoint = Checkpoint(arguments.model)
-        self.tokenizer = Tokenizer(self._checkpoint.folder, use_template=not arguments.raw)
-        self.settings = choose_settings(self._checkpoint.folder, vars(arguments))
+        self.setup = Setup(arguments)
+        self.tokenizer = Tokenizer(self.setup.checkpoint.folder, use_template=not arguments.raw)
+        self.settings = choose_settings(self.setup.checkpoint.folder, vars(arguments))
         self.opening: list[Message] = []
         if arguments.system is not None:
             self.opening.append({"role": "system", "content": arguments.system})
 
     def load(self) -> Generator:
-        self._checkpoint.fetch_weights()
-        _tell(f"Loading {self._arguments.model} on {self._runtime.device_name}")
-        with tqdm(desc="Weights", unit="B", unit_scale=True, leave=False, disable=None) as bar:
-
-            def progress(done: int, total: int) -> None:
-                bar.total = total
-                bar.update(done - bar.n)
-                if done == total:
-                    bar.set_description("Preparing the kernel")
-
-            cache_tokens = self._arguments.cache_tokens or 0
-            decoder = _native.Decoder(self._runtime, self._checkpoint.folder, cache_tokens, progress)
+        decoder = self.setup.load(self.setup.fetch(), cache_tokens=self._arguments.cache_tokens)
         return Generator(decoder, self.tokenizer, self.settings)
 
     def finish(self, answer: Answer) -> None:
@@ -79,14 +50,14 @@ class _Session:
         if answer.tokens > 0:
             prompt += f" in {answer.first_token_seconds:.3f} s"
         facts = [generated, prompt]
-        if self.settings.options.temperature > 0:
-            facts.append(f"seed {self.settings.options.seed}")
+        if self.settings.options["temperature"] > 0:
+            facts.append(f"seed {self.settings.options['seed']}")
         if answer.interrupted:
             facts.append("interrupted")
         elif answer.cut_short:
             at_limit = answer.tokens == self.settings.max_tokens
             facts.append("cut short by --max-tokens" if at_limit else "cut short by the end of the context")
-        _tell(f"[{self._runtime.device_name}: {', '.join(facts)}]")
+        tell(f"[{self.setup.runtime.device.name}: {', '.join(facts)}]")
 
 
 def _generate(arguments: Namespace) -> int:
@@ -100,9 +71,10 @@ def _generate(arguments: Namespace) -> int:
     else:
         prompt = session.tokenizer.encode(text)
         if not arguments.raw:
-            _tell("This model has no chat template, so it continues the prompt.")
+            tell("This model has no chat template, so it continues the prompt.")
     answer = session.load().answer(prompt, _write, continues_prompt=not as_chat)
     session.finish(answer)
+    session.setup.write_trace()
     return 128 + signal.SIGINT if answer.interrupted else 0
 
 
@@ -112,14 +84,14 @@ def _user_lines() -> Iterator[str]:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (Importing it gives `input` line editing.)
     if sys.stdin.isatty():
-        _tell("Ctrl-C ends an answer, and Ctrl-D the chat.")
+        tell("Ctrl-C ends an answer, and Ctrl-D the chat.")
     while True:
         try:
             line = input("> " if at_terminal else "")
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise
-            _tell("\nCtrl-D ends the chat.")
+            tell("\nCtrl-D ends the chat.")
             continue
         except EOFError:
             _write("\n" if at_terminal else "")
@@ -131,7 +103,7 @@ def _user_lines() -> Iterator[str]:
 def _chat(arguments: Namespace) -> int:
     session = _Session(arguments)
     if not session.tokenizer.has_template:
-        _tell("This model has no chat template, so it continues a plain transcript.")
+        tell("This model has no chat template, so it continues a plain transcript.")
         session.settings.stops.append(TRANSCRIPT_STOP)
     generator = session.load()
     history, status = session.opening, 0
@@ -140,16 +112,17 @@ def _chat(arguments: Namespace) -> int:
             messages = generator.fit([*history, {"role": "user", "content": line}])
             answer = generator.answer(session.tokenizer.encode_chat(messages), _write)
             session.finish(answer)
-        except (UserError, _native.Error) as error:
-            _tell(f"everkernel: {error}")
+        except (UserError, Error) as error:
+            tell(f"everkernel: {error}")
             status = 1
             continue
         except KeyboardInterrupt:
-            _tell("")
+            tell("")
             continue
         if len(messages) <= len(history):
-            _tell("The context is full, so the oldest turns were dropped.")
+            tell("The context is full, so the oldest turns were dropped.")
         history = [*messages, {"role": "assistant", "content": answer.text}]
+    session.setup.write_trace()
     return status
 
 
@@ -160,13 +133,13 @@ def main(words: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors=errors)
     try:
-        return _generate(arguments) if arguments.command == "generate" else _chat(arguments)
+        return {"generate": _generate, "chat": _chat, "bench": bench}[arguments.command](arguments)
     except BrokenPipeError:
         # Python flushes standard output once more at exit, and would complain there.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except (UserError, _native.Error, OSError) as error:
-        _tell(f"everkernel: {error}")
+    except (UserError, Error, OSError) as error:
+        tell(f"everkernel: {error}")
         return error.status if isinstance(error, UserError) else 1

@@ -1,15 +1,26 @@
-"""Finds NVIDIA's wheels, which stand in for a CUDA toolkit."""
+"""What other Python packages have of CUDA: NVIDIA's wheels, which stand in for a toolkit, and streams."""
 
 import sys
 from pathlib import Path
+from typing import Any, TypeAlias
 
-_NEEDED = ["*/lib/libnvrtc.so.*", "*/include/cooperative_groups.h", "*/include/**/cuda/atomic"]
+from everkernel._errors import InvalidArgument
+
+# A stream of PyTorch, CuPy or cuda.core, or a cudaStream_t as an integer.
+Stream: TypeAlias = Any
 
 
-def wheels_folder() -> Path | None:
-    """The first `nvidia` folder that has both NVRTC and its headers. PyTorch brings only a part of them."""
-    for entry in sys.path:
-        folder = Path(entry, "nvidia")
-        if all(any(folder.glob(file)) for file in _NEEDED):
-            return folder
-    return None
+def wheel_folders() -> list[Path]:
+    """Every `nvidia` folder on the path. The library judges what they hold."""
+    return [folder for entry in sys.path if (folder := Path(entry, "nvidia").absolute()).is_dir()]
+
+
+def stream_handle(stream: Stream) -> int:
+    if isinstance(stream, int):
+        return stream
+    for name in "cuda_stream", "ptr":
+        if isinstance(handle := getattr(stream, name, None), int):
+            return handle
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    raise InvalidArgument(f"{stream!r} is no CUDA stream. Give one of PyTorch or CuPy, or its handle as an integer.")

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 
-from everkernel import _native
+from everkernel._decoder import Decoder
 from everkernel._errors import UserError
+from everkernel._request import Request
 from everkernel._settings import Settings
 from everkernel._template import Message
 from everkernel._text import until_stop, whole_characters
@@ -26,19 +27,20 @@ class Answer:
 
 
 class Generator:
-    def __init__(self, decoder: _native.Decoder, tokenizer: Tokenizer, settings: Settings) -> None:
+    def __init__(self, decoder: Decoder, tokenizer: Tokenizer, settings: Settings) -> None:
         self._decoder = decoder
+        self._max_length = decoder.max_length()
         self._tokenizer = tokenizer
         self._settings = settings
-        self._request: _native.Request | None = None
+        self._request: Request | None = None
         # Some chat models name the token that ends a turn only in their tokenizer's files.
-        if tokenizer.eos_id is not None and tokenizer.eos_id < decoder.vocabulary:
-            settings.options.stop_ids = [tokenizer.eos_id]
-        self._stop_ids = {*decoder.eos_ids, *settings.options.stop_ids}
+        if tokenizer.eos_id is not None and tokenizer.eos_id < decoder.model.info.vocabulary:
+            settings.options["stop_ids"] = [tokenizer.eos_id]
+        self._stop_ids = {*decoder.model.info.eos_ids, *settings.options.get("stop_ids", ())}
 
     def fit(self, messages: list[Message]) -> list[Message]:
         """The conversation, less as many of its oldest turns as it takes to leave room for an answer."""
-        limit = self._decoder.max_length
+        limit = self._max_length
         limit -= min(self._settings.max_tokens, limit // 4)
         first = 1 if messages[0]["role"] == "system" else 0
         while len(messages) > first + 1 and len(self._tokenizer.encode_chat(messages)) > limit:
@@ -49,13 +51,13 @@ class Generator:
         """Passes the text to `write` as it comes. Ctrl-C ends the answer, which keeps what was written."""
         if not prompt:
             raise UserError("The prompt is empty. Give the model some text to continue.")
-        if len(prompt) >= self._decoder.max_length:
+        if len(prompt) >= self._max_length:
             raise UserError(
-                f"The prompt has {len(prompt)} tokens, but prompt and answer may have {self._decoder.max_length} "
+                f"The prompt has {len(prompt)} tokens, but prompt and answer may have {self._max_length} "
                 "together. Shorten it, or if the model's context is longer, raise --cache-tokens."
             )
         # The Decoder refuses a request whose longest answer would not fit in its cache.
-        self._settings.options.max_tokens = min(self._settings.max_tokens, self._decoder.max_length - len(prompt))
+        self._settings.options["max_tokens"] = min(self._settings.max_tokens, self._max_length - len(prompt))
         answer = Answer(prompt_tokens=len(prompt))
         context = prompt if continues_prompt else []
         try:
@@ -73,20 +75,20 @@ class Generator:
     def _tokens(self, prompt: list[int], answer: Answer) -> Iterator[int]:
         start = time.perf_counter()
         if self._request is None:
-            self._request = self._decoder.generate(prompt, self._settings.options)
+            self._request = self._decoder.generate(prompt, **self._settings.options)
         else:
             # A template may rewrite earlier turns, and an answer's text need not encode to the tokens that made it.
             pairs = zip(self._request.tokens(), prompt, strict=False)
             answer.reused_tokens = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
             self._request.rewind(answer.reused_tokens)
-            self._request.extend(prompt[answer.reused_tokens :], self._settings.options)
+            self._request.extend(prompt[answer.reused_tokens :], **self._settings.options)
 
-        while (token := self._decoder.next_token(self._request)) is not None:
+        for token in self._request:
             answer.tokens += 1
             answer.seconds = time.perf_counter() - start
             if answer.tokens == 1:
                 answer.first_token_seconds = answer.seconds
-            if token in self._stop_ids:
+            if token.id in self._stop_ids:
                 return
-            yield token
+            yield token.id
         answer.cut_short = True

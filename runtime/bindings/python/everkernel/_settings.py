@@ -4,11 +4,12 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from everkernel import _native
 from everkernel._checkpoint import read_json
-from everkernel._errors import UserError
+from everkernel._errors import InvalidArgument, UserError
+from everkernel._request import RequestOptions
 
 DEFAULT_MAX_TOKENS = 1024
 
@@ -18,7 +19,7 @@ _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 
 @dataclass
 class Settings:
-    options: _native.RequestOptions
+    options: RequestOptions
     stops: list[str]
     # As asked for. `options` has what the latest prompt left room for.
     max_tokens: int
@@ -38,16 +39,16 @@ def choose_settings(folder: Path, arguments: Mapping[str, Any]) -> Settings:
     values["seed"] = secrets.randbits(32)
     values |= {name: given[name] for name in (*_SAMPLING, *_PENALTIES, "max_tokens", "seed") if name in given}
 
-    options = _native.RequestOptions()
     for name, value in values.items():
         try:
-            setattr(options, name, value)
-        except TypeError as error:
+            _native.validate_request_options({name: value})
+        except InvalidArgument as error:
+            if name in given:
+                raise
             raise UserError(f"{file} gives {value!r} for {name}. Pass --{name.replace('_', '-')}.") from error
-    options.validate()
 
     stops = given.get("stop", config.get("stop_strings", []))
     stops = stops if isinstance(stops, list) else [stops]
     if not all(isinstance(stop, str) and stop for stop in stops):
         raise UserError(f"A stop string needs at least one character, but these are {stops!r}. Pass another --stop.")
-    return Settings(options, stops, int(values["max_tokens"]))
+    return Settings(cast(RequestOptions, values), stops, int(values["max_tokens"]))

@@ -1,0 +1,118 @@
+#include "runtime/bindings/python/convert.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/bindings/python/fields.hpp"
+
+namespace everkernel::detail {
+namespace {
+
+std::string shown(nb::handle value) {
+  constexpr std::size_t kLongest = 60;
+  const std::string text = nb::str(nb::steal(PyObject_ASCII(value.ptr()))).c_str();
+  return text.size() > kLongest ? text.substr(0, kLongest) + "..." : text;
+}
+
+nb::bytes floats_to_python(const std::vector<float>& values) {
+  return nb::bytes(values.data(), values.size() * sizeof(float));
+}
+
+}  // namespace
+
+nb::object text_to_python(std::string_view text) {
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
+}
+
+std::string_view name_at(std::string_view names, std::size_t index) {
+  for (; index > 0; --index) names.remove_prefix(names.find(' ') + 1);
+  return names.substr(0, names.find(' '));
+}
+
+nb::object to_python(const Token& token) {
+  nb::list top;
+  for (const TopToken& entry : token.top) top.append(nb::make_tuple(entry.token, entry.log_probability));
+  return nb::make_tuple(token.id, token.log_probability, top, floats_to_python(token.logits),
+                        floats_to_python(token.hidden));
+}
+
+nb::object to_python(const family::HasTensor& has_tensor) {
+  return nb::cpp_function([has_tensor](nb::handle name) { return has_tensor(from_python<std::string>("name", name)); });
+}
+
+void Reader::refuse(const char* name, nb::handle value, const std::string& expected) {
+  throw InvalidArgument(fmt::format("`{}` takes {}, not {}.", name, expected, shown(value)));
+}
+
+std::size_t Reader::index_among(std::string_view names, const char* name, nb::handle value) {
+  std::vector<std::string_view> all;
+  while (!name_at(names, all.size()).empty()) {
+    all.push_back(name_at(names, all.size()));
+    if (text_to_python(all.back()).equal(value)) return all.size() - 1;
+  }
+  refuse(name, value, fmt::format("one of '{}'", fmt::join(all, "', '")));
+}
+
+nb::list Reader::as_list(const char* name, nb::handle value) {
+  if (nb::isinstance<nb::str>(value) || !nb::isinstance<nb::iterable>(value)) refuse(name, value, "a list");
+  return nb::list(value);
+}
+
+void Reader::read(const char* name, nb::handle value, std::string& to) const {
+  if (!nb::isinstance<nb::str>(value)) refuse(name, value, "a string");
+  const nb::bytes encoded(value.attr("encode")("utf-8", "surrogateescape"));
+  to.assign(encoded.c_str(), encoded.size());
+}
+
+void Reader::read(const char* name, nb::handle value, std::filesystem::path& to) const {
+  PyObject* encoded = nullptr;
+  if (PyUnicode_FSConverter(value.ptr(), &encoded) == 0) {
+    PyErr_Clear();
+    refuse(name, value, "a path");
+  }
+  to = nb::steal<nb::bytes>(encoded).c_str();
+}
+
+void Reader::read(const char* name, nb::handle value, std::chrono::microseconds& to) const {
+  constexpr double kForEver = 1e12;
+  const auto seconds = from_python<double>(name, value);
+  if (std::isnan(seconds) || seconds < 0) refuse(name, value, "a number of seconds, 0 or more");
+  to = std::chrono::microseconds(std::llround(std::min(seconds, kForEver) * 1e6));
+}
+
+void Reader::read(const char* name, nb::handle value, SortSpan& to) const {
+  read(name, value, to.bytes);
+  read(name, uses_.attr("integer_bytes")(name), to.element_bytes);
+}
+
+void Reader::read(const char* name, nb::handle value, Stream& to) const {
+  to = reinterpret_cast<Stream>(from_python<std::uintptr_t>(name, value));
+}
+
+Span<void> Reader::take(const char* name, nb::handle value, bool writes, const char* element,
+                        std::size_t element_bytes) const {
+  const nb::object buffer = uses_.attr("take")(name, value, writes, element, element_bytes);
+  return {reinterpret_cast<void*>(nb::cast<std::uintptr_t>(buffer.attr("address"))),
+          nb::cast<std::size_t>(buffer.attr("nbytes"))};
+}
+
+nb::handle Reader::find(const char* name) {
+  known_.emplace_back(name);
+  if (found_ == nb::len(given_)) return {};
+  const nb::handle value = PyDict_GetItemString(given_.ptr(), name);
+  found_ += value ? 1 : 0;
+  return value && !value.is_none() ? value : nb::handle();
+}
+
+void Reader::refuse_others(const char* what) const {
+  if (found_ == nb::len(given_)) return;
+  for (const nb::handle key : given_) {
+    if (std::ranges::any_of(known_, [&](std::string_view name) { return text_to_python(name).equal(key); })) continue;
+    const std::string text = fmt::format("There is no {} in {}, only {}.", shown(key), what, fmt::join(known_, ", "));
+    throw nb::type_error(text.c_str());
+  }
+}
+
+}  // namespace everkernel::detail

@@ -1,0 +1,148 @@
+// Decoder and Request, and the measurements of `everkernel bench`.
+#include "runtime/bindings/python/module.hpp"
+#include "runtime/measure/bandwidth.hpp"
+#include "runtime/measure/timed_decode.hpp"
+
+namespace everkernel::detail {
+namespace {
+
+using OwnedDecoder = Owned<Decoder>;
+using OwnedRequest = Owned<Request>;
+using Ids = std::vector<std::int32_t>;
+
+/// Each part is a list of ids, or the address and number of some floats and whether they are on the device.
+Input input_from(const nb::list& parts) {
+  Input input;
+  for (const nb::handle part : parts) {
+    if (nb::isinstance<nb::list>(part)) {
+      input.add_ids(from_python<Ids>("a token id", part));
+      continue;
+    }
+    const auto* rows = reinterpret_cast<const float*>(nb::cast<std::uintptr_t>(part[0]));
+    const auto count = nb::cast<std::size_t>(part[1]);
+    nb::cast<bool>(part[2]) ? input.add_device_embeddings({rows, count}) : input.add_embeddings({rows, count});
+  }
+  return input;
+}
+
+template <class Function>
+auto start_request(const nb::list& parts, const nb::dict& given, Function start) {
+  const Input input = input_from(parts);
+  const auto options = from_python<RequestOptions>("the options", given);
+  return without_gil([&] { return start(input, options); });
+}
+
+OwnedDecoder make_decoder(const Owned<Model>& model, const nb::dict& given, nb::handle before_sampling) {
+  auto options = from_python<DecoderOptions>("the options", given);
+  if (!before_sampling.is_none()) {
+    options.before_sampling = [function = shared_reference(before_sampling)](Graph& graph, const StepLogits& step) {
+      const GilHeld gil;
+      // Python may keep the object, which is then left with an empty Graph.
+      const nb::object lent = nb::cast(Owned(std::move(graph)));
+      nb::handle(function.get())(lent, to_python(step));
+      graph = std::move(*nb::cast<Owned<Graph>&>(lent));
+    };
+  }
+  return Owned(without_gil([&] { return Decoder(*model, options); }));
+}
+
+// Request::next and Request::wait would hold Ctrl-C back for the whole of a long prompt, so these step first.
+std::optional<Token> next_token(Request& request, Decoder& decoder) {
+  for (SignalWatch signals; !request.finish() && !request.waiting(); signals.look()) {
+    if (auto token = request.poll()) return token;
+    decoder.step();
+  }
+  return request.next();
+}
+
+bool wait_for_request(const OwnedRequest& request, const OwnedDecoder& decoder) {
+  for (SignalWatch signals; !request->finish() && !request->waiting(); signals.look()) decoder->step();
+  return request->wait();
+}
+
+void resume_request(const OwnedRequest& self, nb::handle token, const nb::bytes& mask) {
+  Answer answer{.allowed = {static_cast<const std::uint32_t*>(mask.data()), mask.size() / sizeof(std::uint32_t)}};
+  if (!token.is_none()) answer.token = from_python<std::int32_t>("token", token);
+  without_gil([&] { self->resume(answer); });
+}
+
+void bind_request(nb::module_& module) {
+  nb::class_<OwnedRequest>(module, "Request")
+      .def("poll", [](const OwnedRequest& self) { return ask([&] { return self->poll(); }); })
+      .def("next", [](const OwnedRequest& self,
+                      const OwnedDecoder& decoder) { return ask([&] { return next_token(*self, *decoder); }); })
+      .def("wait", &wait_for_request, WithoutGil())
+      .def("finish", [](const OwnedRequest& self) { return ask([&] { return self->finish(); }); })
+      .def("error", [](const OwnedRequest& self) { return ask([&] { return self->error(); }); })
+      .def("tokens", [](const OwnedRequest& self) { return ask([&] { return self->tokens(); }); })
+      .def("length", [](const OwnedRequest& self) { return ask([&] { return self->length(); }); })
+      .def("waiting", [](const OwnedRequest& self) { return ask([&] { return self->waiting(); }); })
+      .def("logits",
+           [](const OwnedRequest& self) {
+             const std::span<const float> logits = without_gil([&] { return self->logits(); });
+             return nb::bytes(logits.data(), logits.size_bytes());
+           })
+      .def("resume", &resume_request, nb::arg().none(), nb::arg())
+      .def("cancel", [](const OwnedRequest& self) { without_gil([&] { self->cancel(); }); })
+      .def("rewind",
+           [](const OwnedRequest& self, nb::handle given) {
+             const auto length = from_python<std::size_t>("length", given);
+             without_gil([&] { self->rewind(length); });
+           })
+      .def("extend",
+           [](const OwnedRequest& self, const nb::list& parts, const nb::dict& options) {
+             start_request(parts, options, [&](const auto&... given) { self->extend(given...); });
+           })
+      .def("fork", [](const OwnedRequest& self, const nb::list& parts, const nb::dict& options) {
+        return Owned(start_request(parts, options, [&](const auto&... given) { return self->fork(given...); }));
+      });
+}
+
+void validate_request_options(const nb::dict& given) {
+  const auto options = from_python<RequestOptions>("the options", given);
+  validate(SamplingParameters{.temperature = options.temperature,
+                              .top_k = options.top_k,
+                              .top_p = options.top_p,
+                              .min_p = options.min_p,
+                              .repetition_penalty = options.repetition_penalty,
+                              .presence_penalty = options.presence_penalty,
+                              .frequency_penalty = options.frequency_penalty});
+}
+
+nb::dict time_decoding(const OwnedDecoder& decoder, const nb::list& prompt, const nb::dict& options) {
+  const DecodeJob job{.prompt = from_python<Ids>("prompt", prompt),
+                      .options = from_python<RequestOptions>("the options", options)};
+  const DecodeResult result = without_gil([&] { return timed_decode(*decoder, job); });
+  Writer times;
+  times("first_token_us", result.first_token_us);
+  times("median_us", result.gap_us(0.5));
+  times("p99_us", result.gap_us(0.99));
+  times("step_bytes", step_bytes(decoder->model().info(), job, result));
+  return times.written;
+}
+
+}  // namespace
+
+void bind_decoding(nb::module_& module) {
+  bind_request(module);
+  module.def("make_decoder", &make_decoder, nb::arg(), nb::arg(), nb::arg().none());
+  nb::class_<OwnedDecoder>(module, "Decoder")
+      .def(
+          "generate",
+          [](const OwnedDecoder& self, const nb::list& parts, const nb::dict& options) {
+            return Owned(start_request(parts, options, [&](const auto&... given) { return self->generate(given...); }));
+          })
+      .def("step", [](const OwnedDecoder& self) { return ask([&] { return self->step(); }); })
+      .def("try_step", [](const OwnedDecoder& self) { return ask([&] { return self->try_step(); }); })
+      .def("max_length", [](const OwnedDecoder& self) { return ask([&] { return self->max_length(); }); })
+      .def("statistics", [](const OwnedDecoder& self) { return ask([&] { return self->statistics(); }); });
+
+  module.def("validate_request_options", &validate_request_options);
+  module.def("time_decoding", &time_decoding);
+  module.def("read_bandwidth", [](const nb::dict& given) {
+    const auto options = from_python<RuntimeOptions>("the options", given);
+    return ask([&] { return measure_read_bandwidth(options); });
+  });
+}
+
+}  // namespace everkernel::detail

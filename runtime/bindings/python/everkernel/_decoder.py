@@ -1,0 +1,89 @@
+"""Decoder: generates tokens for many requests on one Model. See docs/decoding.md."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+import numpy as np
+from typing_extensions import Unpack
+
+from everkernel import _native
+from everkernel._buffer import Buffer, borrowed
+from everkernel._model import Model
+from everkernel._request import Prompt, Request, RequestOptions
+from everkernel._tasks import Graph, require_type
+
+LOGITS_ROW: np.dtype[Any] = np.dtype([("position", "i4"), ("previous_token", "i4"), ("tag", "u8")], align=True)
+
+
+@dataclass(frozen=True)
+class StepLogits:
+    """The memory of one step, between the model and the sampler. Give it only to tasks of that Graph."""
+
+    rows: Buffer  # Of LOGITS_ROW.
+    logits: Buffer
+    hidden: Buffer
+
+
+class DecoderOptions(TypedDict, total=False):
+    cache_tokens: int | None
+    share_prefixes: bool
+    final_hidden: bool
+    before_sampling: Callable[[Graph, StepLogits], None] | None
+
+
+@dataclass(frozen=True)
+class DecoderStatistics:
+    steps: int
+    rows: int
+    pages_taken: int
+    requests: int
+    pages: int
+    free_pages: int
+
+
+class Decoder:
+    """Any thread may call any method. It starts no thread, so requests advance only while someone steps."""
+
+    def __init__(self, model: Model, **options: Unpack[DecoderOptions]) -> None:
+        """Allocates and compiles all that requests need."""
+        require_type("model", model, Model)
+        self.model = model
+        add_tasks, place = options.pop("before_sampling", None), model.runtime._place
+        used = [model._uses]
+
+        def before_sampling(handle: _native.Graph, spans: dict[str, tuple[int, int]]) -> None:
+            assert add_tasks is not None
+            graph = Graph()
+            graph._handle = handle
+            rows, hidden = borrowed(spans["rows"], LOGITS_ROW, place), borrowed(spans["hidden"], "f4", place)
+            add_tasks(graph, StepLogits(rows, borrowed(spans["logits"], "f4", place, writable=True), hidden))
+            for uses in graph._uses:
+                uses.require_reachable(place)
+            used.extend(graph._uses)
+
+        self._handle = _native.make_decoder(model._handle, options, add_tasks and before_sampling)
+        # Steps may still be queued when the Decoder goes.
+        weakref.finalize(self, model.runtime._in_flight.hold, used)
+
+    def generate(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> Request:
+        """Puts a request in line. Keep the Request: when it goes, it is cancelled."""
+        request = Request(self)
+        request._handle = request._start(self._handle.generate, prompt, options)
+        return request
+
+    def step(self) -> bool:
+        """Advances all requests. False if each has finished or waits for an answer."""
+        return self._handle.step()
+
+    def try_step(self) -> bool:
+        """Like `step`, but it does not wait."""
+        return self._handle.try_step()
+
+    def max_length(self) -> int:
+        """The longest sequence."""
+        return self._handle.max_length()
+
+    def statistics(self) -> DecoderStatistics:
+        return DecoderStatistics(**self._handle.statistics())

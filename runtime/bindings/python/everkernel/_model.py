@@ -1,0 +1,120 @@
+"""Model: a checkpoint, packed into a Runtime's memory. <everkernel/model.hpp> explains each field."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from typing_extensions import Required, TypedDict, Unpack
+
+from everkernel import _native
+from everkernel._attention import KvType
+from everkernel._buffer import CPU, Array
+from everkernel._families import native_family
+from everkernel._gemm import Quantization
+from everkernel._runtime import Runtime
+from everkernel._tasks import Graph, PathLike, require_type
+from everkernel._uses import Uses
+from everkernel.family import Family
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    random_weights: bool
+    type: Literal["bf16", "fp16"]
+    hidden: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    ffn: int
+    vocabulary: int
+    context: int
+    eos_ids: list[int]
+    step_weight_bytes: int
+    kv_bytes_per_token: int
+    windows: list[int]
+    quantization: Quantization
+    weight_bytes: int
+
+
+class LoadOptions(TypedDict, total=False):
+    progress: Callable[[int, int], None] | None
+    quantize: Quantization | None
+    families: Sequence[Family]
+
+
+def _native_options(options: LoadOptions, device: tuple[int, int], used: list[Uses]) -> dict[str, object]:
+    return {**options, "families": [native_family(family, device, used) for family in options.get("families", ())]}
+
+
+class CacheFormat(TypedDict, total=False):
+    page_tokens: int | None
+    type: KvType | None
+
+
+class ForwardStep(TypedDict, total=False):
+    rows: Required[int]
+    hidden: Required[Array]
+    sequences: Required[Array]
+    page_table: Required[Array]
+    cache: Required[Array]
+    workspace: Required[Array]
+    live_rows: Array | None
+    logits: Array | None
+    final_hidden: Array | None
+    cache_format: CacheFormat
+    window_cache: Array | None
+    window_page_table: Array | None
+    logit_rows: Array | None
+    live_logit_rows: Array | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """Weights, which never change. `Model.load` makes one."""
+
+    runtime: Runtime
+    info: ModelInfo
+    _handle: _native.Model
+    _uses: Uses
+
+    @staticmethod
+    def load(runtime: Runtime, source: PathLike, **options: Unpack[LoadOptions]) -> "Model":
+        """Loads a Hugging Face folder, or makes a preset if `source` is no folder but one of `presets()`."""
+        require_type("runtime", runtime, Runtime)
+        used: list[Uses] = []
+        handle = _native.load_model(runtime._handle, source, _native_options(options, runtime._place, used))
+        return Model(runtime, ModelInfo(**handle.info()), handle, Uses(handle, used))
+
+    @staticmethod
+    def inspect(source: PathLike, **options: Unpack[LoadOptions]) -> ModelInfo:
+        """Reads only what describes the model, which is quick."""
+        return ModelInfo(**_native.inspect_model(source, _native_options(options, (CPU, 0), [])))
+
+    @staticmethod
+    def presets() -> list[str]:
+        return _native.presets()
+
+    def cache_bytes(
+        self, pages: int, cache_format: CacheFormat | None = None, layers: Literal["all", "global", "windowed"] = "all"
+    ) -> int:
+        return self._handle.cache_bytes(pages, cache_format or {}, layers)
+
+    def workspace_bytes(self, rows: int, cache_format: CacheFormat | None = None) -> int:
+        return self._handle.workspace_bytes(rows, cache_format or {})
+
+    def embed(self, graph: Graph, tokens: Array, hidden: Array) -> None:
+        """Adds the lookup of `tokens` into `hidden`."""
+        uses = self._used_by(graph)
+        self._handle.embed(graph._handle, tokens, hidden, uses)
+
+    def forward(self, graph: Graph, **step: Unpack[ForwardStep]) -> None:
+        """Adds one forward step."""
+        uses = self._used_by(graph)
+        self._handle.forward(graph._handle, step, uses)
+
+    def _used_by(self, graph: Graph) -> Uses:
+        require_type("graph", graph, Graph)
+        graph._uses.append(Uses(self._uses))
+        return graph._uses[-1]

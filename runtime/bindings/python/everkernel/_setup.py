@@ -1,0 +1,72 @@
+"""From the command's options to a Decoder, and the trace that it leaves."""
+
+import sys
+from argparse import Namespace
+from functools import cached_property
+from pathlib import Path
+
+from tqdm import tqdm
+from typing_extensions import Unpack
+
+from everkernel import _native
+from everkernel._checkpoint import Checkpoint
+from everkernel._decoder import Decoder, DecoderOptions
+from everkernel._errors import Error, UserError
+from everkernel._model import Model
+from everkernel._runtime import Runtime, with_wheels
+from everkernel._tasks import PathLike
+
+_TRACE_TASKS = 1024
+
+
+def tell(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def is_preset(name: str) -> bool:
+    return name in Model.presets() and not Path(name).is_dir()
+
+
+class Setup:
+    """Makes the quick checks first: nobody should download gigabytes to learn that their GPU is too old."""
+
+    def __init__(self, arguments: Namespace) -> None:
+        self._arguments = arguments
+        if arguments.trace is not None:
+            arguments.trace.open("a").close()
+        try:
+            self.runtime = Runtime(device=arguments.device, trace_tasks=0 if arguments.trace is None else _TRACE_TASKS)
+        except Error as error:
+            raise UserError(f"{error}\n`--device cpu` runs without a GPU.") from error
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self._arguments.model)
+
+    def fetch(self) -> Path:
+        """The model's folder, with its weights."""
+        self.checkpoint.fetch_weights()
+        return self.checkpoint.folder
+
+    def load(self, source: PathLike, **options: Unpack[DecoderOptions]) -> Decoder:
+        arguments = self._arguments
+        tell(f"Loading {arguments.model} on {self.runtime.device.name}")
+        with tqdm(desc="Weights", unit="B", unit_scale=True, leave=False, disable=None) as bar:
+
+            def progress(done: int, total: int) -> None:
+                bar.total = total
+                bar.update(done - bar.n)
+                if done == total:
+                    bar.set_description("Preparing the kernel")
+
+            model = Model.load(self.runtime, source, progress=progress, quantize=arguments.quantize)
+            return Decoder(model, **options)
+
+    def read_bandwidth(self) -> float:
+        return _native.read_bandwidth(with_wheels({"device": self._arguments.device}))
+
+    def write_trace(self, bytes_per_second: float | None = None) -> None:
+        if self._arguments.trace is not None:
+            trace = self.runtime.take_trace()
+            self._arguments.trace.write_text(trace.json(), encoding="utf-8")
+            tell(trace.summary(bytes_per_second or self.read_bandwidth()))

@@ -1,0 +1,109 @@
+"""Task types, tasks and Graphs. docs/tasks.md describes the device's half."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from everkernel import _native
+from everkernel._buffer import CPU, CUDA, Buffer
+from everkernel._layout import Field, Layout
+from everkernel._uses import Uses
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def require_type(name: str, value: object, *classes: type) -> None:
+    if not isinstance(value, classes):
+        expected = " or ".join(kind.__name__ for kind in classes)
+        raise TypeError(f"`{name}` must be a {expected}, not {type(value).__name__}.")
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One of the `count` parts of a task."""
+
+    index: int
+    count: int
+
+    def share(self, items: int) -> slice:
+        """This tile's even share of `items`, the same as on the device."""
+        each, left = divmod(items, self.count)
+        begin = each * self.index + min(self.index, left)
+        return slice(begin, begin + each + (self.index < left))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Task:
+    """One use of a task type. It keeps its arrays alive."""
+
+    _handle: _native.Task
+    _uses: Uses
+
+
+class TaskType:
+    """Device source, and the fields of its argument struct. Calling it with every argument by name makes a Task.
+
+    `arguments` lists the fields in their order, and the compiler refuses a type whose struct has other names, types
+    or places. `tiles(arguments, sms)` counts a task's tiles; of a view it may use only the length.
+    `cpu(arguments, tile)` runs one on the CPU executor, and gets each view as a NumPy array for that call.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        arguments: Mapping[str, Field],
+        source: str | None = None,
+        file: PathLike | None = None,
+        scope: Literal["block", "grid", "streaming"] = "block",
+        parameters: Sequence[str] = (),
+        defines: Mapping[str, str] | None = None,
+        include_folders: Sequence[PathLike] = (),
+        tiles: Callable[[Any, int], int] | None = None,
+        cpu: Callable[[Any, Tile], None] | None = None,
+    ) -> None:
+        self._layout = layout = Layout(arguments)
+
+        def count_tiles(packed: bytes, sms: int) -> int:
+            assert tiles is not None
+            return tiles(layout.unpack(packed, (CUDA, 0), lambda view: view), sms)
+
+        def run_tile(packed: bytes, index: int, count: int) -> None:
+            assert cpu is not None
+            cpu(layout.unpack(packed, (CPU, 0), Buffer.numpy), Tile(index, count))
+
+        definition: dict[str, object] = {"name": name, "source": source, "file": file, "scope": scope}
+        definition |= {"parameters": parameters, "defines": defines, "include_folders": include_folders}
+        self._handle = _native.make_type(definition, layout.description(), tiles and count_tiles, cpu and run_tile)
+
+    def __call__(self, /, **arguments: Any) -> Task:
+        """None stands for an empty view."""
+        uses = Uses()
+        return Task(self._handle.task(self._layout.pack(arguments, uses)), uses)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TaskId:
+    """Names a task of a Graph, and the same task in every Program compiled from that Graph."""
+
+    _handle: _native.TaskId
+
+    def after(self, earlier: "TaskId") -> "TaskId":
+        """Also waits for `earlier`, for what no view declares."""
+        require_type("earlier", earlier, TaskId)
+        self._handle.after(earlier._handle)
+        return self
+
+
+class Graph:
+    """Gives the result of running its tasks one by one, while those that do not depend on each other overlap."""
+
+    def __init__(self) -> None:
+        self._handle = _native.make_graph()
+        self._uses: list[Uses] = []
+
+    def add(self, task: Task) -> TaskId:
+        require_type("task", task, Task)
+        self._uses.append(task._uses)
+        return TaskId(self._handle.add(task._handle))

@@ -1,0 +1,105 @@
+"""The arrays that a task or a command uses: they are checked when it is made, and live as long as it may run."""
+
+import ctypes
+import os
+import threading
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from everkernel import _native
+from everkernel._buffer import CPU, CUDA, Buffer, as_buffer, type_name
+from everkernel._errors import DeviceError, InvalidArgument, Timeout
+
+_NUMBER_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+
+
+def _fits(given: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
+    # PyTorch has few operations on unsigned integers, so the sign does not matter.
+    return given == wanted or (given.kind in "iu" and wanted.kind in "iu" and given.itemsize == wanted.itemsize)
+
+
+class Uses:
+    """The extension calls its methods for each Span of a struct that it fills."""
+
+    def __init__(self, *others: object) -> None:
+        self.buffers: list[tuple[str, Buffer]] = []
+        self._others = others
+
+    def take(self, name: str, array: object, writes: bool, element: np.dtype[Any] | str, element_bytes: int) -> Buffer:
+        """Without an `element`, any array will do that holds a whole number of `element_bytes`."""
+        buffer = as_buffer(f"`{name}`", array)
+        given = buffer.dtype
+        if writes and not buffer.writable:
+            raise InvalidArgument(f"`{name}` is written, but the array is read-only.")
+        if element != "" and not _fits(given, wanted := np.dtype(element)):
+            raise InvalidArgument(f"`{name}` must hold {type_name(wanted)}, not {type_name(given)}.")
+        if buffer.nbytes % element_bytes != 0:
+            raise InvalidArgument(f"`{name}` has {buffer.nbytes} bytes, but holds elements of {element_bytes} each.")
+        if buffer.address % given.alignment != 0:
+            raise InvalidArgument(f"`{name}` must be aligned to {given.alignment} bytes.")
+        self.buffers.append((name, buffer))
+        return buffer
+
+    def number_type(self, name: str) -> str:
+        """Of the array that was taken last."""
+        given = type_name(self.buffers[-1][1].dtype)
+        if given not in _NUMBER_TYPES:
+            raise InvalidArgument(f"`{name}` must hold float32, float16 or bfloat16, not {given}.")
+        return _NUMBER_TYPES[given]
+
+    def integer_bytes(self, name: str) -> int:
+        """Of the array that was taken last."""
+        given = self.buffers[-1][1].dtype
+        if given.kind not in "iu" or given.itemsize < 4:
+            raise InvalidArgument(f"`{name}` must hold integers of 4 or 8 bytes, not {type_name(given)}.")
+        return given.itemsize
+
+    def require_reachable(self, device: tuple[int, int]) -> None:
+        for name, buffer in self.buffers:
+            require_reachable(f"`{name}`", buffer, device)
+
+
+def require_reachable(name: str, buffer: Buffer, device: tuple[int, int]) -> None:
+    """A task that touched such memory would cost the process its CUDA context, or its life."""
+    kind, index = buffer._device
+    if kind in (CPU, CUDA) and buffer._device != device and buffer.nbytes > 0:
+        place = "in ordinary host memory" if kind == CPU else f"on GPU {index}"
+        here = "the CPU" if device[0] == CPU else f"GPU {device[1]}"
+        raise InvalidArgument(f"{name} is {place}, but this Runtime runs on {here}. Move the array there.")
+
+
+class InFlight:
+    """Keeps what commands use until they have completed, whatever the caller drops."""
+
+    def __init__(self, runtime: _native.Runtime) -> None:
+        self._runtime = runtime
+        self._held: deque[tuple[int, object]] = deque()
+        self._releasing = threading.Lock()
+        self._process = os.getpid()
+
+    def hold(self, used: object) -> None:
+        """Until the commands submitted so far have completed."""
+        self._held.append((self._runtime.submitted(), used))
+
+    def release(self) -> None:
+        if not self._releasing.acquire(blocking=False):
+            return
+        try:
+            completed = self._runtime.completed()
+            while self._held and self._held[0][0] <= completed:
+                self._held.popleft()
+        finally:
+            self._releasing.release()
+
+    def close(self) -> None:
+        """When the Runtime goes, or at exit, where no task may outlive the arrays or the interpreter."""
+        try:
+            if os.getpid() == self._process:
+                self._runtime.park()
+        except (Timeout, KeyboardInterrupt):
+            # A task still runs, so nothing that it uses can ever be freed.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        except DeviceError:
+            pass  # The device is lost, so nothing runs.

@@ -1,0 +1,88 @@
+// The enums and structs that Python sees. To offer a new field, name it here and in the TypedDict or dataclass.
+#pragma once
+
+#include <everkernel/attention.hpp>
+#include <everkernel/sampling.hpp>
+
+#include "runtime/bindings/python/convert.hpp"
+
+#define EVERKERNEL_NAMES(Enum, names) \
+  template <>                         \
+  inline constexpr std::string_view kNames<Enum> = names " "
+
+/// Defines `fields(visit, object)`, which calls `visit(name, member)` for each of up to 32 members.
+#define EVERKERNEL_FIELDS(Struct, ...)                                                                        \
+  template <class Visit>                                                                                      \
+  void fields(Visit& visit, Struct& object) {                                                                 \
+    EVERKERNEL_RESCAN(EVERKERNEL_RESCAN(EVERKERNEL_RESCAN(EVERKERNEL_RESCAN(EVERKERNEL_VISIT(__VA_ARGS__))))) \
+  }
+// A macro cannot call itself, but each further scan of the text expands a call that the one before left unfinished.
+#define EVERKERNEL_VISIT(name, ...) \
+  visit(#name, object.name);        \
+  __VA_OPT__(EVERKERNEL_VISIT_LATER EVERKERNEL_PARENTHESES(__VA_ARGS__))
+#define EVERKERNEL_VISIT_LATER() EVERKERNEL_VISIT
+#define EVERKERNEL_PARENTHESES ()
+#define EVERKERNEL_RESCAN(...) EVERKERNEL_SCAN(EVERKERNEL_SCAN(EVERKERNEL_SCAN(EVERKERNEL_SCAN(__VA_ARGS__))))
+#define EVERKERNEL_SCAN(...) EVERKERNEL_SAME(EVERKERNEL_SAME(__VA_ARGS__))
+#define EVERKERNEL_SAME(...) __VA_ARGS__
+
+namespace everkernel::detail {
+
+EVERKERNEL_NAMES(Device, "auto gpu cpu");
+EVERKERNEL_NAMES(Memory, "device host");
+EVERKERNEL_NAMES(Scope, "block grid streaming");
+EVERKERNEL_NAMES(DataType, "bf16 fp16 fp32");
+EVERKERNEL_NAMES(Quantization, "none int4 fp8");
+EVERKERNEL_NAMES(Activation, "none silu gelu_tanh");
+EVERKERNEL_NAMES(KvType, "same bf16 fp16 fp8 int8");
+EVERKERNEL_NAMES(CacheLayers, "all global windowed");
+EVERKERNEL_NAMES(family::NormKind, "rms rms_plus_one layer");
+EVERKERNEL_NAMES(LockStep, "off tokens logits");
+EVERKERNEL_NAMES(Finish, "stop length cancelled failed");
+EVERKERNEL_NAMES(sort::KeyKind, "u i f");
+
+EVERKERNEL_FIELDS(RuntimeOptions, device, gpu_index, sms, idle_time, longest_stay, deadline, cuda_home,
+                  check_architecture, on_warning, cuda_wheels, on_compile, compile_for, trace_tasks)
+EVERKERNEL_FIELDS(DeviceInfo, kind, name, sms, architecture, memory_bytes)
+EVERKERNEL_FIELDS(KernelReport, registers, stack_bytes, spill_bytes, serialised_wgmma, from_cache, log, compiler,
+                  jit_seconds)
+EVERKERNEL_FIELDS(Statistics, launches, commands, kernel_builds, driver_calls)
+EVERKERNEL_FIELDS(TaskTimes, type, tasks, bytes, path_us, waiting_us)
+EVERKERNEL_FIELDS(SubmitOptions, until, runs, after)
+EVERKERNEL_FIELDS(TypeDefinition<const void*>, name, file, source, scope, parameters, defines, include_folders)
+EVERKERNEL_FIELDS(SortRequest, kind, key_bytes, value_bytes, keys_in, keys_out, values_in, values_out, greatest_index)
+EVERKERNEL_FIELDS(SortOptions, count, descending, begin_bit, end_bit, segment_offsets, bad_offsets)
+EVERKERNEL_FIELDS(PackedMatrix, data, rows, columns, type, gated, quantization, group)
+EVERKERNEL_FIELDS(Gemm, weights, rows, input, output, norm, norm_epsilon, bias, residual, live_rows, constant_weights,
+                  activation, scratch)
+EVERKERNEL_FIELDS(AttentionShape, heads, kv_heads, head_dim, type, page_tokens, kv_type)
+EVERKERNEL_FIELDS(Attention, shape, rows, qkv, sequences, page_table, cache, output, scratch, rope_frequencies, scale,
+                  window, soft_cap, sinks, qk_norm, norm_epsilon, tree_mask)
+EVERKERNEL_FIELDS(Sampling, rows, vocabulary, logits, requests, results, scratch, counts, bias, masks, results_copy)
+EVERKERNEL_FIELDS(ModelInfo, name, random_weights, type, hidden, layers, heads, kv_heads, head_dim, ffn, vocabulary,
+                  context, eos_ids, step_weight_bytes, kv_bytes_per_token, windows, quantization, weight_bytes)
+EVERKERNEL_FIELDS(family::Shape, hidden, layers, heads, kv_heads, head_dim, ffn, vocabulary, context)
+EVERKERNEL_FIELDS(family::Norm, module, kind)
+EVERKERNEL_FIELDS(family::Projection, modules, bias, transposed)
+EVERKERNEL_FIELDS(family::Rope, frequencies, gain)
+EVERKERNEL_FIELDS(family::AttentionBlock, norm, qkv, query_norm, key_norm, rope, scale, window, output, output_norm)
+EVERKERNEL_FIELDS(family::FeedForwardBlock, norm, up, gated, activation, down, output_norm)
+EVERKERNEL_FIELDS(family::Step, rows, hidden, sequences, live_rows, scratch, vectors)
+EVERKERNEL_FIELDS(family::OwnTasks::Vector, tensor, size)
+EVERKERNEL_FIELDS(family::OwnTasks, vectors, scratch_bytes_per_row, make)
+EVERKERNEL_FIELDS(family::Layer, attention, after_attention, feed_forward, after_feed_forward)
+EVERKERNEL_FIELDS(family::Architecture, shape, norm_epsilon, embeddings, embedding_scale, positions, layers, final_norm,
+                  head, tied, ignored_tensors)
+EVERKERNEL_FIELDS(Family, model_type, architectures, describe)
+EVERKERNEL_FIELDS(LoadOptions, progress, quantize, families)
+EVERKERNEL_FIELDS(CacheFormat, page_tokens, type)
+EVERKERNEL_FIELDS(ForwardStep, rows, hidden, sequences, page_table, cache, workspace, live_rows, logits, final_hidden,
+                  cache_format, window_cache, window_page_table, logit_rows, live_logit_rows)
+EVERKERNEL_FIELDS(StepLogits, rows, logits, hidden)
+EVERKERNEL_FIELDS(DecoderOptions, cache_tokens, share_prefixes, final_hidden)
+EVERKERNEL_FIELDS(DecoderStatistics, steps, rows, pages_taken, requests, pages, free_pages)
+EVERKERNEL_FIELDS(RequestOptions, max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty,
+                  frequency_penalty, seed, stop_ids, ignore_eos, logit_bias, allowed, log_probability, top_count,
+                  keep_logits, keep_hidden, lock_step, tag, on_token, on_finish)
+
+}  // namespace everkernel::detail

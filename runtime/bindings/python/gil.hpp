@@ -1,0 +1,99 @@
+// The library takes locks and calls back from its own threads, so it is entered only without the GIL.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <chrono>
+#include <memory>
+#include <thread>
+
+namespace everkernel::detail {
+
+namespace nb = nanobind;
+
+/// While it shuts down, Python before 3.14 ends a daemon thread that asks for the GIL, by an unwinding that would
+/// abort the process at the first destructor. This puts the thread to sleep instead, as later versions do.
+template <class Function>
+auto or_sleep(Function take_gil) noexcept {
+  try {
+    return take_gil();
+  } catch (...) {
+    for (;;) std::this_thread::sleep_for(std::chrono::hours(1));
+  }
+}
+
+class GilReleased {
+ public:
+  GilReleased() = default;
+  GilReleased(const GilReleased&) = delete;
+  GilReleased& operator=(const GilReleased&) = delete;
+  ~GilReleased() {
+    or_sleep([&] { PyEval_RestoreThread(state_); });
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
+/// For any thread, whether it has the GIL or not.
+class GilHeld {
+ public:
+  GilHeld() = default;
+  GilHeld(const GilHeld&) = delete;
+  GilHeld& operator=(const GilHeld&) = delete;
+  ~GilHeld() { PyGILState_Release(state_); }
+
+ private:
+  PyGILState_STATE state_ = or_sleep([] { return PyGILState_Ensure(); });
+};
+
+using WithoutGil = nb::call_guard<GilReleased>;
+
+template <class Function>
+auto without_gil(Function function) {
+  const GilReleased released;
+  return function();
+}
+
+/// Lets a long wait answer Ctrl-C. It looks seldom, since another thread may be slow to give up the GIL.
+class SignalWatch {
+ public:
+  void look() {
+    if (Clock::now() - last_ < std::chrono::milliseconds(20)) return;
+    const GilHeld gil;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    last_ = Clock::now();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point last_ = Clock::now();
+};
+
+/// An object of the library in Python's hands. Its destructor too may wait for a lock or a command.
+template <class T>
+class Owned {
+ public:
+  explicit Owned(T object) : object_(std::make_unique<T>(std::move(object))) {}
+  Owned(Owned&&) noexcept = default;
+  Owned& operator=(Owned&&) = delete;
+  ~Owned() {
+    if (object_) without_gil([&] { object_.reset(); });
+  }
+
+  T& operator*() const { return *object_; }
+  T* operator->() const { return object_.get(); }
+
+ private:
+  std::unique_ptr<T> object_;
+};
+
+/// A Python object in the library's hands.
+inline std::shared_ptr<PyObject> shared_reference(nb::handle object) {
+  return {object.inc_ref().ptr(), [](PyObject* last) {
+            const GilHeld gil;
+            Py_DECREF(last);
+          }};
+}
+
+}  // namespace everkernel::detail

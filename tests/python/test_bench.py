@@ -1,0 +1,29 @@
+"""`everkernel bench`, and the options that it shares with `everkernel generate`."""
+
+import json
+import re
+
+import pytest
+
+
+def test_figures_belong_together(command, tiny_model, device):
+    words = ["--model", tiny_model, "--device", device, "--prompt-length", 20, "--new-tokens", 8]
+    report = json.loads(command.run("bench", *words, "--json")[0])
+    assert 0 < report["median_us_per_token"] <= report["p99_us_per_token"]
+    assert report["first_token_us"] > 0
+    assert report["tokens_per_second"] == pytest.approx(1e6 / report["median_us_per_token"])
+    assert report["efficiency"] == pytest.approx(report["floor_us"] / report["median_us_per_token"])
+    # Two layers of 16-bit matrices and the head, the norms' gains, and the keys and values of 24 tokens.
+    step_bytes = 2 * (2 * 64 * (4 * 64 + 3 * 96) + 67 * 64) + 4 * 5 * 64 + 24 * 2 * 2 * 64 * 2
+    assert report["floor_us"] * report["read_gb_per_second"] * 1e3 == pytest.approx(step_bytes, rel=0.02)
+
+
+def test_report_is_readable_and_the_trace_is_written(command, tiny_model, tmp_path):
+    output, errors = command.run("bench", "--model", tiny_model, "--new-tokens", 4, "--trace", tmp_path / "trace.json")
+    assert re.search(r"speed +[\d.]+ tokens/s.*\nfirst token +[\d.]+ ms\nefficiency +[\d.]+%", output)
+    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert "Gemm" in errors
+
+
+def test_too_long_a_run_is_refused_before_the_load(command):
+    assert "more than the context" in command.refusal("bench", "--model", "smollm2-135m", "--new-tokens", 10**6)

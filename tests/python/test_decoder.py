@@ -1,0 +1,224 @@
+"""Models, Decoders and requests from Python."""
+
+import gc
+import json
+import os
+import signal
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import everkernel as ek
+import numpy as np
+import pytest
+import torch
+
+PROMPT = [5, 17, 42, 9]
+SAMPLED = {"max_tokens": 12, "temperature": 1.0, "seed": 3}
+
+
+@pytest.fixture
+def model(runtime, saved_tiny_model):
+    return ek.Model.load(runtime, saved_tiny_model)
+
+
+@pytest.fixture
+def decoder(model):
+    return ek.Decoder(model, final_hidden=True)
+
+
+def ids(request):
+    return [token.id for token in request]
+
+
+def mask(*allowed):
+    words = np.zeros(3, np.uint32)
+    for token in allowed:
+        words[token // 32] |= 1 << token % 32
+    return words
+
+
+def test_tokens_carry_what_was_asked_for(decoder):
+    request = decoder.generate(np.array(PROMPT), max_tokens=2, top_count=3, keep_logits=True, keep_hidden=True)
+    first, second = request
+    best = torch.tensor(first.logits).log_softmax(0).topk(3)
+    assert [token for token, _ in first.top] == best.indices.tolist()
+    assert first.log_probability == pytest.approx(best.values[0].item(), abs=1e-4)
+    assert first.hidden.shape == (decoder.model.info.hidden,)
+    assert (request.tokens(), request.finish(), request.next()) == ([*PROMPT, first.id, second.id], "length", None)
+
+
+def test_masks_biases_and_stop_ids_apply(decoder):
+    allowed = torch.tensor(mask(31, 64).view(np.int32))
+    assert set(ids(decoder.generate(PROMPT, allowed=allowed, max_tokens=30, temperature=100))) == {31, 64}
+    request = decoder.generate(PROMPT, logit_bias={8: 1000.0}, stop_ids=[8])
+    assert (ids(request), request.finish()) == ([8], "stop")
+
+
+def test_lock_step_shows_logits_and_takes_answers(decoder):
+    request = decoder.generate(PROMPT, max_tokens=3, lock_step="logits")
+    assert request.wait()
+    worst = request.logits().argmin()
+    request.resume(token=worst)
+    assert request.next().id == worst
+    with pytest.raises(ek.InvalidArgument, match="waits for an answer"):
+        request.next()
+    while request.wait():
+        request.resume(allowed=mask(40))
+    assert ids(request) == [40, 40]
+
+
+def test_fork_and_rewind_continue_from_the_same_state(decoder):
+    request = decoder.generate(PROMPT, **SAMPLED)
+    whole = ids(request)
+    request.rewind(len(PROMPT) + 5)
+    fork = request.fork(**SAMPLED | {"max_tokens": 7})
+    assert ids(fork) == whole[5:]
+    request.extend([1, 2], max_tokens=1)
+    assert len(ids(request)) == 1
+    assert request.tokens()[:-1] == [*PROMPT, *whole[:5], 1, 2]
+
+
+def test_forward_step_and_embeddings_give_the_decoders_logits(runtime, model, decoder):
+    [expected] = decoder.generate(PROMPT, max_tokens=1, keep_logits=True)
+    rows, tokens = len(PROMPT), runtime.upload(np.int32(PROMPT))
+    hidden, embedded = (runtime.allocate((rows, model.info.hidden), np.float32) for _ in range(2))
+    logits = runtime.allocate((rows, model.info.vocabulary), np.float32)
+    graph = ek.Graph()
+    model.embed(graph, tokens, hidden)
+    model.embed(graph, tokens, embedded)
+    model.forward(
+        graph,
+        rows=rows,
+        hidden=hidden,
+        sequences=runtime.upload(np.int32([[position, 0] for position in range(rows)])),
+        page_table=runtime.allocate(1, np.int32),
+        cache=runtime.allocate(model.cache_bytes(1)),
+        workspace=runtime.allocate(model.workspace_bytes(rows)),
+        logits=logits,
+    )
+    runtime.submit(runtime.compile(graph))
+    assert runtime.download(logits)[-1] == pytest.approx(expected.logits, abs=0.05)
+
+    mixed = ek.Input().add_embeddings(embedded[:1]).add_ids(PROMPT[1:3]).add_embeddings(runtime.download(embedded[3:]))
+    request = decoder.generate(mixed, max_tokens=1, keep_logits=True)
+    assert request.next().logits == pytest.approx(expected.logits, abs=0.05)
+    assert request.tokens()[:4] == [-1, *PROMPT[1:3], -1]
+
+
+FAVOUR = """
+struct Favour {
+  struct Arguments { everkernel::In<everkernel::LogitsRow> rows; everkernel::InOut<float> logits; };
+  static __device__ void run(const Arguments& on, everkernel::Tile tile) {
+    const auto row = on.rows[tile.index];
+    if (threadIdx.x == 0 && row.position >= 0) on.logits[on.logits.size() / tile.count * tile.index + row.tag] = 1000;
+  }
+};"""
+
+
+def test_own_task_runs_before_the_sampler(model):
+    def on_cpu(on, tile):
+        if on.rows[tile.index]["position"] >= 0:
+            on.logits.reshape(tile.count, -1)[tile.index, on.rows[tile.index]["tag"]] = 1000
+
+    favour = ek.TaskType(
+        "Favour",
+        source="#include <everkernel/logits_row.hpp>" + FAVOUR,
+        arguments={"rows": ek.In(ek.LOGITS_ROW), "logits": ek.InOut(np.float32)},
+        tiles=lambda on, _: len(on.rows),
+        cpu=on_cpu,
+    )
+    decoder = ek.Decoder(model, before_sampling=lambda graph, to: graph.add(favour(rows=to.rows, logits=to.logits)))
+    requests = [decoder.generate(PROMPT, max_tokens=3, tag=tag) for tag in (11, 22)]
+    assert [ids(request) for request in requests] == [[11] * 3, [22] * 3]
+
+
+def test_callbacks_get_their_request_and_do_not_keep_it(decoder):
+    class Client:
+        def __init__(self):
+            self.seen = []
+            self.request = decoder.generate(
+                PROMPT, on_token=self.on_token, on_finish=lambda _, why: self.seen.append(why)
+            )
+
+        def on_token(self, request, token):
+            self.seen.append(request is self.request)
+            if len(self.seen) == 2:
+                request.cancel()
+
+    finished, dropped = Client(), weakref.ref(Client())
+    gc.collect()
+    assert (dropped(), decoder.statistics().requests) == (None, 1)
+    while decoder.step():
+        pass
+    assert finished.seen == [True, True, "cancelled"]
+
+
+def test_threads_each_read_their_own_request(decoder):
+    with ThreadPoolExecutor(4) as pool:
+        answers = pool.map(lambda token: ids(decoder.generate(PROMPT, max_tokens=20, allowed=mask(token))), range(8))
+    assert list(answers) == [[token] * 20 for token in range(8)]
+
+
+def test_ctrl_c_ends_a_wait_and_loses_nothing(decoder, default_ctrl_c):
+    request = decoder.generate(PROMPT)
+    threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        request.wait()
+    assert request.finish() is None
+    assert [request.next().id for _ in range(3)] == request.tokens()[len(PROMPT) :][:3]
+
+
+def test_mistakes_are_named(decoder, tmp_path):
+    with pytest.raises(ek.InvalidArgument, match="token ids, not str"):
+        decoder.generate("Hello")
+    with pytest.raises(ek.InvalidArgument, match="a bit for each token"):
+        decoder.generate(PROMPT, allowed=np.ones(67, bool))
+    with pytest.raises(TypeError, match="no 'max_new_tokens' in the options"):
+        decoder.generate(PROMPT, max_new_tokens=1)
+    with pytest.raises(ek.CheckpointError, match=r"config\.json"):
+        ek.Model.inspect(tmp_path)
+    request = decoder.generate(PROMPT, lock_step="tokens")
+    request.wait()
+    with pytest.raises(ek.InvalidArgument, match="`token` takes an integer"):
+        request.resume(token=1.5)
+
+
+SCALE = """
+struct Scale {
+  struct Arguments { everkernel::InOut<float> hidden; };
+  static __device__ void run(const Arguments& on, everkernel::Tile) {
+    for (auto i = threadIdx.x; i < on.hidden.size(); i += everkernel::kBlockThreads) on.hidden[i] *= -1;
+  }
+};"""
+
+
+def test_family_written_in_python_loads_a_checkpoint_and_adds_its_task(runtime, decoder, tiny_model):
+    negate = ek.TaskType(
+        "Scale",
+        source=SCALE,
+        arguments={"hidden": ek.InOut(np.float32)},
+        tiles=lambda *_: 1,
+        cpu=lambda on, _: np.negative(on.hidden, out=on.hidden),
+    )
+
+    def describe(config, has_tensor):
+        if config["mirrors"].integer(0, 9, fallback=1) != 1:
+            config["mirrors"].refuse("there is one mirror")
+        assert (has_tensor("lm_head.weight"), has_tensor("mirror")) == (True, False)
+        architecture = ek.family.describe_llama(config)
+        architecture["layers"][-1]["after_feed_forward"] = {"make": lambda step: [negate(hidden=step.hidden)]}
+        return architecture
+
+    def edit_config(**members):
+        file = tiny_model / "config.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | members))
+
+    families = [ek.family.Family("mirrored", ["LlamaForCausalLM"], describe)]
+    edit_config(model_type="mirrored")
+    mirrored = ek.Decoder(ek.Model.load(runtime, tiny_model, families=families))
+    ours, plain = (each.generate(PROMPT, keep_logits=True).next().logits for each in (mirrored, decoder))
+    assert ours == pytest.approx(-plain, abs=1e-4)
+    edit_config(mirrors=2)
+    with pytest.raises(ek.CheckpointError, match="is 2, but there is one mirror"):
+        ek.Model.inspect(tiny_model, families=families)
