@@ -1,0 +1,80 @@
+"""samples/embed, copied away from the checkout, runs on each installed package."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+WARNINGS = "-Wall -Wextra -Wpedantic -Wno-missing-field-initializers -Werror"
+
+
+def run(*command, **options):
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, **options).stdout
+
+
+@pytest.fixture(scope="module")
+def moved_prefix(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("package")
+    run("cmake", "--install", ROOT / "build", "--prefix", folder / "installed")
+    return (folder / "installed").rename(folder / "moved here")
+
+
+@pytest.fixture
+def project(tmp_path):
+    return shutil.copytree(ROOT / "samples/embed", tmp_path / "embed")
+
+
+def configure(project, *options):
+    flags = [f"-DCMAKE_C_FLAGS={WARNINGS} -std=c99", "--no-warn-unused-cli"]
+    run("cmake", "-S", project, "-B", project / "build", "-G", "Ninja", *flags, *options)
+    return project / "build"
+
+
+def test_three_languages_give_the_same_tokens(project, moved_prefix, saved_tiny_model):
+    build = configure(project, f"-DCMAKE_PREFIX_PATH={moved_prefix}")
+    run("cmake", "--build", build)
+    programs = [[build / "decode_cpp"], [build / "decode_c"], [sys.executable, project / "decode.py"]]
+    cpp, c, python = (run(*program, saved_tiny_model, "1", "2", "3", cwd=project).split() for program in programs)
+    assert cpp == c == python
+    assert len(c) == 16
+    assert len(set(c)) > 1
+    for program in programs:
+        failed = subprocess.run([*program, project, "1"], capture_output=True, text=True, cwd=project)
+        assert (failed.returncode, failed.stdout) == (1, "")
+        assert "config.json" in failed.stderr
+
+
+def test_project_in_c_alone_needs_nothing_else(project, moved_prefix):
+    (project / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.22)\nproject(user C)\nfind_package(everkernel REQUIRED)\n"
+        "add_executable(user decode.c)\ntarget_link_libraries(user PRIVATE everkernel::c)\n"
+    )
+    build = configure(project, f"-DCMAKE_PREFIX_PATH={moved_prefix}", "-DCMAKE_DISABLE_FIND_PACKAGE_fmt=ON")
+    run("cmake", "--build", build)
+
+
+def test_c_library_exports_exactly_what_its_headers_declare(moved_prefix):
+    [library] = moved_prefix.rglob("libeverkernel_c.so")
+    headers = "".join(header.read_text() for header in moved_prefix.glob("include/everkernel/c/*.h"))
+    exported = run("nm", "--dynamic", "--defined-only", "--format=just-symbols", library).split()
+    assert set(exported) == set(re.findall(r"\b(everkernel_\w+)\(", headers))
+
+
+def test_package_names_no_path_of_the_checkout(moved_prefix):
+    files = list(moved_prefix.rglob("*.cmake"))
+    assert files
+    assert not [file for file in files if str(ROOT) in file.read_text()]
+
+
+def test_subdirectory_adds_only_the_libraries(project):
+    cuda_home = re.search(r"^EVERKERNEL_CUDA_HOME:\w+=(.*)", (ROOT / "build/CMakeCache.txt").read_text(), re.MULTILINE)
+    build = configure(project, f"-DEVERKERNEL_SOURCE={ROOT}", f"-DEVERKERNEL_CUDA_HOME={cuda_home[1]}")
+    # The library itself takes minutes, so this builds just what depends on where the project stands.
+    objects = ["CMakeFiles/decode_cpp.dir/decode.cpp.o", "CMakeFiles/decode_c.dir/decode.c.o"]
+    run("cmake", "--build", build, "--target", *objects, "everkernel/CMakeFiles/everkernel.dir/bundled_headers.cpp.o")
+    assert not {"samples", "tests"} & {path.name for path in (build / "everkernel").iterdir()}
+    assert "libeverkernel_c.so" in run("ninja", "-C", build, "-t", "query", "decode_c")
