@@ -1,5 +1,7 @@
 #include "runtime/bindings/described_type.hpp"
 
+#include <everkernel/hand_off.hpp>
+
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -136,7 +138,7 @@ Task described_task(const DescribedType& type, std::span<const std::byte> argume
   for (const ViewField& field : type->layout.views) {
     PlainView view{};
     std::memcpy(&view, &arguments[field.offset], sizeof(view));
-    if (view.bytes >> kViewSizeBits == 0 && (view.data != nullptr || view.bytes == 0)) continue;
+    if (view.bytes < kPolledBit && (view.data != nullptr || view.bytes == 0)) continue;
     throw InvalidArgument(fmt::format("The view `{}` of a {} task cannot have {} bytes at {}.",
                                       std::ranges::find(type->layout.fields, field.offset, &NamedField::offset)->name,
                                       name, view.bytes, view.data));
