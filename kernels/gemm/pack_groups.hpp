@@ -1,5 +1,5 @@
-// Packs a quantised matrix, with one thread for each group of a row. Both executors give the same bits: every sum is of
-// integers, so there is nothing that a compiler could fuse or reorder.
+// Packs a quantised matrix, with one thread for each group of a row. Both executors give the same bits: long sums are
+// of integers, and no product goes straight into a sum, so there is nothing that a compiler could reorder or fuse.
 #pragma once
 
 #include <kernels/gemm/pack_arguments.hpp>
@@ -114,52 +114,54 @@ class QuantizeInt4 {
     const Extremes extremes(arguments, group);
     if (!extremes.finite) return;
     const float widest = at_least((extremes.high - extremes.low) * (1.0F / 15), 0x1p-100F);
-    zero = nearest(static_cast<int>(-extremes.low * (kStep / widest)));
+    zero = code_at(steps(-extremes.low, 1 / widest));
 
-    float scales[kTrials], inverses[kTrials];
+    float inverses[kTrials];
     int errors[kTrials];
     for (int i = 0; i < kTrials; ++i) {
-      scales[i] = storable(arguments.packed_type, widest * (static_cast<float>(kFirstShare - i) / kShares));
-      inverses[i] = kStep / scales[i];
+      inverses[i] = 1 / trial_scale(arguments.packed_type, widest, i);
       errors[i] = 0;
     }
     EVERKERNEL_KEEP_LOOP
     for (int column = group.begin; column < group.end; ++column) {
       const float value = arguments.number(group.row, column);
       for (int i = 0; i < kTrials; ++i) {
-        const auto place = static_cast<int>(value * inverses[i]);
-        const int miss = (place - (code_at(place) - zero) * kStep) / 16;
-        errors[i] += miss * miss;
+        const float exact = steps(value, inverses[i]), miss = exact - static_cast<float>(code_at(exact) - zero);
+        errors[i] += static_cast<int>(miss * miss * 0x1p14F);
       }
     }
     float least = 0;
     for (int i = 0; i < kTrials; ++i) {
-      const float ratio = scales[i] * inverses[0], error = static_cast<float>(errors[i]) * ratio * ratio;
+      const float trial = trial_scale(arguments.packed_type, widest, i), ratio = trial * inverses[0];
+      const float error = static_cast<float>(errors[i]) * ratio * ratio;
       if (i > 0 && !(error < least)) continue;
       least = error;
-      scale = scales[i];
+      scale = trial;
       inverse_ = inverses[i];
     }
   }
 
   EVERKERNEL_PORTABLE int code(const PackArguments& arguments, int row, int column) const {
-    return inverse_ == 0 ? 0 : code_at(static_cast<int>(arguments.number(row, column) * inverse_));
+    return inverse_ == 0 ? 0 : code_at(steps(arguments.number(row, column), inverse_));
   }
 
  private:
-  /// The scales that are tried are 41/40 of the widest, 40/40, and so on.
-  static constexpr int kTrials = 8, kFirstShare = 41, kShares = 40;
-  /// Places on the scale are in fixed point, with this many to a code.
-  static constexpr int kStepBits = 12, kStep = 1 << kStepBits;
+  static constexpr int kTrials = 8;
 
-  static EVERKERNEL_PORTABLE int nearest(int place) { return (place + kStep / 2) >> kStepBits; }
-
-  static EVERKERNEL_PORTABLE float storable(DataType type, float scale) {
-    return type == DataType::bf16 ? static_cast<float>(Bf16(scale))
-                                  : static_cast<float>(Fp16(at_least(scale, 0x1p-24F)));
+  /// 41/40 of the scale that spans the range, then 40/40, and so on; each as it would be stored.
+  static EVERKERNEL_PORTABLE float trial_scale(DataType type, float widest, int trial) {
+    const float wanted = widest * (static_cast<float>(41 - trial) / 40);
+    if (type == DataType::bf16) return static_cast<float>(Bf16(wanted));
+    return static_cast<float>(Fp16(at_least(wanted, 0x1p-24F)));
   }
 
-  EVERKERNEL_PORTABLE int code_at(int place) const { return smaller(larger(nearest(place) + zero, 0), 15); }
+  /// The limit is never reached. It keeps the product from being fused with a sum.
+  static EVERKERNEL_PORTABLE float steps(float value, float inverse) { return at_least(value * inverse, -64); }
+
+  EVERKERNEL_PORTABLE int code_at(float steps) const {
+    const float above = at_least(steps + (static_cast<float>(zero) + 0.5F), 0);
+    return static_cast<int>(above < 15 ? above : 15);
+  }
 
   float inverse_ = 0;
 };
@@ -172,10 +174,12 @@ EVERKERNEL_PORTABLE void pack_group(const PackArguments& arguments, int source_r
   auto* bytes = arguments.packed.as<std::uint8_t>();
 
   Coder coder(arguments, {source_row, begin, smaller(begin + layout.group, layout.columns)});
+  const unsigned place = layout.place_of(row) % kBlockSide;
+  const std::size_t unit = layout.index(row, begin) - layout.code_in_unit(place, begin % 128);
   EVERKERNEL_KEEP_LOOP
   for (int column = begin; column < begin + layout.group; ++column) {
     const int code = column < layout.columns ? coder.code(arguments, source_row, column) : coder.zero;
-    const std::size_t index = layout.index(row, column);
+    const std::size_t index = unit + layout.code_in_unit(place, column & 127);
     if (is_fp8) {
       bytes[index] = code;
     } else {
