@@ -3,6 +3,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "runtime/executor/compiling.hpp"
 
 namespace everkernel::detail {
@@ -54,7 +56,7 @@ void Engine::destroy(Engine* engine) noexcept {
 
 Statistics Engine::statistics() {
   const std::lock_guard lock(mutex_);
-  return {queue_.launches(), queue_.tail() - origin_, kernel_builds_, executor_->driver_calls()};
+  return {queue_.launches(), queue_.tail() - origin_, kernel_builds_, executor_->driver_calls(), peak_memory_bytes_};
 }
 
 KernelReport Engine::kernel_report() {
@@ -79,6 +81,7 @@ std::shared_ptr<void> Engine::allocate(std::size_t bytes, Memory where) {
     park();
     allocation = executor_->allocate(bytes, where);
   }
+  if (where == Memory::device) peak_memory_bytes_ = std::max(peak_memory_bytes_, memory_bytes_ += bytes);
   return {allocation.address, [engine = shared_from_this(), allocation](void*) { engine->release(allocation); }};
 }
 
@@ -93,7 +96,10 @@ void Engine::release(const Allocation& allocation) noexcept try {
 void Engine::park() {
   const std::lock_guard lock(mutex_);
   queue_.park();
-  for (const Allocation& allocation : released_) executor_->free(allocation);
+  for (const Allocation& allocation : released_) {
+    executor_->free(allocation);
+    if (allocation.where == Memory::device) memory_bytes_ -= allocation.bytes;
+  }
   released_.clear();
 }
 

@@ -66,6 +66,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   VariantTable variants_;             // Changed under both mutexes.
   KernelReport report_;
   std::uint64_t kernel_builds_ = 0;
+  std::size_t memory_bytes_ = 0;
+  std::size_t peak_memory_bytes_ = 0;
 };
 
 }  // namespace everkernel::detail

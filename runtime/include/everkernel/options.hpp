@@ -72,6 +72,7 @@ struct Statistics {
   std::uint64_t commands;
   std::uint64_t kernel_builds;  ///< Compiled or taken from the cache.
   std::uint64_t driver_calls;
+  std::size_t peak_memory_bytes = 0;  ///< The most that Buffers in Memory::device have taken at once.
 };
 
 }  // namespace everkernel
