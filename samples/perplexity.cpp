@@ -11,6 +11,8 @@
 #include <map>
 #include <numeric>
 
+#include "support/loading.hpp"
+
 namespace {
 
 using everkernel::Buffer;
@@ -24,7 +26,7 @@ struct Arguments {
   std::string device = "auto";
   int context = 2048;
   std::vector<int> rows{128};
-  everkernel::LoadOptions load;
+  everkernel::LoadOptions load = load_options("none");
   everkernel::CacheFormat cache;
   std::string dump_logits;
   bool json = false;
@@ -47,6 +49,10 @@ void declare(CLI::App& app, Arguments& to) {
          "--kv-dtype", [&to, kv_types](const std::string& name) { to.cache.type = kv_types.at(name); },
          "Of the KV cache; by default the weights'")
       ->check(CLI::IsMember(kv_types));
+  app.add_option_function<std::string>(
+         "--quantize", [&to](const std::string& name) { to.load = load_options(name); },
+         "Rounds the layers' weights to this format while loading")
+      ->check(CLI::IsMember(kQuantizations));
   app.add_option("--dump-logits", to.dump_logits, "Writes the logits here: float32, one row per predicted token");
   app.add_flag("--json", to.json, "Prints one JSON object");
 }
