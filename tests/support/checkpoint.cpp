@@ -84,21 +84,26 @@ std::string config_text(const CheckpointShape& shape) {
   return config.dump(2);
 }
 
-void append(const std::string& name, const StoredTensor& tensor, Json& header, std::string& data) {
-  const std::size_t begin = data.size();
-  detail::with_type(tensor.type, [&]<class T>(T /*element*/) {
-    for (const float value : tensor.values) {
-      const T element(value);
-      data.append(reinterpret_cast<const char*>(&element), sizeof element);
-    }
-  });
-  const char* const half = tensor.type == DataType::bf16 ? "BF16" : "F16";
-  header[name]["dtype"] = tensor.type == DataType::fp32 ? "F32" : half;
+void append(const std::string& name, const RawTensor& tensor, Json& header, std::string& data) {
+  header[name]["dtype"] = tensor.dtype;
   header[name]["shape"] = tensor.shape;
-  header[name]["data_offsets"] = std::vector{begin, data.size()};
+  header[name]["data_offsets"] = std::vector{data.size(), data.size() + tensor.bytes.size()};
+  data += tensor.bytes;
 }
 
 }  // namespace
+
+RawTensor to_raw(const StoredTensor& tensor) {
+  const char* const half = tensor.type == DataType::bf16 ? "BF16" : "F16";
+  RawTensor raw{tensor.type == DataType::fp32 ? "F32" : half, tensor.shape, {}};
+  detail::with_type(tensor.type, [&]<class T>(T /*element*/) {
+    for (const float value : tensor.values) {
+      const T element(value);
+      raw.bytes.append(reinterpret_cast<const char*>(&element), sizeof element);
+    }
+  });
+  return raw;
+}
 
 TinyCheckpoint::TinyCheckpoint(const CheckpointShape& shape)
     : tensors(random_tensors(shape)), shape_(shape), folder_(make_temporary_folder()) {
@@ -119,6 +124,12 @@ void TinyCheckpoint::edit_config(const std::string& members, const std::vector<s
 }
 
 void TinyCheckpoint::write_tensors() const {
+  std::map<std::string, RawTensor> written;
+  for (const auto& [name, tensor] : tensors) {
+    if (!substitutes.contains(name)) written[name] = to_raw(tensor);
+  }
+  for (const auto& [name, list] : substitutes) written.insert(list.begin(), list.end());
+
   Json index;
   for (int shard = 0; shard < shape_.shards; ++shard) {
     const std::string file = shape_.shards == 1
@@ -128,7 +139,7 @@ void TinyCheckpoint::write_tensors() const {
     header["__metadata__"]["format"] = "pt";
     std::string data;
     int turn = 0;
-    for (const auto& [name, tensor] : tensors) {
+    for (const auto& [name, tensor] : written) {
       if (turn++ % shape_.shards != shard) continue;
       append(name, tensor, header, data);
       index["weight_map"][name] = file;

@@ -35,6 +35,12 @@ struct StoredTensor {
   DataType type;
 };
 
+struct RawTensor {
+  std::string dtype;
+  std::vector<int> shape;
+  std::string bytes;
+};
+
 /// A temporary folder that goes when this does. Its tensors start at odd offsets. Greedy output from it varies, and
 /// depends on the whole context.
 class TinyCheckpoint {
@@ -60,11 +66,15 @@ class TinyCheckpoint {
   void write(const std::string& file, const std::string& bytes) const;
 
   std::map<std::string, StoredTensor> tensors;
+  /// Written in place of the tensor that each list is for, or as well if there is no such tensor.
+  std::map<std::string, std::map<std::string, RawTensor>> substitutes;
 
  private:
   CheckpointShape shape_;
   std::filesystem::path folder_;
 };
+
+RawTensor to_raw(const StoredTensor& tensor);
 
 /// A safetensors file with this header and data.
 std::string safetensors_file(const std::string& header, const std::string& data);

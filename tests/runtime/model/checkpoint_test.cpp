@@ -57,6 +57,37 @@ TEST_F(Checkpoint, ASourceThatIsNoModelIsExplained) {
   expect_refused(checkpoint.folder(), "no config.json");
 }
 
+TEST_F(Checkpoint, OtherFormatsAreRefusedWithAdvice) {
+  expect_bad_file(kWeights, std::string("GGUF\3\0\0\0", 8), "GGUF files are not read");
+  expect_bad_file(kWeights, "PK\3\4archive/data.pkl", "call save_pretrained");
+  fs::rename(path(kWeights), path("adapter_model.safetensors"));
+  checkpoint.write("adapter_config.json", "{}");
+  expect_refused(checkpoint.folder(), "merge_and_unload");
+  fs::remove(path("adapter_config.json"));
+  fs::remove(path("config.json"));
+  checkpoint.write("consolidated.00.pth", "x");
+  expect_refused(checkpoint.folder(), "call save_pretrained");
+  expect_refused(path("consolidated.00.pth"), "call save_pretrained");
+  checkpoint.write("tiny-Q4_K_M.gguf", "GGUF");
+  expect_refused(checkpoint.folder(), "GGUF files are not read");
+  expect_refused(path("tiny-Q4_K_M.gguf"), "GGUF files are not read");
+}
+
+TEST_F(Checkpoint, WeightsOfAnotherNameAreFoundAmongStrayFilesUnlessTwoCouldBeMeant) {
+  fs::rename(path(kWeights), path("4bit 128g.safetensors"));
+  for (const char* stray : {"._4bit 128g.safetensors", "4bit 128g.safetensors:Zone.Identifier", "desktop.ini",
+                            "training_args.bin", "pytorch_model.bin", "tiny.gguf", "adapter_model.safetensors"}) {
+    checkpoint.write(stray, "x");
+  }
+  EXPECT_EQ(Model::inspect(checkpoint.folder()).hidden, 40);
+  checkpoint.write("other.safetensors", "x");
+  expect_refused(checkpoint.folder(), R"(both "4bit 128g.safetensors" and "other.safetensors")");
+  checkpoint.edit_config(R"({"transformers_weights": "4bit 128g.safetensors"})");
+  EXPECT_EQ(Model::inspect(checkpoint.folder()).hidden, 40);
+  checkpoint.edit_config(R"({"transformers_weights": "../model.safetensors"})");
+  expect_refused(checkpoint.folder(), "inside the checkpoint's folder");
+}
+
 TEST_F(Checkpoint, ADownloadThatWentWrongIsRecognised) {
   const std::string whole = checkpoint.read(kWeights);
   expect_bad_file(kWeights, "", "empty");
@@ -75,6 +106,7 @@ TEST_F(Checkpoint, DamagedJsonIsRefusedWhateverItsSizeOrDepth) {
   expect_bad_file("config.json", "{\n\"hidden_size\": 40,\n}",
                   "config.json: its JSON is damaged (parse error at line 3");
   expect_bad_file("config.json", R"({"a": 1e999})", "JSON is damaged");
+  expect_bad_file("config.json", std::string("\xFF\xFE{\0}\0", 6), "Save it as UTF-8");
   expect_bad_file("config.json", "[]", "not an object");
   expect_bad_file("config.json", R"({"a\"": )" + std::string(1'000'000, '['), "nests more than 64");
   expect_bad_file("config.json", std::string(17 << 20, ' '), "the limit is");
@@ -102,6 +134,8 @@ TEST_F(Checkpoint, ADamagedHeaderEntryIsRefused) {
   // Modulo 2^64 this is 2 elements.
   expect_bad_entry(placed + R"("dtype": "F32", "shape": [2, 274177, 67280421310721])", "has 8 bytes of F32");
   expect_bad_entry(placed + R"("dtype": "F32", "shape": 2)", "must be a list");
+  expect_bad_entry(placed + R"("dtype": "I32", "shape": [3])", "has 8 bytes of I32");
+  expect_bad_entry(placed + R"("dtype": "F8_E4M3", "shape": [9])", "has 8 bytes of F8_E4M3");
   expect_bad_entry(placed + R"("shape": [2])", R"("a.dtype" is missing)");
 }
 
@@ -159,6 +193,9 @@ TEST_F(Checkpoint, IsNamedAfterItsFolderOrItsRepositoryInTheCache) {
   fs::create_directories(snapshot);
   for (const char* file : {"config.json", kWeights}) fs::create_symlink(path(file), snapshot / file);
   EXPECT_EQ(Model::inspect(snapshot).name, "Tiny-1B");
+  fs::create_directory(path("models--owner--Tiny-1B/refs"));
+  checkpoint.write("models--owner--Tiny-1B/refs/main", "0123abc\r\n");
+  EXPECT_EQ(Model::inspect(path("models--owner--Tiny-1B")).name, "Tiny-1B");
   EXPECT_EQ(Model::inspect(checkpoint.folder() + '/').name, fs::path(checkpoint.folder()).filename());
 }
 
@@ -179,6 +216,28 @@ TEST(ShardedCheckpoint, ABadIndexOrAMissingShardIsNamed) {
   checkpoint.write(kIndex, index);
   fs::remove(fs::path(checkpoint.folder()) / kShard);
   expect_refused(checkpoint.folder(), kShard + std::string(": the file is missing"));
+  fs::remove(fs::path(checkpoint.folder()) / kIndex);
+  expect_refused(checkpoint.folder(), "index.json is missing");
+}
+
+TEST(ShardedCheckpoint, LoadsWithWindowsLineEndsAndAByteOrderMark) {
+  const TinyCheckpoint checkpoint({.shards = 2});
+  const std::size_t bytes = Model::inspect(checkpoint.folder()).weight_bytes;
+  for (const char* file : {"config.json", kIndex}) {
+    std::string text = "\xEF\xBB\xBF";
+    for (const char next : checkpoint.read(file)) text += next == '\n' ? "\r\n" : std::string(1, next);
+    checkpoint.write(file, text);
+  }
+  EXPECT_EQ(Model::inspect(checkpoint.folder()).weight_bytes, bytes);
+}
+
+TEST(ShardedCheckpoint, ATensorThatTheIndexOmitsIsNotOverlooked) {
+  TinyCheckpoint checkpoint({.shards = 2});
+  const std::string index = checkpoint.read(kIndex);
+  checkpoint.tensors["model.offset"] = {{1}, {1}, DataType::bf16};
+  checkpoint.write_tensors();
+  checkpoint.write(kIndex, index);
+  expect_refused(checkpoint.folder(), R"("model.offset" has no place)");
 }
 
 TEST(HugeCheckpoint, IsRefusedWithTheMemoryThatItNeeds) {
