@@ -15,7 +15,7 @@ add_executable(everkernel_tests)
 add_test(NAME everkernel_tests COMMAND everkernel_tests)
 
 file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
-list(FILTER files EXCLUDE REGEX "^(support|peers)/")
+list(FILTER files EXCLUDE REGEX "^(support|peers|fuzz)/")
 foreach(file IN LISTS files)
   cmake_path(GET file PARENT_PATH folder)
   string(MAKE_C_IDENTIFIER "test_${folder}" target)
