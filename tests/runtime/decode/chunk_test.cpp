@@ -6,7 +6,7 @@ namespace {
 
 EVERKERNEL_DECODER_SUITE(Chunks);
 
-const RequestOptions kOneToken{.max_tokens = 1, .keep_logits = true, .keep_hidden = true};
+const RequestOptions kFirstToken{.max_tokens = 1, .keep_logits = true, .keep_hidden = true};
 
 TEST_P(Chunks, APromptTakesOneStepForEachChunk) {
   model = Model::load(model->runtime(), TinyCheckpoint({.context = 1300}).folder());
@@ -14,7 +14,7 @@ TEST_P(Chunks, APromptTakesOneStepForEachChunk) {
   for (const int length : {32, 33, 128, 129, 513, 600, 601, 1300}) {
     const std::uint64_t before = decoder.statistics().steps;
     const Ids prompt = random_ids(length, length);
-    EXPECT_TRUE(as_if_alone(prompt, kOneToken, read_all(decoder.generate(prompt, kOneToken))));
+    EXPECT_TRUE(as_if_alone(prompt, kFirstToken, read_all(decoder.generate(prompt, kFirstToken))));
     EXPECT_EQ(decoder.statistics().steps - before, (length + 599) / 600) << length;
   }
 }
@@ -23,12 +23,12 @@ TEST_P(Chunks, AreSmallerWhileAnotherRequestDecodes) {
   Decoder decoder = make_decoder({.chunk_tokens = 256, .busy_chunk_tokens = 41});
   Request decoding = decoder.generate({2});
   decoding.next();
-  const Request prompt = decoder.generate(random_ids(200), kOneToken);
+  const Request prompt = decoder.generate(random_ids(200), kFirstToken);
   const std::size_t before = decoding.length();
   while (!prompt.finish()) decoder.step();
   // One step was queued already, and five have 40 rows for the prompt.
   EXPECT_EQ(decoding.length() - before, 1 + 5);
-  EXPECT_TRUE(as_if_alone(random_ids(200), kOneToken, read_all(prompt)));
+  EXPECT_TRUE(as_if_alone(random_ids(200), kFirstToken, read_all(prompt)));
 }
 
 TEST_P(Chunks, ManyPromptsOfIdsAndEmbeddingsEndInOneStep) {
@@ -38,8 +38,8 @@ TEST_P(Chunks, ManyPromptsOfIdsAndEmbeddingsEndInOneStep) {
     const std::uint64_t before = decoder.statistics().steps;
     std::vector<Request> requests;
     requests.reserve(count);
-    for (int i = 0; i < count; ++i) requests.push_back(decoder.generate(input_of(prompt(i)), kOneToken));
-    for (int i = 0; i < count; ++i) EXPECT_TRUE(as_if_alone(prompt(i), kOneToken, read_all(requests[i])));
+    for (int i = 0; i < count; ++i) requests.push_back(decoder.generate(input_of(prompt(i)), kFirstToken));
+    for (int i = 0; i < count; ++i) EXPECT_TRUE(as_if_alone(prompt(i), kFirstToken, read_all(requests[i])));
     EXPECT_EQ(decoder.statistics().steps - before, 1);
   }
 }
