@@ -4,7 +4,7 @@
 namespace everkernel::detail {
 
 struct Links {
-  // Hand-offs, for a single row.
+  // Hand-offs, for up to 8 rows.
   bool polls_input = false;
   bool polls_residual = false;
   bool hands_off = false;

@@ -121,9 +121,11 @@ std::vector<Task> wide(const Gemm& gemm, const Links& links) {
 }  // namespace
 
 bool is_wide(const Gemm& gemm) {
-  // The narrow GEMM takes the weights through L2 once for each 8 rows, and the wide one has more dependent steps.
-  constexpr std::size_t kRereadBytes = std::size_t{48} << 20;
-  const std::size_t rereads = std::max(ceil_div(gemm.rows, kNarrowRows) - 1, 0);
+  // The narrow GEMM takes the weights through L2 once for each 8 rows, which costs nothing the second time. Beyond
+  // that, it is quicker only for as long as the wide one spends on its dependent steps.
+  constexpr std::size_t kRereadBytes = std::size_t{32} << 20;
+  const std::size_t rereads = std::max(ceil_div(gemm.rows, kNarrowRows) - 2, 0);
+  if (gemm.rows > kNarrowRows && gemm.weights.columns > 8192) return true;
   return gemm.rows > 64 || rereads * sizeof(Bf16) * gemm.weights.rows * gemm.weights.columns > kRereadBytes;
 }
 

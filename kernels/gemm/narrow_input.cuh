@@ -39,7 +39,7 @@ class InputSlice {
   __device__ InputSlice(const Arguments& arguments, int first_row, int rows, RowSquares& squares, StreamingTile& tile)
       : gains_(arguments.norm),
         thread_(tile.thread),
-        polled_(kFolded && arguments.input.polled()),
+        polled_(arguments.input.polled() && rows > first_row),
         shared_(squares),
         epsilon_(arguments.shape.norm_epsilon) {
     // An unused row repeats the last one, and nobody stores its sums.
@@ -137,19 +137,24 @@ class InputSlice {
     const auto gains = gains_.from(first);
     const Input* input = input_ + first;
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if constexpr (kNorm) gain_[i] = inside(i) ? gains.load_four(at(i)) : Several<float, 4>{};
-      raw_[i] = {};
-      poll(raw_[i], input + at(i), inside(i));
+    for (int i = 0; kNorm && i < kAtOnce; ++i) gain_[i] = inside(i) ? gains.load_four(at(i)) : Several<float, 4>{};
+    if (!kFolded && polled_ && slice == 0 && from == 0) {
+      // Polling all of several rows would crowd out the weights.
+      Four sample{};
+      tile.wait_until([&] { return poll(sample, input, inside(0)), !inside(0) || has_come(sample); });
+      __syncwarp();
     }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) raw_[i] = {}, poll(raw_[i], input + at(i), inside(i));
     if (polled_) {
       tile.wait_until([&] {
-        bool missing[kAtOnce], any = false;
+        std::uint32_t missing = 0;
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) any |= missing[i] = inside(i) && !has_come(raw_[i]);
+        for (int i = 0; i < kAtOnce; ++i) missing |= inside(i) && !has_come(raw_[i]) ? 1U << i : 0;
+        if (missing == 0) return true;
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) poll(raw_[i], input + at(i), missing[i]);
-        return !any;
+        for (int i = 0; i < kAtOnce; ++i) poll(raw_[i], input + at(i), (missing >> i & 1) != 0);
+        return false;
       });
       __syncwarp();
     }

@@ -77,12 +77,12 @@ class NarrowOutput {
     const float up = shape.gated ? __shfl_xor_sync(0xFFFFFFFF, value, 8) : 1;
     if (shape.activation != Activation::none) value = activate(shape.activation, value);
     if (index_ < 0) return;
-    if (kOneRow && residual_ == 0 && arguments.residual.polled()) {
+    if (residual_ == 0 && arguments.residual.polled()) {
       tile.wait_until([&] { return poll(residual_, arguments.residual.data() + index_), residual_ != 0; });
     }
     value = value * up + __uint_as_float(residual_);
 
-    const bool handed = kOneRow && shape.delivery == Delivery::handed;
+    const bool handed = shape.delivery == Delivery::handed;
     if (shape.output_type == DataType::fp32) {
       hand(arguments.output.template as<float>() + index_, value, handed);
     } else {

@@ -20,25 +20,24 @@ struct Step {
 
 bool is_same(Span<const void> a, Span<const void> b) { return !a.empty() && !b.empty() && a.data() == b.data(); }
 
-/// Null for an operation that can neither poll nor hand off.
+/// Null for an operation that can neither poll nor hand off. Attention knows its rows by their positions, so a GEMM
+/// that leaves rows out hands off what is awaited only if these agree, as ForwardStep demands.
 Span<void>* output_of(Step& step) {
-  if (Gemm* gemm = step.gemm()) return gemm->rows == 1 && gemm->live_rows.empty() ? &gemm->output.data : nullptr;
-  Attention* attention = step.attention();
-  return attention != nullptr && attention->rows == 1 ? &attention->output : nullptr;
+  if (Gemm* gemm = step.gemm()) return &gemm->output.data;
+  return step.attention() != nullptr ? &step.attention()->output : nullptr;
 }
 
 std::size_t output_bytes(Step& step) {
-  if (const Gemm* gemm = step.gemm()) return size_of(gemm->output.type) * outputs_of(gemm->weights);
+  if (const Gemm* gemm = step.gemm()) return size_of(gemm->output.type) * gemm->rows * outputs_of(gemm->weights);
   const AttentionShape& shape = step.attention()->shape;
-  return size_of(shape.type) * shape.heads * shape.head_dim;
+  return size_of(shape.type) * step.attention()->rows * shape.heads * shape.head_dim;
 }
 
 /// For a step that cannot poll.
 bool may_read(const Step& step, Span<const void> value, Span<const void> hidden) {
   const Norm* norm = std::get_if<Norm>(&step.operation);
-  if (norm != nullptr) return is_same(norm->input.data, value) || is_same(norm->output.data, value);
-  const Gemm* gemm = std::get_if<Gemm>(&step.operation);
-  return is_same(value, hidden) || (gemm != nullptr && is_same(gemm->input.data, value));
+  return norm != nullptr ? is_same(norm->input.data, value) || is_same(norm->output.data, value)
+                         : is_same(value, hidden);
 }
 
 /// Calls `visit(span, polls)` for each use of `value` by a step that can poll.

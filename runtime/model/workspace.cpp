@@ -10,6 +10,8 @@
 namespace everkernel::detail {
 namespace {
 
+constexpr int kHandedRows = 8;
+
 // For each row. Llama needs none of them.
 struct ExtraWidths {
   std::size_t prepared = 0;
@@ -62,20 +64,19 @@ class Divider {
     const int most = std::max(rows, kMaxRows), queries = info_.heads * info_.head_dim;
     const std::size_t count = rows, element = size_of(info_.type), tiled = tiled_rows(rows);
     const std::size_t qkv = queries + 2 * info_.kv_heads * info_.head_dim;
-    const std::size_t layer_bytes =
-        sizeof(float) * (qkv + 2 * info_.hidden) + element * (queries + info_.ffn) + 5 * Arena::kAlignment;
-    return {
-        .attention_scratch = arena.take(attention_scratch_bytes(shape_, most)),
-        .gemm_scratch = arena.take(gemm_scratch_bytes(most, std::max({info_.hidden, queries, info_.ffn}))),
-        .picked = arena.take<float>(kMaxRows * info_.hidden),
-        .qkv = arena.take<float>(count * qkv),
-        .attended = arena.take(tiled * queries * element),
-        .activated = arena.take(tiled * info_.ffn * element),
-        .prepared = arena.take(most * extra_.prepared * element),
-        .projected = arena.take<float>(count * extra_.projected),
-        .own_scratch = arena.take(count * extra_.own_bytes),
-        .hand_offs =
-            arena.take(rows <= kMaxRows ? info_.layers * layer_bytes : 0).slice(0, rows == 1 ? ~std::size_t{0} : 0)};
+    const std::size_t row_bytes = sizeof(float) * (qkv + 2 * info_.hidden) + element * (queries + info_.ffn);
+    const std::size_t layer_bytes = std::min(rows, kHandedRows) * row_bytes + 5 * Arena::kAlignment;
+    return {.attention_scratch = arena.take(attention_scratch_bytes(shape_, most)),
+            .gemm_scratch = arena.take(gemm_scratch_bytes(most, std::max({info_.hidden, queries, info_.ffn}))),
+            .picked = arena.take<float>(kMaxRows * info_.hidden),
+            .qkv = arena.take<float>(count * qkv),
+            .attended = arena.take(tiled * queries * element),
+            .activated = arena.take(tiled * info_.ffn * element),
+            .prepared = arena.take(most * extra_.prepared * element),
+            .projected = arena.take<float>(count * extra_.projected),
+            .own_scratch = arena.take(count * extra_.own_bytes),
+            .hand_offs = arena.take(rows <= kMaxRows ? info_.layers * layer_bytes : 0)
+                             .slice(0, rows <= kHandedRows ? ~std::size_t{0} : 0)};
   }
 
   const ModelInfo& info_;

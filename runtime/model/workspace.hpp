@@ -17,7 +17,7 @@ struct Workspace {
   Span<void> prepared;    ///< A GEMM's input after a LayerNorm or a change of order.
   Span<float> projected;  ///< A GEMM's output before its norm.
   Span<void> own_scratch;
-  Span<void> hand_offs;  ///< For a single row: a place for each value of each layer.
+  Span<void> hand_offs;  ///< For a few rows: a place for each value of each layer.
 };
 
 AttentionShape attention_shape(const ModelInfo& info, const CacheFormat& format);
