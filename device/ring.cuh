@@ -28,6 +28,7 @@ class RingReader {
     return came;
   }
 
+  __device__ int stages() const { return shape_.stages; }
   __device__ void* data(std::uint32_t stage) const { return shape_.memory(stage); }
 
   static __device__ void release(std::uint32_t stage, bool came) {

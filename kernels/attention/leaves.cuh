@@ -26,34 +26,6 @@ __device__ __forceinline__ void stream_leaves(const AttentionOperands& operands,
   }
 }
 
-/// Each lane gives the address of one row of kCount matrices of 8 x 8 16-bit numbers.
-template <int kCount, bool kTransposed>
-__device__ __forceinline__ uint4 load_matrices(std::uint32_t address) {
-  uint4 words{};
-  if constexpr (kCount == 4 && kTransposed) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-                 : "r"(address)
-                 : "memory");
-  } else if constexpr (kCount == 4) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-                 : "r"(address)
-                 : "memory");
-  } else if constexpr (kTransposed) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0,%1}, [%2];"
-                 : "=r"(words.x), "=r"(words.y)
-                 : "r"(address)
-                 : "memory");
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];"
-                 : "=r"(words.x), "=r"(words.y)
-                 : "r"(address)
-                 : "memory");
-  }
-  return words;
-}
-
 /// The even or the odd bytes of `codes` as a pair of T, exactly. No code gives NaN.
 template <class T, KvType kType, bool kOdd>
 __device__ __forceinline__ std::uint32_t decode_pair(std::uint32_t codes) {

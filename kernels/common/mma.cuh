@@ -81,6 +81,34 @@ __device__ __forceinline__ uint2 from_operand(uint2 pairs, unsigned place) {
   return place < 2 ? uint2{a, b} : uint2{b, a};
 }
 
+/// Each lane gives the address of one row of kCount matrices of 8 x 8 16-bit numbers.
+template <int kCount, bool kTransposed>
+__device__ __forceinline__ uint4 load_matrices(std::uint32_t address) {
+  uint4 words{};
+  if constexpr (kCount == 4 && kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "r"(address)
+                 : "memory");
+  } else if constexpr (kCount == 4) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "r"(address)
+                 : "memory");
+  } else if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0,%1}, [%2];"
+                 : "=r"(words.x), "=r"(words.y)
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];"
+                 : "=r"(words.x), "=r"(words.y)
+                 : "r"(address)
+                 : "memory");
+  }
+  return words;
+}
+
 /// Transposes an 8 x 8 matrix of 16-bit numbers that is spread over the warp.
 __device__ __forceinline__ std::uint32_t transpose(std::uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));

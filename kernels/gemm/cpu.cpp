@@ -11,9 +11,6 @@
 namespace everkernel::detail {
 namespace {
 
-// In a packed block, each 32 elements hold row r and row r + 8, over the same columns whatever r is.
-constexpr std::size_t kRun = 2 * kBlockSide;
-
 template <class Index>
 std::vector<float> read_row(DataType type, const void* input, std::size_t columns, Index index) {
   std::vector<float> values(columns);
@@ -28,48 +25,50 @@ float norm_scale(const std::vector<float>& values, float epsilon) {
   return 1 / std::sqrt(squares / static_cast<float>(values.size()) + epsilon);
 }
 
-/// Normalised and rounded as for a wide GEMM, so that a row has the same bits however many there are. Each value stands
-/// at both of its places in a run.
+/// Normalised and rounded as for a wide GEMM, so that a row has the same bits however many there are.
 std::vector<float> input_row(const GemmTypes& types, const CpuGemm& gemm, std::size_t row) {
   const std::size_t columns = types.layout.columns;
   std::vector<float> values = read_row(types.input, gemm.input, columns, [&](std::size_t column) {
     return gemm.tiled_input ? tiled_index(row, column, gemm.shape.rows) : row * columns + column;
   });
-  std::vector<float> input(types.layout.padded_columns() / kBlockSide * kRun);
   if (gemm.norm != nullptr) {
     const float scale = norm_scale(values, gemm.shape.norm_epsilon);
     for (std::size_t i = 0; i < columns; ++i) values[i] = values[i] * scale * gemm.norm[i];
   }
   with_type(types.weights, [&]<class T>(T) {
-    for (std::size_t i = 0; i < columns; ++i) {
-      float* run = &input[i / kBlockSide * kRun];
-      run[fragment_index(0, i % kBlockSide)] = run[fragment_index(8, i % kBlockSide)] =
-          static_cast<float>(T(values[i]));
-    }
+    for (float& value : values) value = static_cast<float>(T(value));
   });
-  return input;
+  values.resize(types.layout.padded_columns());
+  return values;
 }
 
 std::array<float, kBlockSide> multiply(const std::vector<float>& strip, const std::vector<float>& input) {
+  // Sums that do not wait for each other let the compiler vectorise.
+  constexpr std::size_t kRun = 32;
   std::array<float, kBlockSide> sums{};
-  for (std::size_t row = 0; row < 8; ++row) {
+  const float* weights = strip.data();
+  for (float& sum : sums) {
     std::array<float, kRun> products{};
-    const float* weights = &strip[row * kRun];
-    for (const float* values = input.data(); values != input.data() + input.size(); values += kRun) {
+    for (const float* values = input.data(); values != input.data() + input.size(); values += kRun, weights += kRun) {
       for (std::size_t i = 0; i < kRun; ++i) products[i] += weights[i] * values[i];
-      if (values + kRun != input.data() + input.size()) weights += kBlockElements;
     }
-    for (std::size_t i = 0; i < kRun; ++i) sums[row + i / 2 % 2 * 8] += products[i];
+    sum = std::accumulate(products.begin(), products.end(), 0.0F);
   }
   return sums;
 }
 
-/// A strip's weights as floats, in the order of one that is not quantised.
+/// A strip's weights as rows of floats.
 template <class T>
 void unpack(const PackedLayout& layout, const std::uint8_t* strip, std::vector<float>& weights) {
   if (layout.is(Quantization::none)) {
-    const auto* packed = reinterpret_cast<const T*>(strip);
-    std::transform(packed, packed + weights.size(), weights.begin(), [](T value) { return static_cast<float>(value); });
+    const PackedLayout plain{kBlockSide, layout.columns, false};
+    float* to = weights.data();
+    for (int row = 0; row < kBlockSide; ++row) {
+      for (int column = 0; column < plain.padded_columns(); column += 8) {
+        const T* eight = reinterpret_cast<const T*>(strip) + plain.index(row, column);
+        to = std::transform(eight, eight + 8, to, [](T value) { return static_cast<float>(value); });
+      }
+    }
     return;
   }
   const PackedLayout plain{kBlockSide, 128, false, layout.quantization, layout.group};
@@ -84,7 +83,7 @@ void unpack(const PackedLayout& layout, const std::uint8_t* strip, std::vector<f
       for (unsigned column = first; static_cast<int>(column) < first + layout.group; ++column) {
         const unsigned at = layout.code_in_unit(row, column % 128);
         const float code = fp8 ? e4m3_value(unit[at]) : static_cast<float>((unit[at / 2] >> at % 2 * 4 & 15) - zero);
-        weights[column / kBlockSide * kBlockElements + fragment_index(row, column % kBlockSide)] = code * scale;
+        weights[std::size_t{1} * row * layout.padded_columns() + column] = code * scale;
       }
     }
   }

@@ -1,6 +1,7 @@
 // Unpacks weights, from a unit in shared memory to mma's A operand in registers.
 #pragma once
 
+#include <device/ptx.cuh>
 #include <kernels/common/mma.cuh>
 #include <kernels/gemm/packed_layout.hpp>
 
@@ -31,7 +32,9 @@ struct WeightFormat {
 #pragma unroll
       for (int i = 0; i < kWords / 4; ++i) {
         reinterpret_cast<uint4*>(words_)[i] =
-            reinterpret_cast<const uint4*>(unit)[(first * kStepWords / 4 + i) * 32 + lane];
+            kScaled ? static_cast<const uint4*>(unit)[(first * kStepWords / 4 + i) * 32 + lane]
+                    : load_matrices<4, false>(shared_address(unit) + lane / 8 % 2 * 1024 + lane / 16 * 128 +
+                                              lane % 8 * 16 + 256 * i);
       }
 #pragma unroll
       for (int i = 0; i < kGroups; ++i) {

@@ -11,9 +11,9 @@ namespace everkernel::detail {
 /// Strips of 16 rows follow each other, so an SM's share is one run of bytes, however many SMs there are. A gated strip
 /// holds 8 rows of the gate above the same 8 of the up projection.
 ///
-/// A strip is a row of units. A unit is the codes of 4 blocks, or of 8 if they are quantised, and then the scales and
-/// zeros of each of its groups. Every 512 bytes of codes give each lane of a warp 16: its part of one, two or four
-/// blocks.
+/// A strip is a row of units. A 16-bit unit is 64 columns, as squares of 8 x 8 that ldmatrix and wgmma can read: those
+/// of the upper 8 rows, then those of the lower. A quantised unit is the codes of 128 columns, then the scales and
+/// zeros of each of its groups; every 512 bytes of codes give each lane of a warp its part of two or four blocks.
 ///
 /// The columns that pad the last unit must be finite, scales included. The rows that pad the last strip may hold
 /// anything.
@@ -53,8 +53,8 @@ struct PackedLayout {
   EVERKERNEL_PORTABLE constexpr std::size_t index(int row, int column) const {
     const unsigned place = place_of(row), at = column;
     if (is(Quantization::none)) {
-      return place / kBlockSide * (strip_bytes() / 2) + at / kBlockSide * kBlockElements +
-             fragment_index(place % kBlockSide, at % kBlockSide);
+      return place / kBlockSide * (strip_bytes() / 2) + at / 64 * 1024 + place / 8 % 2 * 512 + at % 64 / 8 * 64 +
+             place % 8 * 8 + at % 8;
     }
     const std::size_t each_byte = is(Quantization::int4) ? 2 : 1;
     return unit_offset(place, at) * each_byte + code_in_unit(place % kBlockSide, at % 128);

@@ -51,35 +51,37 @@ struct TileRows {
     return rsqrtf(__fdividef(sum_across_lanes<1, 16>(sum), columns) + arguments.norm_epsilon);
   }
 
-  /// A warp takes a piece, and a lane 8 columns of one of its rows.
+  /// With each load, a warp takes 16 columns of all 8 rows.
   static __device__ void convert(const Arguments& arguments, Activations<const Input> values, int row, float scale,
                                  Range pieces, std::uint32_t thread) {
-    constexpr int kBatch = kNorm ? 4 : 32 / sizeof(Input), kStride = kStreamingThreads / 32 * kTiledColumns;
+    constexpr int kBatch = kNorm ? 8 : 16, kWarpColumns = kBatch * kBlockSide;
     const Activations<const float> gains(arguments.norm);
     const int columns = arguments.columns, end = pieces.end * kTiledColumns;
 #pragma unroll 1
-    for (int first = (pieces.begin + thread / 32) * kTiledColumns + thread % 4 * 8; first < end;
-         first += kBatch * kStride) {
-      Several<Input, 4> raw[2 * kBatch];
-      Several<float, 4> gain[2 * kBatch];
-#pragma unroll
-      for (int i = 0; i < 2 * kBatch; ++i) {
-        const int at = min(first + i / 2 * kStride, min(end, columns) - 8) + i % 2 * 4;
-        raw[i] = values.load_four(at);
-        gain[i] = kNorm ? gains.load_four(at) : Several<float, 4>{1, 1, 1, 1};
-      }
+    for (int first = pieces.begin * kTiledColumns + thread / 32 * kWarpColumns + thread % 4 * 4; first < end;
+         first += kStreamingThreads / 32 * kWarpColumns) {
+      Several<Input, 4> raw[kBatch];
+      Several<float, 4> gain[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int at = first + i * kStride;
-        const auto pair = [&](int half, int e) {
-          const int from = 2 * i + half;
+        const int at = min(first + i * kBlockSide, min(end, columns) - 4);
+        raw[i] = values.load_four(at);
+        if constexpr (kNorm) gain[i] = gains.load_four(at);
+      }
+      Weight* to = arguments.tiled.as<Weight>() + tiled_index(row, first, arguments.rows);
+      const unsigned piece_stride = tiled_index(0, kTiledColumns, arguments.rows);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const auto pair = [&](int e) {
           if constexpr (!kNorm && kIsSame<Input, Weight>)
-            return reinterpret_cast<const std::uint32_t&>(raw[from].values[e]);
-          return pack_pair<Weight>(raw[from][e] * scale * gain[from][e], raw[from][e + 1] * scale * gain[from][e + 1]);
+            return reinterpret_cast<const std::uint32_t&>(raw[i].values[e]);
+          const auto value = [&](int at) { return kNorm ? raw[i][at] * scale * gain[i][at] : raw[i][at]; };
+          return pack_pair<Weight>(value(e), value(e + 1));
         };
-        if (at >= end) break;
-        *reinterpret_cast<uint4*>(arguments.tiled.as<Weight>() + tiled_index(row, at, arguments.rows)) =
-            at < columns ? uint4{pair(0, 0), pair(0, 2), pair(1, 0), pair(1, 2)} : uint4{};
+        const int at = first + i * kBlockSide;
+        if (at < end)
+          *reinterpret_cast<uint2*>(to + i / 2 * piece_stride + i % 2 * 128) =
+              at < columns ? uint2{pair(0), pair(2)} : uint2{};
       }
     }
   }

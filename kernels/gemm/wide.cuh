@@ -102,12 +102,50 @@ struct WideGemm {
     }
   }
 
-  /// A round is four steps. While one warpgroup fetches and unpacks, the tensor cores work for the other.
+  /// A round is four steps.
+  template <int kHeight>
+  static __device__ void multiply(float (&sums)[kMostSums], const WideItem& item, StreamingTile& tile) {
+#if EVERKERNEL_SM90A
+    if (!Format::kScaled && tile.stages() >= 6) return multiply_in_place<kHeight>(sums, item, tile);
+#endif
+    multiply_unpacked<kHeight>(sums, item, tile);
+  }
+
+#if EVERKERNEL_SM90A
+  /// The tensor cores read the weights from the ring, and always have the next round waiting.
+  template <int kHeight>
+  static __device__ void multiply_in_place(float (&sums)[kMostSums], const WideItem& item, StreamingTile& tile) {
+    constexpr int kHeld = is_tall(kHeight) ? 3 : 2;
+    const int piece_bytes = tiled_rows(item.rows) * kRowBytes;
+    Stage before[kHeld] = {};
+    int units = item.units;
+#pragma unroll 1
+    do {
+      Stage stages[kHeld];
+#pragma unroll
+      for (Stage& stage : stages) stage = tile.acquire();
+      const char* unit = static_cast<const char*>(stages[0].data) + tile.thread / 128 * 4 * Format::kUnitBytes;
+      const auto at = [&](int step) { return squares_at(unit, step, Format::kUnitBytes / 2); };
+      const std::uint64_t weights[4] = {at(0), at(1), at(2), at(3)};
+      const void* const pieces[2] = {
+          stages[1].data, static_cast<const char*>(stages[kHeld - 1].data) + (is_tall(kHeight) ? 0 : piece_bytes)};
+      start_product<Weight, kHeight>(sums, weights, pieces, 0);
+      await_products<kHeight, 1>(sums);
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) tile.release<false>(before[i]), before[i] = stages[i];
+    } while (--units > 0);
+    await_products<kHeight>(sums);
+#pragma unroll
+    for (const Stage& stage : before) tile.release<false>(stage);
+  }
+#endif
+
+  /// While one warpgroup fetches and unpacks, the tensor cores work for the other.
   ///
   /// No branch may come between a product's start and its end: ptxas then reuses the weights' registers too early. And
   /// if a product is left unfinished across rounds, it keeps them for the kernel's whole life.
   template <int kHeight>
-  static __device__ void multiply(float (&sums)[kMostSums], const WideItem& item, StreamingTile& tile) {
+  static __device__ void multiply_unpacked(float (&sums)[kMostSums], const WideItem& item, StreamingTile& tile) {
     constexpr bool kTall = is_tall(kHeight);
     const int piece_bytes = tiled_rows(item.rows) * kRowBytes;
     int units = item.units;
@@ -126,7 +164,7 @@ struct WideGemm {
         const void* const pieces[2] = {first.data, static_cast<const char*>(second.data) + (kTall ? 0 : piece_bytes)};
         start_product<Weight, kHeight>(sums, fragments, pieces, tile.thread % 32);
         if (last && !kTall) tile.release(weights);
-        await_product<kHeight>(sums);
+        await_products<kHeight>(sums);
         tile.release<kThreadsReadInput>(first);
         if (kTall) tile.release<kThreadsReadInput>(second);
       }

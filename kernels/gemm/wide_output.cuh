@@ -143,22 +143,33 @@ class WideOutput {
     Weight* output = arguments_.output.template as<Weight>();
     const int outputs = shape_.outputs, place = thread_ % 4;
     if (first_column_ >= outputs) return;
+    uint2 pairs[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int within = 8 * (first + i * stride) + thread_ % 32 / 4, row = first_row_ + within;
-      const uint2 pairs{transpose(pack_pair<Weight>(patches[i].x, patches[i].y)),
-                        transpose(pack_pair<Weight>(patches[i].z, patches[i].w))};
-      if (shape_.delivery == Delivery::tiled) {
-        auto* to = reinterpret_cast<std::uint32_t*>(output + tiled_index(row, first_column_ + 2 * place, shape_.rows));
-        if (within < rows_) to[0] = pairs.x;
-        if (within < rows_ && !shape_.gated) to[32] = pairs.y;
-      } else if (shape_.gated) {
-        if (within < rows_) reinterpret_cast<std::uint32_t*>(output + row * outputs + first_column_)[place] = pairs.x;
-      } else {
-        const uint2 four = from_operand(pairs, place);
-        if (within < rows_) reinterpret_cast<uint2*>(output + row * outputs + first_column_)[place] = four;
-      }
+      pairs[i] = {transpose(pack_pair<Weight>(patches[i].x, patches[i].y)),
+                  transpose(pack_pair<Weight>(patches[i].z, patches[i].w))};
     }
+    const int within = 8 * first + thread_ % 32 / 4, row = first_row_ + within;
+    const auto for_each = [&](Weight* to, int row_stride, auto put) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (within + 8 * i * stride < rows_) put(to + 8 * i * stride * row_stride, pairs[i]);
+      }
+    };
+    const bool tiled = shape_.delivery == Delivery::tiled, gated = shape_.gated;
+    if (tiled || gated) {
+      const int column = first_column_ + 2 * place;
+      for_each(output + (tiled ? tiled_index(row, column, shape_.rows) : row * outputs + column),
+               tiled ? kTiledColumns : outputs, [&](Weight* to, uint2 both) {
+                 reinterpret_cast<std::uint32_t*>(to)[0] = both.x;
+                 if (!gated) reinterpret_cast<std::uint32_t*>(to)[32] = both.y;
+               });
+      return;
+    }
+#pragma unroll
+    for (uint2& both : pairs) both = from_operand(both, place);
+    for_each(output + row * outputs + first_column_ + 4 * place, outputs,
+             [](Weight* to, uint2 four) { *reinterpret_cast<uint2*>(to) = four; });
   }
 
   __device__ void store_singly(float4 (&patches)[kBatch], int first, int stride) const {
@@ -186,7 +197,7 @@ class WideOutput {
   }
 
   const Arguments& arguments_;
-  const GemmShape& shape_;
+  const GemmShape shape_;
   const WideProgress& progress_;
   std::uint32_t thread_;
   int first_row_;

@@ -87,7 +87,10 @@ class StreamingTile : public Tile {
   /// compute once for the kernel's whole life, in registers that all other tasks then lack.
   std::uint32_t thread;
 
-  /// Waits for the next stage. Before the fourth after it is acquired, it must have been released.
+  /// The size of the ring: at least 4, and known when the kernel is compiled.
+  __device__ int stages() const { return ring_.stages(); }
+
+  /// Waits for the next stage. A warp may hold several, within any `stages()` in a row.
   __device__ Stage acquire() {
     std::uint32_t place;
     const bool valid = ring_.acquire(place);
