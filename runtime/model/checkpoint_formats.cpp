@@ -59,13 +59,15 @@ MatrixFormat choose_format(Parts parts, const MatrixSlot& slot, Quantization wan
 
 // The tensors know their type better than the config's dtype or torch_dtype, which conversions leave stale.
 // INT4 scales are packed in this type, so they decide if there are any.
-DataType choose_type(const std::vector<MatrixSource>& matrices) {
+DataType choose_type(const std::vector<MatrixSource>& matrices, bool prefers_fp16) {
   const auto is_int4 = [](const MatrixSource& matrix) { return matrix.stored.quantization == Quantization::int4; };
   const Quantization deciding = std::ranges::any_of(matrices, is_int4) ? Quantization::int4 : Quantization::none;
   std::size_t fp16 = 0;
   std::size_t others = 0;
   for (const MatrixSource& matrix : matrices) {
-    if (matrix.stored.quantization == deciding) ++(matrix.stored.type == DataType::fp16 ? fp16 : others);
+    const DataType type = matrix.stored.type;
+    const bool is_fp16 = type == DataType::fp16 || (prefers_fp16 && type == DataType::fp32);
+    if (matrix.stored.quantization == deciding) ++(is_fp16 ? fp16 : others);
   }
   return fp16 > 0 && others == 0 ? DataType::fp16 : DataType::bf16;
 }
@@ -74,7 +76,7 @@ DataType choose_type(const std::vector<MatrixSource>& matrices) {
 
 void choose_formats(Checkpoint& checkpoint, const Layout& layout, Quantization wanted) {
   ModelInfo& info = checkpoint.config.info;
-  info.type = choose_type(checkpoint.matrices);
+  info.type = choose_type(checkpoint.matrices, checkpoint.config.architecture.prefers_fp16);
   const std::vector<MatrixSlot>& slots = layout.matrices;
   for (std::size_t first = 0, end = 0; first < slots.size(); first = end) {
     while (end < slots.size() && slots[end].linear == slots[first].linear) ++end;

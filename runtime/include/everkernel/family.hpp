@@ -111,6 +111,8 @@ struct Architecture {
   Norm final_norm{};
   std::string head{};
   bool tied = false;  ///< The embeddings are the head too, unless the checkpoint has a head that differs.
+  /// Rounds fp32 weights to fp16 instead of bf16, for a model that needs the precision more than the range.
+  bool prefers_fp16 = false;
   /// A tensor that lies among the model's own and has no place in it is an error, unless its name has one of these.
   std::vector<std::string> ignored_tensors{};
 };

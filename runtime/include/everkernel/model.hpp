@@ -20,7 +20,7 @@ struct ModelState;
 struct ModelInfo {
   std::string name;
   bool random_weights;  ///< True for a preset, whose output means nothing.
-  DataType type;        ///< Of the packed weights and the KV cache: fp16 for an fp16 checkpoint, else bf16.
+  DataType type;  ///< Of the packed weights and the KV cache: fp16 for an fp16 checkpoint or GPT-2's fp32, else bf16.
   int hidden;
   int layers;
   int heads;

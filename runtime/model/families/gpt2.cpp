@@ -44,6 +44,7 @@ Architecture describe_gpt2(const Setting& config, const HasTensor& has_tensor) {
                      .final_norm = {prefix + "ln_f", NormKind::layer},
                      .head = "lm_head",
                      .tied = config["tie_word_embeddings"].flag(true),
+                     .prefers_fp16 = true,  // A few huge features of the last norm would drown the logits in bf16.
                      .ignored_tensors = {".attn.bias", ".attn.masked_bias"}};  // The causal mask.
 
   const Activation activation = read_activation(config["activation_function"], Activation::gelu_tanh);
