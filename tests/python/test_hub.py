@@ -82,6 +82,30 @@ def test_only_needed_files_are_downloaded_and_then_serve_offline(command, hub):
     assert command.run(*words)[0] == output
 
 
+def test_weights_under_a_quantisers_name_are_found_and_then_serve_offline(command, hub, tiny_model):
+    hub.files["gptq.safetensors.index.json"] = hub.files.pop("model.safetensors.index.json")
+    words = ["generate", "--model", "owner/open", "--max-tokens", 5, "Hi"]
+    output, _ = command.run(*words)
+    assert hub.asked_for == set(hub.files)
+    hub.shutdown()
+    hub.server_close()
+    assert command.run(*words)[0] == output
+
+
+@pytest.mark.parametrize(
+    ("kept", "weights", "advice"),
+    [
+        (["config.json", "tokenizer.json"], "pytorch_model.bin", "only in PyTorch's pickle files"),
+        (["config.json"], "model-q4.gguf", "is in GGUF"),
+        (["config.json", "tokenizer.json"], "model.onnx", "one complete set of safetensors"),
+    ],
+)
+def test_weights_in_another_format_are_explained_and_left_on_the_hub(command, hub, kept, weights, advice):
+    hub.files = {name: hub.files[name] for name in kept} | {weights: b"1"}
+    assert advice in command.refusal("generate", "--model", "owner/open", "Hi")
+    assert weights not in hub.asked_for
+
+
 def test_weights_that_never_arrived_count_as_a_missing_network(command, hub):
     command.refusal("generate", "--model", "owner/open", "--min-p", 2, "Hi")
     hub.shutdown()

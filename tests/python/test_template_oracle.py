@@ -44,6 +44,11 @@ LAYOUTS = {
         "tokenizer_config.json": TOKENS
         | {"chat_template": [{"name": "rag", "template": "no"}, {"name": "default", "template": RICH_TEMPLATE}]}
     },
+    "in_folder": {"tokenizer_config.json": TOKENS, "additional_chat_templates/default.jinja": RICH_TEMPLATE},
+    "extra_tokens": {
+        "tokenizer_config.json": {"bos_token": "<s>", "eos_token": "</s>", "chat_template": RICH_TEMPLATE}
+        | {"extra_special_tokens": {"image_token": "<image>"}}
+    },
     "tokens_in_map": {
         "tokenizer_config.json": {"chat_template": RICH_TEMPLATE, "bos_token": "</s>"},
         "special_tokens_map.json": {"bos_token": {"content": "<s>"}, "eos_token": "</s>"},
@@ -64,8 +69,13 @@ def test_real_checkpoint_gives_the_ids_of_transformers(real_checkpoint):
     assert_same_ids(real_checkpoint)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_layout_gives_the_ids_of_transformers(layout, tmp_path):
+def test_gpt2_has_no_template_and_the_ids_of_transformers(real_gpt2):
+    ours, theirs = Tokenizer(real_gpt2), AutoTokenizer.from_pretrained(real_gpt2)
+    text = CONVERSATIONS[2][1]["content"]
+    assert (ours.has_template, ours.eos_id, ours.encode(text)) == (False, theirs.eos_token_id, theirs.encode(text))
+
+
+def save_tokenizer(folder, files):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = RawTokenizer(models.BPE({byte: at for at, byte in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -73,10 +83,28 @@ def test_every_layout_gives_the_ids_of_transformers(layout, tmp_path):
     # Neither a second <s> nor a cut may reach a conversation.
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 256)])
     tokenizer.enable_truncation(8)
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    for name, content in LAYOUTS[layout].items():
-        (tmp_path / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(content if isinstance(content, str) else json.dumps(content, indent=1))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_ids_of_transformers_also_when_saved_on_windows(layout, tmp_path):
+    save_tokenizer(tmp_path, LAYOUTS[layout])
     assert_same_ids(tmp_path)
+    expected = Tokenizer(tmp_path).encode_chat(CONVERSATIONS[3])
+    for file in tmp_path.rglob("*.j*"):
+        file.write_text(file.read_text(encoding="utf-8"), encoding="utf-8-sig", newline="\r\n")
+    assert Tokenizer(tmp_path).encode_chat(CONVERSATIONS[3]) == expected
+
+
+@pytest.mark.parametrize("name", ["chat_template.json", "processor_config.json"])
+def test_processors_template_serves_if_the_tokenizer_has_none(name, tmp_path):
+    save_tokenizer(tmp_path, LAYOUTS["in_config"])
+    expected = Tokenizer(tmp_path).encode_chat(CONVERSATIONS[3])
+    save_tokenizer(tmp_path, {"tokenizer_config.json": TOKENS, name: {"chat_template": RICH_TEMPLATE}})
+    assert Tokenizer(tmp_path).encode_chat(CONVERSATIONS[3]) == expected
 
 
 @pytest.mark.parametrize("source", ["{{ messages.__class__.__mro__ }}", "{{ messages.clear() }}"])

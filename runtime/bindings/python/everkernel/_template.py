@@ -10,6 +10,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from everkernel._checkpoint import read_json
 from everkernel._errors import UserError
 
 Message = dict[str, str]
@@ -34,17 +35,31 @@ def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = Non
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
-def find_template(folder: Path, tokenizer_config: dict[str, Any]) -> str | None:
-    """The source of a checkpoint's default template, if it has one."""
-    file = folder / "chat_template.jinja"
-    if file.exists():
-        return file.read_text(encoding="utf-8", errors="replace")
-    entry = tokenizer_config.get("chat_template")
+def _default_template(config: dict[str, Any]) -> str | None:
+    entry = config.get("chat_template")
     if isinstance(entry, list):
-        entry = {named.get("name"): named.get("template") for named in entry if isinstance(named, dict)}
+        entry = {str(named.get("name")): named.get("template") for named in entry if isinstance(named, dict)}
     if isinstance(entry, dict):
         entry = entry.get("default")
     return entry if isinstance(entry, str) and entry else None
+
+
+def find_template(folder: Path, tokenizer_config: dict[str, Any]) -> str | None:
+    """The source of a checkpoint's default template, if it has one."""
+    for file in folder / "additional_chat_templates/default.jinja", folder / "chat_template.jinja":
+        try:
+            # A byte order mark would become the prompt's first token.
+            return file.read_text(encoding="utf-8-sig")
+        except FileNotFoundError:
+            continue
+        except UnicodeDecodeError as error:
+            raise UserError(f"{file} is not UTF-8 text. Save it as that, or download it again.") from error
+    # A multimodal model may keep it only with its processor.
+    return (
+        _default_template(tokenizer_config)
+        or _default_template(read_json(folder / "processor_config.json"))
+        or _default_template(read_json(folder / "chat_template.json"))
+    )
 
 
 class ChatTemplate:

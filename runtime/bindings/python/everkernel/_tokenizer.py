@@ -1,5 +1,6 @@
 """Turns text and conversations into the token ids that a checkpoint expects."""
 
+import codecs
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ def _special_tokens(folder: Path, config: dict[str, Any]) -> dict[str, str]:
     # Only in checkpoints from before `added_tokens_decoder` does the separate map count.
     if "added_tokens_decoder" not in config:
         config = config | read_json(folder / "special_tokens_map.json")
+    if isinstance(extra := config.get("extra_special_tokens"), dict):
+        config = config | extra
     tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in config.items()}
     return {name: text for name, text in tokens.items() if name.endswith("_token") and isinstance(text, str)}
 
@@ -25,9 +28,12 @@ class Tokenizer:
     def __init__(self, folder: Path, *, use_template: bool = True) -> None:
         file = folder / "tokenizer.json"
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_buffer(file.read_bytes())
+            self._tokenizer = tokenizers.Tokenizer.from_buffer(file.read_bytes().removeprefix(codecs.BOM_UTF8))
         except FileNotFoundError as error:
-            raise UserError(f"{folder} has no tokenizer.json. Give --model a checkpoint that has one.") from error
+            raise UserError(
+                f"{folder} has no tokenizer.json. Give --model a checkpoint that has one. If this one has a tokenizer "
+                "in an older form, load that with transformers' AutoTokenizer and call save_pretrained."
+            ) from error
         except ValueError as error:
             raise UserError(f"{file} is damaged ({error}). Download it again.") from error
         # Settings left over from training would silently cut or pad the prompt.
@@ -35,7 +41,7 @@ class Tokenizer:
         self._tokenizer.no_padding()
 
         config = read_json(folder / "tokenizer_config.json")
-        special_tokens = _special_tokens(folder, config)
+        special_tokens = self._tokens_of_model(folder) | _special_tokens(folder, config)
         source = find_template(folder, config) if use_template else None
         self._template = ChatTemplate(source, special_tokens) if source else None
         self.has_template = self._template is not None
@@ -53,6 +59,13 @@ class Tokenizer:
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+
+    def _tokens_of_model(self, folder: Path) -> dict[str, str]:
+        """For a tokenizer that, like GPT-2's, leaves its first and last token to the defaults of its class."""
+        config = read_json(folder / "config.json")
+        ids = {name: config.get(f"{name}_id") for name in ("bos_token", "eos_token")}
+        added = self._tokenizer.get_added_tokens_decoder()
+        return {name: added[at].content for name, at in ids.items() if isinstance(at, int) and at in added}
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         try:
