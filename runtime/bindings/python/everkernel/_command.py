@@ -30,6 +30,8 @@ class _Session:
         self.setup = Setup(arguments)
         self.tokenizer = Tokenizer(self.setup.checkpoint.folder, use_template=not arguments.raw)
         self.settings = choose_settings(self.setup.checkpoint.folder, vars(arguments))
+        for note in self.settings.notes:
+            tell(note)
         self.opening: list[Message] = []
         if arguments.system is not None:
             self.opening.append({"role": "system", "content": arguments.system})

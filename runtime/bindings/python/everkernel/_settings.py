@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,6 +15,13 @@ DEFAULT_MAX_TOKENS = 1024
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+# What else makes transformers choose other tokens, with the value that turns each off.
+_NOT_IMPLEMENTED: dict[str, object] = {
+    **dict.fromkeys(["num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"], 1),
+    **dict.fromkeys(["no_repeat_ngram_size", "min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"], 0),
+    **{name: [] for name in ["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"]},
+    **dict.fromkeys(["top_h", "forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"]),
+}
 
 
 @dataclass
@@ -23,6 +30,7 @@ class Settings:
     stops: list[str]
     # As asked for. `options` has what the latest prompt left room for.
     max_tokens: int
+    notes: list[str] = field(default_factory=list)
 
 
 def choose_settings(folder: Path, arguments: Mapping[str, Any]) -> Settings:
@@ -45,10 +53,14 @@ def choose_settings(folder: Path, arguments: Mapping[str, Any]) -> Settings:
         except InvalidArgument as error:
             if name in given:
                 raise
-            raise UserError(f"{file} gives {value!r} for {name}. Pass --{name.replace('_', '-')}.") from error
+            key = "max_new_tokens" if name == "max_tokens" else name
+            raise UserError(f"{file} gives {value!r} for {key}. Pass --{name.replace('_', '-')}.") from error
 
     stops = given.get("stop", config.get("stop_strings", []))
     stops = stops if isinstance(stops, list) else [stops]
     if not all(isinstance(stop, str) and stop for stop in stops):
-        raise UserError(f"A stop string needs at least one character, but these are {stops!r}. Pass another --stop.")
-    return Settings(cast(RequestOptions, values), stops, int(values["max_tokens"]))
+        source = "these are" if "stop" in given else f"{file} gives"
+        raise UserError(f"A stop string needs at least one character, but {source} {stops!r}. Pass another --stop.")
+    unused = [name for name, neutral in _NOT_IMPLEMENTED.items() if config.get(name, neutral) != neutral]
+    notes = [f"{file} sets {', '.join(unused)}, which everkernel does not apply."] if unused else []
+    return Settings(cast(RequestOptions, values), stops, int(values["max_tokens"]), notes)
