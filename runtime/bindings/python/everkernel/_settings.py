@@ -33,6 +33,11 @@ class Settings:
     notes: list[str] = field(default_factory=list)
 
 
+def _bad_value(file: Path, name: str, value: object) -> UserError:
+    key = "max_new_tokens" if name == "max_tokens" else name
+    return UserError(f"{file} gives {value!r} for {key}. Pass --{name.replace('_', '-')}.")
+
+
 def choose_settings(folder: Path, arguments: Mapping[str, Any]) -> Settings:
     """`arguments` are the command's, where None stands for one that was not given."""
     file = folder / "generation_config.json"
@@ -53,8 +58,9 @@ def choose_settings(folder: Path, arguments: Mapping[str, Any]) -> Settings:
         except InvalidArgument as error:
             if name in given:
                 raise
-            key = "max_new_tokens" if name == "max_tokens" else name
-            raise UserError(f"{file} gives {value!r} for {key}. Pass --{name.replace('_', '-')}.") from error
+            raise _bad_value(file, name, value) from error
+    if values["max_tokens"] < 1:
+        raise _bad_value(file, "max_tokens", values["max_tokens"])
 
     stops = given.get("stop", config.get("stop_strings", []))
     stops = stops if isinstance(stops, list) else [stops]
