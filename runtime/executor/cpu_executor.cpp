@@ -2,14 +2,13 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cstring>
 #include <mutex>
-#include <thread>
 #include <utility>
 
-#include "device/protocol/watchdog.hpp"
+#include "device/protocol/atomics.hpp"
 #include "runtime/executor/cpu_sm.hpp"
+#include "runtime/executor/cpu_threads.hpp"
 #include "runtime/executor/executor.hpp"
 
 namespace everkernel::detail {
@@ -25,10 +24,6 @@ class CpuExecutor final : public Executor {
       : info_{Device::cpu, "CPU", options.sms != 0 ? options.sms : std::min(usable_cores(), 16), 0,
               physical_memory_bytes()},
         check_architecture_(options.check_architecture) {}
-
-  ~CpuExecutor() override {
-    if (last_launch_.joinable()) last_launch_.join();
-  }
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
   [[nodiscard]] std::uint64_t driver_calls() const override { return 0; }
@@ -69,23 +64,8 @@ class CpuExecutor final : public Executor {
     variants_.assign(variants.begin(), variants.end());
   }
 
-  void launch(const Launch& launch) override {
-    // Only a launch that has begun counts as pending, so a thread that cannot be made leaves things as they were.
-    const auto previous = std::make_shared<std::thread>(std::move(last_launch_));
-    try {
-      last_launch_ = std::thread([this, launch, previous] {
-        if (previous->joinable()) previous->join();
-        run_all_sms(launch);
-        ++ended_;
-      });
-    } catch (const std::system_error& error) {
-      last_launch_ = std::move(*previous);
-      throw DeviceError(fmt::format("The CPU executor cannot start a thread: {}.", error.what()));
-    }
-    ++launched_;
-  }
-
-  bool idle() override { return ended_ == launched_; }
+  void launch(const Launch& launch) override { threads_.launch(launch); }
+  bool idle() override { return threads_.idle(); }
 
   void run_after(Stream /*stream*/) override { refuse_streams(); }
   void run_before(Stream /*stream*/) override { refuse_streams(); }
@@ -98,32 +78,18 @@ class CpuExecutor final : public Executor {
  private:
   [[noreturn]] static void refuse_streams() { throw InvalidArgument("The CPU executor has no CUDA streams."); }
 
-  void run_all_sms(const Launch& launch) {
-    const std::function<void(const char*)> on_exception = [this](const char* what) {
-      const std::lock_guard lock(exception_mutex_);
-      if (exception_.empty()) exception_ = what;
-    };
-    std::vector<std::jthread> threads;
-    try {
-      for (std::uint32_t sm = 1; sm < launch.sms; ++sm) {
-        threads.emplace_back([&, sm] { run_cpu_sm(launch, sm, variants_, on_exception); });
-      }
-    } catch (const std::system_error& error) {
-      on_exception(fmt::format("The CPU executor cannot start a thread: {}", error.what()).c_str());
-      abort_launch(launch);
-    }
-    run_cpu_sm(launch, 0, variants_, on_exception);
-  }
-
   DeviceInfo info_;
   int check_architecture_;
   std::size_t allocated_ = 0;
   std::vector<Variant> variants_;
-  std::thread last_launch_;
-  std::uint64_t launched_ = 0;
-  std::atomic<std::uint64_t> ended_ = 0;
   std::mutex exception_mutex_;
   std::string exception_;
+  std::function<void(const char*)> on_exception_ = [this](const char* what) {
+    const std::lock_guard lock(exception_mutex_);
+    if (exception_.empty()) exception_ = what;
+  };
+  CpuThreads threads_{
+      info_.sms, [this](const Launch& launch, std::uint32_t sm) { run_cpu_sm(launch, sm, variants_, on_exception_); }};
 };
 
 }  // namespace
