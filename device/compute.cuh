@@ -13,6 +13,15 @@ __device__ __forceinline__ void report(const Status& status) {
   if (block_state().last_words == 0) block_state().last_words = status.word();
 }
 
+/// A fault takes the device's memory with it, so which of a user's tasks it came from is told through the host's.
+__device__ __forceinline__ void announce(const Launch& launch, const Work& work, Stall doing) {
+#ifdef EVERKERNEL_USER_TYPES
+  if (work.instruction.has(Instruction::kAnnounces) && work.instruction.tile < work.instruction.tiles) {
+    store_relaxed<kSystem>(launch.host->inside[blockIdx.x], status_of(work, doing).word());
+  }
+#endif
+}
+
 /// The first warp calls it. Returns false if the launch is aborted first.
 __device__ __forceinline__ bool await_work(const Launch& launch, std::uint32_t number) {
   BlockState& state = block_state();
@@ -46,6 +55,7 @@ __device__ __forceinline__ void retire(const Launch& launch, std::uint32_t numbe
     report(status_of(work, stall != Stall::none ? stall : Stall::running));
   }
   if (!aborted) signal.send(launch, state.desk);
+  announce(launch, work, Stall::none);
   trace_signalled(launch, work);
   // All reads of the slot have returned, and a release would wait for the signal to land.
   state.retired.store(number + 1);
@@ -75,6 +85,7 @@ __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t n
     const Work& work = state.work[number % kWorkSlots];
     const Instruction& instruction = work.instruction;
     if (threadIdx.x == kSignallingThread) trace_run_begins();
+    if (threadIdx.x == kSignallingThread && may_run) announce(launch, work, Stall::running);
     if (!may_run || instruction.has(Instruction::kWholeBlock | Instruction::kLeave)) {
       if (threadIdx.x != 0) return;
       state.ring = ring.position();

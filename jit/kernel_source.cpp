@@ -4,12 +4,11 @@
 
 #include <algorithm>
 
+#include "device/own_types.hpp"
 #include "device/protocol/layout.hpp"
 
 namespace everkernel::detail {
 namespace {
-
-constexpr std::string_view kOwnTypes = "everkernel::detail::";
 
 std::string checks(const TypeRecord& type, const std::string& entry, const Target& target) {
   const auto check = [&](const std::string& condition, const std::string& complaint) {
@@ -54,8 +53,9 @@ std::string kernel_source(std::span<const Variant> variants, const Target& targe
       "#define EVERKERNEL_SHARED_BYTES {}\n#define EVERKERNEL_BYTES_IN_FLIGHT {}\n#include <device/main_loop.cuh>\n",
       target.shared_bytes, target.bytes_in_flight);
   // Users' types may use libcu++'s atomics and traits without including them. The library's own spare that time.
-  const auto is_users = [](const Variant& variant) { return !variant.type->definition.name.starts_with(kOwnTypes); };
-  if (std::ranges::any_of(variants, is_users)) source += "#include <cuda/atomic>\n";
+  const auto is_users = [](const Variant& variant) { return !is_built_in(*variant.type); };
+  if (std::ranges::any_of(variants, is_users))
+    source = "#define EVERKERNEL_USER_TYPES\n" + source + "#include <cuda/atomic>\n";
   if (target.trace) source.insert(0, "#define EVERKERNEL_TRACE\n");
   std::string cases[2];
   for (std::size_t number = 0; number < variants.size(); ++number) {

@@ -27,7 +27,7 @@ class Herald {
     ++done_.rounds;
     if (runs_left_ != kEndlessRuns) --runs_left_;
     const bool asks = command.until != nullptr && runs_left_ > 0;
-    if (asks && from_first_lane(load_acquire<kSystem>(*command.until)) != 0) runs_left_ = 0;
+    if (asks && from_first_lane(is_to_stop(control, command)) != 0) runs_left_ = 0;
     if (runs_left_ == 0) done_.command = number;
     if (lane() != 0) return;
 
@@ -50,6 +50,12 @@ class Herald {
   EVERKERNEL_PORTABLE bool has_seen(std::uint32_t rounds) const { return reached(done_.rounds, rounds); }
 
  private:
+  EVERKERNEL_PORTABLE static std::uint32_t is_to_stop(const Control& control, const Command& command) {
+    // This load overlaps the flag's.
+    const auto closing = static_cast<std::uint32_t>(load_relaxed(control.health.closing));
+    return load_acquire<kSystem>(*command.until) | (command.runs == kEndlessRuns ? closing : 0);
+  }
+
   Cursor done_{};
   std::uint32_t runs_left_ = 0;
 };

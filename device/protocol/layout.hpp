@@ -45,7 +45,8 @@ struct alignas(16) Instruction {
   static constexpr std::uint16_t kWholeBlock = 16;
   static constexpr std::uint16_t kWholeGrid = 32;
   static constexpr std::uint16_t kLeave = 64;
-  static constexpr std::uint16_t kSolo = 128;  // Its command is solo.
+  static constexpr std::uint16_t kSolo = 128;       // Its command is solo.
+  static constexpr std::uint16_t kAnnounces = 256;  // Tells the host while it runs, in case it faults.
 
   std::uint16_t variant;
   std::uint16_t flags;
@@ -119,10 +120,11 @@ struct alignas(2 * kCacheLine) Slot {
 
 /// In pinned host memory. Each word has one writer.
 struct HostQueue {
-  alignas(kCacheLine) std::uint32_t tail;       // Host: the last command submitted.
-  alignas(kCacheLine) std::uint32_t park;       // Host: launches up to this one should leave.
-  alignas(kCacheLine) std::uint32_t leaving;    // Relay: the last launch that stopped taking commands.
-  alignas(kCacheLine) std::uint32_t completed;  // Herald: the last command completed.
+  alignas(kCacheLine) std::uint32_t tail;             // Host: the last command submitted.
+  alignas(kCacheLine) std::uint32_t park;             // Host: launches up to this one should leave.
+  alignas(kCacheLine) std::uint32_t leaving;          // Relay: the last launch that stopped taking commands.
+  alignas(kCacheLine) std::uint32_t completed;        // Herald: the last command completed.
+  alignas(kCacheLine) std::uint64_t inside[kMaxSms];  // Each SM: the Status of the task that it announces, or 0.
   Slot slots[kQueueSlots];
 };
 
@@ -164,6 +166,7 @@ struct Health {
   std::uint64_t progress;
   std::uint64_t aborted;
   std::uint64_t resident;
+  std::uint64_t closing;           // The host wants no further run of a repeat that has no limit.
   std::uint64_t compute[kMaxSms];  // Status words.
   std::uint64_t loader[kMaxSms];
 };

@@ -21,6 +21,11 @@ std::unique_ptr<Driver> Driver::find() {
   auto driver = std::make_unique<Driver>(*library);
   const CUresult status = EVERKERNEL_TRY_CUDA(*driver, cuInit, 0);
   if (status == CUDA_ERROR_NO_DEVICE || (status != CUDA_SUCCESS && !has_gpu_device_node())) return nullptr;
+  if (status == CUDA_ERROR_NOT_INITIALIZED) {
+    throw DeviceError(
+        "The CUDA driver cannot start (CUDA_ERROR_NOT_INITIALIZED), as in a process that was forked from one that had "
+        "used CUDA. Start the child with exec (\"spawn\" in Python's multiprocessing), or ask for the CPU.");
+  }
   driver->check(status, "cuInit");
   return driver;
 }
@@ -35,6 +40,10 @@ void Driver::check(CUresult status, const char* function) const {
       fmt::format("The CUDA driver reports \"{}\" ({} from {}).", meaning != nullptr ? meaning : "?",
                   name != nullptr ? name : std::to_string(status), function);
   if (status == CUDA_ERROR_OUT_OF_MEMORY) throw OutOfMemory("The GPU has too little free memory. " + message);
+  if (status == CUDA_ERROR_LAUNCH_TIMEOUT) {
+    throw DeviceError(message +
+                      " The display's watchdog ended it: keep commands short, or use a GPU without a screen.");
+  }
   throw DeviceError(message);
 }
 

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <thread>
 
+#include "jit/os/process.hpp"
 #include "runtime/decode/scheduler.hpp"
 
 namespace everkernel::detail {
@@ -24,8 +25,9 @@ class DecodeLoop {
   [[nodiscard]] const Model& model() const { return model_; }
   [[nodiscard]] Capacity capacity() const { return {model_.info(), scheduler_.sizes().longest, final_hidden_}; }
 
-  /// Guards the scheduler and all sequences.
-  [[nodiscard]] Lock lock() { return Lock(mutex_); }
+  /// Guards the scheduler and all sequences. Throws DeviceError in a child of `fork`.
+  [[nodiscard]] Lock lock() { return fork_mark_.refuse_child(), Lock(mutex_); }
+  [[nodiscard]] bool is_in_child() const { return fork_mark_.is_in_child(); }
   Scheduler& scheduler() { return scheduler_; }
 
   /// Decoder::step, or try_step. It lets go of the lock while it waits and while it calls back.
@@ -35,6 +37,7 @@ class DecodeLoop {
   bool advance(Lock& lock, bool blocks);
   void call_back(Lock& lock);
 
+  ForkMark fork_mark_;
   Model model_;
   bool final_hidden_;
   Scheduler scheduler_;

@@ -56,6 +56,7 @@ Request RequestState::make(std::shared_ptr<DecodeLoop> loop, const Sequence* ori
 }
 
 RequestState::~RequestState() {
+  if (loop->is_in_child()) return;
   const auto lock = loop->lock();
   loop->scheduler().rewind(*sequence, 0);
 }

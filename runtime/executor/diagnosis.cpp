@@ -2,10 +2,13 @@
 
 #include <everkernel/error.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
 #include <vector>
+
+#include "device/protocol/atomics.hpp"
 
 namespace everkernel::detail {
 namespace {
@@ -40,7 +43,7 @@ std::string testimony(const Witness& witness, const TaskNamer& name, const std::
 }  // namespace
 
 std::exception_ptr diagnose(const Health& health, const Launch& launch, const TaskNamer& name,
-                            const std::string& exception) {
+                            const std::string& exception, bool ended) {
   std::vector<Witness> witnesses;
   for (std::uint32_t sm = 0; sm < launch.sms; ++sm) {
     for (const std::uint64_t word : {health.compute[sm], health.loader[sm]}) {
@@ -64,7 +67,34 @@ std::exception_ptr diagnose(const Health& health, const Launch& launch, const Ta
     told.push_back(witness.status.stall);
     message += ' ' + testimony(witness, name, exception);
   }
-  return std::make_exception_ptr(Timeout(message + " If a tile needs longer, raise RuntimeOptions::deadline."));
+  message += " If a tile needs longer, raise RuntimeOptions::deadline. The unfinished commands have failed. ";
+  message +=
+      ended ? "The Runtime takes new ones."
+            : "The Runtime takes new ones when the task has returned; nothing but the end of the process can stop it.";
+  return std::make_exception_ptr(Timeout(message));
+}
+
+std::exception_ptr diagnose_loss(const std::string& drivers_words, std::uint32_t command, const CommandNames& names,
+                                 std::span<const std::uint64_t> inside) {
+  constexpr std::size_t kMostNamed = 8;
+  std::map<std::uint32_t, std::size_t> first_sm_inside;
+  for (std::size_t sm = 0; sm < inside.size(); ++sm) {
+    const Status status = Status::from(load_relaxed<kSystem>(inside[sm]));
+    if (status.stall == Stall::running && status.command == command) first_sm_inside.try_emplace(status.task, sm);
+  }
+  std::vector<std::string> suspects;
+  suspects.reserve(first_sm_inside.size());
+  for (const auto& [task, sm] : first_sm_inside) suspects.push_back(fmt::format("{} on SM {}", names[task], sm));
+  const char* when = suspects.empty() ? "in a command with" : "during";
+  if (suspects.empty()) {
+    for (const std::uint32_t task : names.suspects()) suspects.push_back(names[task]);
+  }
+  if (suspects.size() > kMostNamed) suspects.resize(kMostNamed), suspects.emplace_back("others");
+  if (suspects.empty()) suspects.emplace_back("no task");
+  return std::make_exception_ptr(DeviceError(fmt::format(
+      "The GPU faulted {} {}. {} A task that reaches outside its buffers causes this, and so can other CUDA code in "
+      "this process. All that was in device memory is lost, and only a new process can use the GPU again.",
+      when, fmt::join(suspects, ", "), drivers_words)));
 }
 
 }  // namespace everkernel::detail

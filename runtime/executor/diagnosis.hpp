@@ -1,19 +1,27 @@
-// Explains an aborted launch from what its SMs last said.
+// Explains a launch that went wrong from what its SMs last said.
 #pragma once
 
 #include <exception>
 #include <functional>
+#include <span>
 #include <string>
 
 #include "device/protocol/layout.hpp"
+#include "runtime/executor/task_names.hpp"
 
 namespace everkernel::detail {
 
 /// Gives the name of a task of a command.
 using TaskNamer = std::function<std::string(std::uint32_t command, std::uint32_t task)>;
 
-/// A Timeout, or a DeviceError if a task broke its contract or threw `exception`.
+/// For an aborted launch: a Timeout, or a DeviceError if a task broke its contract or threw `exception`.
+/// `ended` is whether the kernel has exited since.
 std::exception_ptr diagnose(const Health& health, const Launch& launch, const TaskNamer& name,
-                            const std::string& exception);
+                            const std::string& exception, bool ended);
+
+/// For a fault that took the context, and the device's memory with it, while `command` was the oldest unfinished one.
+/// `inside` is the HostQueue's.
+std::exception_ptr diagnose_loss(const std::string& drivers_words, std::uint32_t command, const CommandNames& names,
+                                 std::span<const std::uint64_t> inside);
 
 }  // namespace everkernel::detail

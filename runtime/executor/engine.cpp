@@ -44,7 +44,10 @@ std::shared_ptr<Engine> Engine::make(const RuntimeOptions& options, std::uint32_
 }
 
 void Engine::destroy(Engine* engine) noexcept {
+  if (engine->fork_mark_.is_in_child()) return;  // All of it is the parent's.
   try {
+    const std::lock_guard lock(engine->mutex_);
+    engine->queue_.close();
     engine->park();
   } catch (const Timeout&) {
     return;  // A task still runs. Freeing what it uses would wait for it, or pull memory from under it.
@@ -86,6 +89,7 @@ std::shared_ptr<void> Engine::allocate(std::size_t bytes, Memory where) {
 }
 
 void Engine::release(const Allocation& allocation) noexcept try {
+  if (fork_mark_.is_in_child()) return;
   const std::lock_guard lock(mutex_);
   released_.push_back(allocation);
   if (queue_.is_empty()) park();

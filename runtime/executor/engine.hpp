@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 
+#include "jit/os/process.hpp"
 #include "runtime/executor/program.hpp"
 #include "runtime/executor/queue.hpp"
 #include "runtime/executor/trace_buffer.hpp"
@@ -17,6 +18,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// All numbers of the protocol start from `origin`, which lets tests cross their wrap.
   static std::shared_ptr<Engine> make(const RuntimeOptions& options, std::uint32_t origin = 0);
 
+  /// Every use starts here. Throws DeviceError in a child of `fork`, which has neither the threads nor the GPU.
+  Engine& here() { return fork_mark_.refuse_child(), *this; }
+
   [[nodiscard]] const DeviceInfo& device() const { return executor_->info(); }
   Statistics statistics();
   KernelReport kernel_report();
@@ -29,7 +33,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void park();
   void run_before(Stream stream);
   Timeline take_trace();
-  Queue& queue() { return queue_; }
+  Queue& queue() { return here().queue_; }
 
   // engine_types.cpp
   void install(const std::shared_ptr<const TypeRecord>& type, std::shared_ptr<const TypeRecord> code);
@@ -50,6 +54,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void refresh(ProgramState& program);
   [[nodiscard]] const TypeRecord& code_of(std::uint16_t variant) const { return *variants_.all()[variant].type; }
 
+  ForkMark fork_mark_;
   std::unique_ptr<Executor> executor_;
   std::uint32_t origin_;
   std::function<void(const std::string&)> on_warning_;

@@ -41,18 +41,18 @@ ChangedTask resolve(const ProgramState& program, const Change& change, const Var
 std::shared_ptr<ProgramState> Engine::compile(const std::shared_ptr<GraphState>& graph) {
   Dependencies dependencies(graph ? graph->nodes : std::vector<GraphState::Node>(), device().kind == Device::gpu);
   std::vector<TaskShape> shapes;
-  std::vector<std::string> names;
+  CommandNames names;
   for (std::size_t index = 0; index < dependencies.size(); ++index) {
     const Task& task = dependencies.task(index);
     const std::lock_guard lock(mutex_);
     const std::uint16_t variant = variants_.find(*Private::type(task)).value();
     shapes.push_back({variant, count_tiles(code_of(variant), Private::arguments(task).data(), device().sms)});
-    names.push_back(describe_task(index, *Private::type(task)));
+    names.add(*Private::type(task));
   }
   Placement placement = place(dependencies, shapes, device().sms);
-  auto program = std::make_shared<ProgramState>(
-      ProgramState{this, graph, std::move(dependencies), std::move(shapes), std::move(placement),
-                   std::make_shared<const std::vector<std::string>>(std::move(names))});
+  auto program = std::make_shared<ProgramState>(ProgramState{this, graph, std::move(dependencies), std::move(shapes),
+                                                             std::move(placement),
+                                                             std::make_shared<const CommandNames>(std::move(names))});
   program->memory = allocate(program->image_bytes(), Memory::device);
   const std::lock_guard lock(mutex_);
   refresh(*program);

@@ -20,6 +20,7 @@ class GpuExecutor final : public Executor {
     const int sms = std::min(context_.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT), kMaxSms);
     info_ = {Device::gpu, context_.name(), options.sms == 0 ? sms : std::min(options.sms, sms), architecture(),
              context_.memory_bytes()};
+    info_.display_watchdog = context_.attribute(CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT) != 0;
     check_usable(info_, context_.attribute(CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH) != 0);
     limits_.apply(info_);
   }

@@ -6,15 +6,12 @@
 #include <utility>
 
 #include "device/protocol/slot.hpp"
-#include "runtime/executor/diagnosis.hpp"
 
 namespace everkernel::detail {
 namespace {
 
 using namespace std::chrono_literals;
 
-// Looking at the kernel's health takes driver calls, so it waits until no command has completed for this long.
-constexpr std::uint64_t kQuietNs = 50'000'000;
 constexpr auto kNever = std::chrono::microseconds::max();
 
 std::uint64_t to_ns(const char* name, std::chrono::microseconds time) {
@@ -26,10 +23,12 @@ Launch first_launch(const DeviceInfo& device, const RuntimeOptions& options, std
   const bool gpu = device.kind == Device::gpu;
   if (options.deadline && *options.deadline < 1ms)
     throw InvalidArgument("RuntimeOptions::deadline must be 1 ms or more.");
+  // A display's watchdog ends a kernel after 2 s, and the screen may stand still until then.
+  const std::chrono::microseconds longest_stay = !gpu ? kNever : device.display_watchdog ? 50ms : 1s;
   return {.number = origin,
           .sms = static_cast<std::uint32_t>(device.sms),
           .idle_ns = to_ns("idle_time", options.idle_time.value_or(gpu ? 1ms : 100ms)),
-          .longest_stay_ns = to_ns("longest_stay", options.longest_stay.value_or(gpu ? 1s : kNever)),
+          .longest_stay_ns = to_ns("longest_stay", options.longest_stay.value_or(longest_stay)),
           .deadline_ns = to_ns("deadline", options.deadline.value_or(gpu ? 10s : 600s))};
 }
 
@@ -101,58 +100,32 @@ std::uint64_t Queue::submit(Command command, TaskNames names, const std::optiona
   HostQueue& host = *launch_.host;
   write_head<kSystem>(host.slots[number % kQueueSlots].head, static_cast<std::uint32_t>(number), command);
   names_[number % kQueueSlots] = std::move(names);
+  if (after) last_after_stream_ = number;
   const std::uint32_t leaving = store_then_load(host.tail, static_cast<std::uint32_t>(number), host.leaving);
   if (after || leaving == launch_.number) launch();
   return number;
 }
 
 void Queue::launch() {
+  // Left where it was, `park` would in the end seem to be ahead.
+  store_relaxed<kSystem>(launch_.host->park, launch_.number);
   ++launch_.number;
   ++launches_;
   try {
     executor_.launch(launch_);
   } catch (const Error&) {
     store_relaxed<kSystem>(launch_.host->park, launch_.number);
+    try {
+      executor_.idle();
+    } catch (const DeviceError& earlier_fault) {
+      return lose_device(earlier_fault);
+    }
     fail(std::current_exception());
   }
 }
 
-bool Queue::has_ended(std::uint64_t number) {
-  const std::uint64_t done = completed();
-  if (number <= done || number <= failed_up_to_) return true;
-
-  const std::uint64_t now = now_ns();
-  if (seen_completed_.load(std::memory_order_relaxed) != done) {
-    seen_completed_.store(done, std::memory_order_relaxed);
-    quiet_since_.store(now, std::memory_order_relaxed);
-  } else if (now > quiet_since_.load(std::memory_order_relaxed) + kQuietNs) {
-    // A thread that holds the mutex for long is waiting too, and examines for all.
-    if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) examine();
-  }
-  return number <= failed_up_to_;
-}
-
 void Queue::wait(std::uint64_t number) {
   for (Backoff waiting = backoff(); !has_ended(number);) waiting.pause();
-}
-
-void Queue::throw_if_failed(std::uint64_t number) {
-  if (number > failed_up_to_) return;
-  const std::lock_guard lock(failures_mutex_);
-  const auto failure = std::ranges::lower_bound(failures_, number, {}, &Failure::last);
-  if (failure == failures_.end() || number < failure->first) return;
-  failure->thrown = true;
-  std::rethrow_exception(failure->error);
-}
-
-void Queue::throw_unseen_failure() {
-  const std::lock_guard lock(failures_mutex_);
-  std::exception_ptr earliest;
-  for (Failure& failure : failures_) {
-    const bool unseen = !std::exchange(failure.thrown, true) && failure.first <= failure.last;
-    if (unseen && !earliest) earliest = failure.error;
-  }
-  if (earliest) std::rethrow_exception(earliest);
 }
 
 void Queue::drain() {
@@ -163,74 +136,23 @@ void Queue::drain() {
 void Queue::park() {
   store_relaxed<kSystem>(launch_.host->park, launch_.number);
   drain();
-  for (Backoff waiting = backoff(); !executor_.idle();) waiting.pause();
+  // The last launch may have found its commands run by the one before, and still be waiting for its turn.
+  if (!await_idle(longest_wait_to_start_ns(), backoff())) std::rethrow_exception(could_not_start());
+}
+
+void Queue::close() {
+  // This throws if the driver has shut down, as it may have at exit, and taken the pinned memory along.
+  executor_.idle();
+  closing_ = true;
+  const std::uint64_t began = now_ns();
+  for (Backoff waiting = backoff(); !has_ended(tail_) && now_ns() - began < kClosingNs;) waiting.pause();
+  if (!has_ended(tail_)) raise(launch_.device->control.health.closing);
+  park();
 }
 
 void Queue::run_before(Stream stream) {
   executor_.run_before(stream);
   store_relaxed<kSystem>(launch_.host->park, launch_.number);
-}
-
-bool Queue::await_idle(std::uint64_t limit_ns) {
-  const std::uint64_t began = now_ns();
-  for (Backoff waiting = Backoff::polite(); !executor_.idle(); waiting.pause()) {
-    if (now_ns() - began > limit_ns) return false;
-  }
-  return true;
-}
-
-void Queue::examine() try {
-  if (failed_ || completed() == tail_) return;
-  auto* copy = reinterpret_cast<std::uint64_t*>(health_.get());
-  auto* live = reinterpret_cast<std::uint64_t*>(&launch_.device->control.health);
-  const bool ended = executor_.idle();
-  executor_.copy_live(copy, live, offsetof(Health, compute) / sizeof(*copy));
-  const std::uint64_t now = now_ns();
-  quiet_since_.store(now, std::memory_order_relaxed);
-
-  if (health_->aborted == 0) {
-    if (ended && completed() != tail_) {
-      return fail(std::make_exception_ptr(
-          DeviceError("The kernel ended before its commands had completed. A task must not make its threads exit.")));
-    }
-    // The kernel's own deadline comes first. This one is for when every SM is inside a task's body.
-    const std::uint64_t still_for =
-        stillness_.look(health_->resident != 0 ? health_->progress : now, now, 4 * kQuietNs);
-    if (ended || still_for <= launch_.deadline_ns + 2 * kQuietNs) return;
-    const std::uint64_t yes = 1;
-    executor_.copy_live(&launch_.device->control.health.aborted, &yes, 1);
-  }
-  await_idle(kQuietNs);
-  executor_.copy_live(copy, live, sizeof(Health) / sizeof(*copy));
-  const auto name = [&](std::uint32_t command, std::uint32_t task) {
-    const TaskNames& names = names_[command % kQueueSlots];
-    return names && task < names->size() ? (*names)[task] : "a task";
-  };
-  fail(diagnose(*health_, launch_, name, executor_.take_exception()));
-} catch (const DeviceError& error) {
-  fail(std::make_exception_ptr(DeviceError(fmt::format(
-      "{} A task that reaches outside its buffers can cause this. CUDA cannot be used again in this process.",
-      error.what()))));
-}
-
-void Queue::fail(std::exception_ptr error) {
-  const std::lock_guard lock(failures_mutex_);
-  failures_.push_back({std::max<std::uint64_t>(completed(), failed_up_to_) + 1, tail_, std::move(error)});
-  failed_up_to_ = tail_.load();
-  failed_ = true;
-}
-
-void Queue::recover() {
-  if (!failed_) return;
-  if (!await_idle(launch_.deadline_ns)) {
-    throw Timeout("A task of a command that timed out is still running, and nothing else can run until it ends.");
-  }
-  // A tile that threw after the failure was explained must not explain the next one.
-  executor_.take_exception();
-  reset();
-  ++generation_;
-  stillness_ = {};
-  failed_ = false;
 }
 
 }  // namespace everkernel::detail

@@ -10,11 +10,9 @@
 #include "device/protocol/watchdog.hpp"
 #include "runtime/executor/backoff.hpp"
 #include "runtime/executor/executor.hpp"
+#include "runtime/executor/task_names.hpp"
 
 namespace everkernel::detail {
-
-/// Names each task of a command, for errors.
-using TaskNames = std::shared_ptr<const std::vector<std::string>>;
 
 /// `has_ended`, `wait` and the two that throw failures are for any thread. All else is for one that holds the mutex.
 class Queue {
@@ -42,6 +40,8 @@ class Queue {
   void drain();
   /// Also waits for the kernel to exit.
   void park();
+  /// Parks for the last time. Nobody may be left to end a repeat, so one without a limit gets only kClosingNs more.
+  void close();
   void run_before(Stream stream);
 
   [[nodiscard]] std::uint64_t tail() const { return tail_; }
@@ -54,6 +54,8 @@ class Queue {
   [[nodiscard]] bool is_empty() const { return !failed_ && completed() == tail_; }
 
  private:
+  static constexpr std::uint64_t kClosingNs = 2'000'000'000;
+
   struct Failure {
     std::uint64_t first;
     std::uint64_t last;
@@ -66,7 +68,11 @@ class Queue {
   void reset();
   void recover();
   void examine();
-  bool await_idle(std::uint64_t limit_ns);
+  void raise(std::uint64_t& flag);
+  bool await_idle(std::uint64_t limit_ns, Backoff waiting = Backoff::polite());
+  [[nodiscard]] std::uint64_t longest_wait_to_start_ns() const;
+  [[nodiscard]] std::exception_ptr could_not_start() const;
+  void lose_device(const DeviceError& error);
   void fail(std::exception_ptr error);
 
   Executor& executor_;
@@ -78,13 +84,16 @@ class Queue {
   std::uint64_t generation_ = 0;
   std::atomic<std::uint64_t> tail_;
   std::array<TaskNames, kQueueSlots> names_;
+  std::uint64_t last_after_stream_ = 0;  // The last command that waits for a stream.
+  bool closing_ = false;
 
   std::atomic<std::uint64_t> seen_completed_ = 0;
   std::atomic<std::uint64_t> quiet_since_ = 0;
   Stillness stillness_;
   std::unique_ptr<Health> health_ = std::make_unique<Health>();
 
-  bool failed_ = false;  // And not yet recovered.
+  bool failed_ = false;      // And not yet recovered.
+  std::exception_ptr lost_;  // Why the device cannot be used again.
   std::atomic<std::uint64_t> failed_up_to_ = 0;
   std::mutex failures_mutex_;
   std::vector<Failure> failures_;

@@ -2,8 +2,6 @@
 
 #include <fmt/format.h>
 
-#include "runtime/graph/dependencies.hpp"
-
 namespace everkernel::detail {
 
 std::optional<std::uint16_t> VariantTable::find(const TypeRecord& type) const {
@@ -32,7 +30,9 @@ void VariantTable::set(const std::shared_ptr<const TypeRecord>& type, std::share
   }
   const auto number = static_cast<std::uint16_t>(variants_.size());
   variants_.push_back({std::move(code), std::move(source)});
-  lone_names_.push_back(std::make_shared<const std::vector<std::string>>(1, describe_task(0, *type)));
+  const auto names = std::make_shared<CommandNames>();
+  names->add(*type);
+  lone_names_.push_back(names);
   keys_.push_back(type);
   by_address_[type.get()] = number;
   if (!type->definition.identity.empty()) by_identity_[type->definition.identity] = number;

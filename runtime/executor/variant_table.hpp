@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "jit/kernel_source.hpp"
-#include "runtime/executor/queue.hpp"
+#include "runtime/executor/task_names.hpp"
 
 namespace everkernel::detail {
 

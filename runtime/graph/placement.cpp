@@ -3,7 +3,10 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <set>
 #include <utility>
+
+#include "device/own_types.hpp"
 
 namespace everkernel::detail {
 namespace {
@@ -112,6 +115,21 @@ class Placer {
   std::size_t next_sm_ = 0;
 };
 
+/// Announcing costs a little time, so it is only for a Program in which a fault could be any of several types'.
+void let_suspects_announce(const Dependencies& graph, std::span<const TaskShape> shapes, Placement& placement) {
+  const auto is_users = [&](std::size_t task) { return !is_built_in(*Private::type(graph.task(task))); };
+  std::set<std::uint16_t> suspects;
+  for (std::size_t task = 0; task < graph.size(); ++task) {
+    if (is_users(task)) suspects.insert(shapes[task].variant);
+  }
+  if (suspects.size() < 2) return;
+  for (std::vector<Instruction>& list : placement.lists) {
+    for (Instruction& instruction : list) {
+      if (instruction.argument_bytes > 0 && is_users(instruction.task)) instruction.flags |= Instruction::kAnnounces;
+    }
+  }
+}
+
 }  // namespace
 
 std::uint32_t count_tiles(const TypeRecord& type, const void* arguments, int sms) {
@@ -134,7 +152,9 @@ std::uint16_t flags_of(const TypeRecord& type) {
 Placement place(const Dependencies& graph, std::span<const TaskShape> shapes, int sms) {
   Placer placer(graph, sms);
   for (std::size_t task = 0; task < graph.size(); ++task) placer.add(static_cast<std::uint16_t>(task), shapes[task]);
-  return std::move(placer).finish();
+  Placement placement = std::move(placer).finish();
+  let_suspects_announce(graph, shapes, placement);
+  return placement;
 }
 
 }  // namespace everkernel::detail

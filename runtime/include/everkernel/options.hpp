@@ -24,7 +24,8 @@ struct RuntimeOptions {
   int sms = 0;
   /// The kernel parks after this long without a command. By default 1 ms on the GPU and 100 ms on the CPU.
   std::optional<std::chrono::microseconds> idle_time{};
-  /// It also parks, between commands, after this long in all. By default 1 s on the GPU and never on the CPU.
+  /// It also parks, between commands, after this long in all. By default 1 s on the GPU, 50 ms on one with a display
+  /// watchdog, and never on the CPU.
   std::optional<std::chrono::microseconds> longest_stay{};
   /// Commands fail when no tile ends anywhere for this long. By default 10 s on the GPU and 10 minutes on the CPU.
   std::optional<std::chrono::microseconds> deadline{};
@@ -52,6 +53,7 @@ struct DeviceInfo {
   int sms;
   int architecture;  ///< 90 for sm_90; 0 on the CPU.
   std::size_t memory_bytes;
+  bool display_watchdog = false;  ///< Whether the system ends kernels that run for seconds, as it does on a desktop.
 };
 
 /// What the compiler said about the kernel now in use.

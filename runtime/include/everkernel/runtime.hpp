@@ -15,7 +15,7 @@
 namespace everkernel {
 
 /// A handle: copies share one device, queue and kernel, which live as long as anything made from them.
-/// Any thread may call any function.
+/// Any thread may call any function, but no child of `fork`. See docs/runtime.md.
 class Runtime {
  public:
   /// Throws DeviceError if the GPU cannot be used, and CompileError if NVRTC is needed and missing.

@@ -141,7 +141,7 @@ TEST_P(Queue, NumbersCrossTheirWrap) {
 // A task of one tile that is submitted alone involves one SM only, so the others may fall far behind.
 TEST_P(Queue, RunsOfLoneTilesKeepTheirOrderWithCommandsForAllSms) {
   constexpr std::uint32_t kTiles = 150;
-  for (const std::uint32_t origin : {0U, 0U - 300}) {
+  for (const std::uint32_t origin : {0U, (1U << 31) - 300, 0U - 300}) {
     Probes probes(starting_at(origin, options()));
     const auto size = probes.words(1);
     const auto counts = probes.words(1000);

@@ -1,0 +1,46 @@
+#include "jit/os/process.hpp"
+
+#include <everkernel/error.hpp>
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <fstream>
+
+#include "jit/os/system.hpp"
+
+namespace everkernel::detail {
+
+ForkMark::ForkMark() : process_(getpid()) {
+  void* page = map_zeroed(1);
+  if (page == nullptr) return;
+  // Emulators that accept any advice follow none.
+  if (madvise(page, 1, -1) == 0 || madvise(page, 1, MADV_WIPEONFORK) != 0) {
+    unmap(page, 1);
+    return;
+  }
+  wiped_in_child_ = static_cast<char*>(page);
+  *wiped_in_child_ = 1;
+}
+
+ForkMark::~ForkMark() {
+  if (wiped_in_child_ != nullptr) unmap(const_cast<char*>(wiped_in_child_), 1);
+}
+
+bool ForkMark::is_in_child() const { return wiped_in_child_ != nullptr ? *wiped_in_child_ == 0 : getpid() != process_; }
+
+void ForkMark::refuse_child() const {
+  if (!is_in_child()) return;
+  throw DeviceError(
+      "This Runtime was made before a fork, and only the parent process can use it. Make Runtimes after forking, or "
+      "start the child with exec (\"spawn\" in Python's multiprocessing).");
+}
+
+std::size_t resident_bytes() {
+  std::size_t all_pages = 0;
+  std::size_t resident_pages = 0;
+  std::ifstream("/proc/self/statm") >> all_pages >> resident_pages;
+  return resident_pages * static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+}
+
+}  // namespace everkernel::detail
