@@ -29,7 +29,9 @@ everkernel::TaskType<Nothing> empty_type(everkernel::Scope scope) {
 
 enum class Pace : std::uint8_t { at_once, after_a_pause, parked };
 
-void measure(everkernel::Runtime& runtime, const char* name, const everkernel::Task& task, Pace pace = Pace::at_once) {
+/// Returns the median.
+template <class Command>
+double measure(everkernel::Runtime& runtime, const char* name, const Command& command, Pace pace = Pace::at_once) {
   std::minstd_rand random;
   std::vector<double> times(pace == Pace::parked ? 1000 : 20000);
   for (double& time : times) {
@@ -39,11 +41,20 @@ void measure(everkernel::Runtime& runtime, const char* name, const everkernel::T
     for (const auto until = std::chrono::steady_clock::now() + pause; std::chrono::steady_clock::now() < until;) {
     }
     const auto start = std::chrono::steady_clock::now();
-    runtime.submit(task).wait();
+    runtime.submit(command).wait();
     time = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
   }
   std::ranges::sort(times);
   fmt::print("{:<36}{:>8.2f}{:>8.2f}\n", name, times[times.size() / 2], times[times.size() * 99 / 100]);
+  return times[times.size() / 2];
+}
+
+/// Ten tasks, each waiting for the one before, whose types take turns.
+everkernel::Program chain(everkernel::Runtime& runtime, const everkernel::Task& even, const everkernel::Task& odd) {
+  everkernel::Graph graph;
+  everkernel::TaskId last = graph.add(even);
+  for (int i = 1; i < 10; ++i) last = graph.add(i % 2 == 0 ? even : odd).after(last);
+  return runtime.compile(graph);
 }
 
 }  // namespace
@@ -54,16 +65,19 @@ int main() try {
   const auto sms = static_cast<std::uint32_t>(runtime.device().sms);
   const auto block = empty_type(Scope::block);
   const std::vector<everkernel::Task> tasks{block({1}), block({sms}), empty_type(Scope::streaming)({1}),
-                                            empty_type(Scope::grid)({})};
+                                            empty_type(Scope::grid)({}), empty_type(Scope::block)({sms})};
   runtime.prepare(tasks);
 
   fmt::print("{}, {} SMs\n{:<36}{:>8}{:>8}\n", runtime.device().name, sms, "microseconds", "median", "p99");
-  measure(runtime, "block task, one tile", tasks[0]);
+  const double resident = measure(runtime, "block task, one tile", tasks[0]);
   measure(runtime, "block task, one tile, after a pause", tasks[0], Pace::after_a_pause);
   measure(runtime, "block task, a tile on each SM", tasks[1]);
   measure(runtime, "streaming task, one tile", tasks[2]);
   measure(runtime, "grid task", tasks[3]);
-  measure(runtime, "block task, one tile, when parked", tasks[0], Pace::parked);
+  measure(runtime, "chain of ten, one type", chain(runtime, tasks[1], tasks[1]));
+  measure(runtime, "chain of ten, two types", chain(runtime, tasks[1], tasks[4]));
+  const double parked = measure(runtime, "block task, one tile, when parked", tasks[0], Pace::parked);
+  fmt::print("{:<36}{:>8.2f}\n", "what waking adds", parked - resident);
   return 0;
 } catch (const std::exception& error) {
   fmt::print(stderr, "latency: {}\n", error.what());
