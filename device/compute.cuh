@@ -74,12 +74,27 @@ __device__ __forceinline__ bool check_streaming(const Launch& launch, std::uint3
   return false;
 }
 
+/// Returns where it leaves the ring.
+template <class Variants, class Type>
+__device__ __forceinline__ RingCursor run_tile(std::uint32_t number, Tile given, RingCursor at) {
+  constexpr RingShape kRing = ring_shape<Variants>();
+  RingReader ring(at, kRing);
+  StreamingTile tile(given, ring);
+  call_run<Type>(block_state().work[number % kWorkSlots], tile, kRing.memory(kRing.stages));
+  return ring.position();
+}
+
+/// The compiler's time grows much faster than a function's length. All passes in registers, so the call needs no stack.
+template <class Variants, class Type>
+__device__ __noinline__ RingCursor run_tile_apart(std::uint32_t number, Tile given, RingCursor at) {
+  return run_tile<Variants, Type>(number, given, at);
+}
+
 /// Runs streaming instructions, then summons the other warps to a block task or to leave.
 template <class Variants>
 __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t number) {
   BlockState& state = block_state();
-  constexpr RingShape kRing = ring_shape<Variants>();
-  RingReader ring(state.ring, kRing);
+  RingCursor ring = state.ring;
   for (;; ++number) {
     const bool may_run = all_compute_warps(threadIdx.x >= 32 || await_work(launch, number));
     const Work& work = state.work[number % kWorkSlots];
@@ -88,7 +103,7 @@ __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t n
     if (threadIdx.x == kSignallingThread && may_run) announce(launch, work, Stall::running);
     if (!may_run || instruction.has(Instruction::kWholeBlock | Instruction::kLeave)) {
       if (threadIdx.x != 0) return;
-      state.ring = ring.position();
+      state.ring = ring;
       if (!may_run || instruction.has(Instruction::kLeave)) state.leaving.store(1);
       state.summons.store(number + 1);
       return;
@@ -101,13 +116,18 @@ __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t n
         if (!all_compute_warps(state.aborted.acquire() == 0)) break;
         if (threadIdx.x == 0) note_progress(launch);
       }
-      StreamingTile tile({index, instruction.tiles}, ring);
-      Variants::streaming(instruction.variant,
-                          [&]<class Type>() { call_run<Type>(work, tile, kRing.memory(kRing.stages)); });
+      const Tile tile{index, instruction.tiles};
+      Variants::streaming(instruction.variant, [&]<class Type>() {
+        if constexpr (requires { Type::kCompiledApart; }) {
+          ring = run_tile_apart<Variants, Type>(number, tile, ring);
+        } else {
+          ring = run_tile<Variants, Type>(number, tile, ring);
+        }
+      });
     }
     number = work.number;
     // Before the barrier, so that the first warp sees a fault before it admits the next instruction.
-    const bool retires = threadIdx.x == kSignallingThread && check_streaming(launch, number, ring.position());
+    const bool retires = threadIdx.x == kSignallingThread && check_streaming(launch, number, ring);
     sync_compute_warps();
     if (retires) retire(launch, number);
   }

@@ -24,6 +24,7 @@ class AppendKv {
 
  public:
   using Arguments = typename Variant::Arguments;
+  static constexpr bool kCompiledApart = true;
   using Shared = typename Bands::Shared;
 
   static __device__ void run(const Arguments& arguments, StreamingTile& tile, Shared& shared) {

@@ -36,6 +36,7 @@ class PagedAttention {
 
  public:
   using Arguments = typename Variant::Arguments;
+  static constexpr bool kCompiledApart = true;
   static constexpr int kStageCapacity = kStageLeaves * kLeafBytes;
 
   union Shared {

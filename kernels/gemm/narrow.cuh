@@ -10,6 +10,7 @@ namespace everkernel::detail {
 template <class Weights, class Format, class Input, bool kOneRow, int kInputs, bool kNorm>
 struct NarrowGemm {
   using Arguments = NarrowArguments<Weights>;
+  static constexpr bool kCompiledApart = true;
   using Slice = InputSlice<Format, Input, kOneRow, kInputs, kNorm>;
   using Output = NarrowOutput<kOneRow>;
 

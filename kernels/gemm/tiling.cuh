@@ -12,6 +12,7 @@ namespace everkernel::detail {
 template <class Input, class Weight, bool kNorm>
 struct TileRows {
   using Arguments = TilingArguments;
+  static constexpr bool kCompiledApart = true;
 
   struct Shared {
     float scales[8];

@@ -104,6 +104,7 @@ class RowSampler {
 
 struct SampleTokens {
   using Arguments = SamplingArguments;
+  static constexpr bool kCompiledApart = true;
   using Shared = sampling::Search::Shared;
 
   static __device__ void run(const Arguments& arguments, StreamingTile& tile, Shared& shared) {

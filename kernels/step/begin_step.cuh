@@ -9,6 +9,7 @@ namespace everkernel::detail {
 
 struct BeginStep {
   using Arguments = BeginStepArguments;
+  static constexpr bool kCompiledApart = true;
 
   static __device__ void run(const Arguments& arguments, StreamingTile& tile) {
     begin_step(arguments, tile.index * kStreamingThreads + tile.thread);
