@@ -108,6 +108,8 @@ NvrtcResult Nvrtc::compile(const NvrtcJob& job) const {
   std::vector<std::string> options = options_of(job);
   // NVRTC's own cache drops the report on registers and spills.
   if (version() >= Version{12, 9}) options.emplace_back("--no-cache");
+  // Tasks that are compiled apart are optimised side by side. The number is fixed, since the code may depend on it.
+  if (version() >= Version{12, 4}) options.emplace_back("--split-compile=8");
   for (const fs::path& folder : include_path(job, toolkit_)) options.push_back("--include-path=" + folder.string());
   std::vector<const char*> option_texts(options.size());
   std::ranges::transform(options, option_texts.begin(), &std::string::c_str);
