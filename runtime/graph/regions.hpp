@@ -20,7 +20,10 @@ struct Region {
   [[nodiscard]] bool overlaps(const Region& other) const {
     return std::max(begin, other.begin) < std::min(end, other.end);
   }
-  [[nodiscard]] bool within(const Region& other) const { return empty() || (other.begin <= begin && end <= other.end); }
+  /// Whether the waits planned for `other` serve this one too.
+  [[nodiscard]] bool within(const Region& other) const {
+    return empty() || (other.begin <= begin && end <= other.end && (polled || !other.polled));
+  }
 };
 
 inline Region region_of(const ViewField& field, const void* arguments) {

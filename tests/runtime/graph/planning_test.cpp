@@ -1,4 +1,6 @@
 // Which tasks wait for which, and where their tiles go. Nothing runs here.
+#include <everkernel/hand_off.hpp>
+
 #include <array>
 
 #include "runtime/graph/placement.hpp"
@@ -18,6 +20,7 @@ struct Touch {
   Out<char> out;
   Streamed<char> streamed;
   Constant<char> constant;
+  Handed<char> handed;
 };
 
 class Planning : public ::testing::Test {
@@ -29,7 +32,9 @@ class Planning : public ::testing::Test {
     return graph_.add(TaskType<Touch>({.name = "Touch", .source = ";", .scope = scope}), touch);
   }
 
-  Dependencies dependencies() { return Dependencies(detail::Private::state(graph_)->nodes); }
+  Dependencies dependencies(bool tasks_poll = true) {
+    return Dependencies(detail::Private::state(graph_)->nodes, tasks_poll);
+  }
   std::vector<std::vector<Instruction>> place(int sms) { return detail::place(dependencies(), shapes_, sms).lists; }
 
  private:
@@ -60,6 +65,22 @@ TEST_F(Planning, ImpliedDependenciesAreDroppedButTheLoaderKeepsItsOwn) {
   const Dependencies graph = dependencies();
   EXPECT_THAT(graph.to_run(2), ElementsAre(1));
   EXPECT_THAT(graph.to_load(2), ElementsAre(0));
+}
+
+TEST_F(Planning, APolledViewWaitsOnlyForWhoeverClearedIt) {
+  add({.out = bytes(0, 16)});
+  add({.out = bytes(0, 8)});
+  add({.handed = {bytes(0, 8), true}});
+  add({.handed = bytes(0, 8)});
+  add({.out = bytes(0, 8)});
+  const Dependencies graph = dependencies();
+  EXPECT_THAT(graph.to_run(2), ElementsAre(0));
+  EXPECT_THAT(graph.to_run(3), ElementsAre(1));
+  EXPECT_THAT(graph.to_run(4), UnorderedElementsAre(2, 3));
+  EXPECT_THAT(dependencies(false).to_run(2), ElementsAre(1));
+
+  const Touch unpolled{.handed = bytes(0, 8)};
+  EXPECT_THAT([&] { graph.check({{{2, &unpolled}}}); }, refuses<InvalidArgument>("does not order them"));
 }
 
 TEST_F(Planning, AfterOrdersOnlyALaterTaskOfTheSameGraph) {
