@@ -1,6 +1,7 @@
 // The device's half of the contract for streaming tasks: what `load` and `run` are given.
 #pragma once
 
+#include <everkernel/hand_off.hpp>
 #include <everkernel/tile.hpp>
 
 #include <device/ring.cuh>
