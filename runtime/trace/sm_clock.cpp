@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace everkernel::detail {
 namespace {
@@ -68,19 +69,38 @@ double usual_ns_per_cycle(std::span<const TraceRecord> records) {
   return plausible ? ns / cycles : 0.5;
 }
 
+double timer_step_ns(std::span<const TraceRecord> records) {
+  std::uint64_t step = 0;
+  for (const TraceRecord& record : records) step = std::gcd(step, record.ns - records[0].ns);
+  return static_cast<double>(step);
+}
+
 }  // namespace
 
 std::vector<Interval> intervals_of(std::span<const TraceRecord> records) {
   const double usual = usual_ns_per_cycle(records);
+  // Half a step either way, and a little for the error of the line itself.
+  const double leeway = timer_step_ns(records) * 9 / 16;
   std::vector<Interval> intervals;
   while (!records.empty()) {
     const std::span<const TraceRecord> stretch = first_stretch(records);
     const Line line = fit(stretch, usual);
-    const auto time_of = [&](std::uint64_t cycles) -> std::int64_t {
-      const double since = line.offset_ns + line.ns_per_cycle * between(stretch[0].cycles, cycles);
-      return static_cast<std::int64_t>(stretch[0].ns) + std::llround(since);
+    const auto on_line = [&](std::uint64_t cycles) {
+      return line.offset_ns + line.ns_per_cycle * between(stretch[0].cycles, cycles);
     };
-    for (const TraceRecord& record : stretch) {
+    // Where the line strays further from the timer than its steps explain, the SM's speed has changed.
+    const auto correction = [&](const TraceRecord& record) {
+      const double stray = between(stretch[0].ns, record.ns) - on_line(record.cycles);
+      return stray - std::clamp(stray, -leeway, leeway);
+    };
+    for (std::size_t i = 0; i < stretch.size(); ++i) {
+      const TraceRecord& record = stretch[i];
+      const TraceRecord& before = stretch[i > 0 ? i - 1 : 0];
+      const auto time_of = [&](std::uint64_t cycles) -> std::int64_t {
+        const double share = between(before.cycles, cycles) / std::max(1.0, between(before.cycles, record.cycles));
+        const double corrected = on_line(cycles) + std::lerp(correction(before), correction(record), share);
+        return static_cast<std::int64_t>(stretch[0].ns) + std::llround(corrected);
+      };
       const std::int64_t begin = std::max(time_of(record.began), intervals.empty() ? 0 : intervals.back().end);
       intervals.push_back({begin, std::max(begin, time_of(record.ended))});
     }

@@ -16,7 +16,8 @@ struct Interval {
 /// When each record of a track began and ended, in nanoseconds. No interval starts before the one before it has ended.
 ///
 /// Some GPUs step their timer only once a microsecond. An SM's cycles are exact, but each SM counts its own, at a
-/// speed that changes. So this fits a line through the pairs of both for each millisecond or so.
+/// speed that changes. So this fits a line through the pairs of both for each millisecond or so, and
+/// keeps it within a step of the timer.
 std::vector<Interval> intervals_of(std::span<const TraceRecord> records);
 
 }  // namespace everkernel::detail

@@ -39,6 +39,7 @@ class EventWriter {
   template <class Event>
   void add(std::uint32_t track, const std::string& name, const char* category, std::int64_t begin, const Event& event) {
     const std::int64_t length = event.end - begin;
+    if (length == 0) return;  // The viewer would put it inside its neighbour, on a row of its own.
     fmt::format_to(next(),
                    R"({{"ph":"X","pid":1,"tid":{},"name":{},"cat":"{}","ts":{}.{:03},"dur":{}.{:03},)"
                    R"("args":{{"run":{},"task":{},"bytes":{}}}}})",

@@ -4,6 +4,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <random>
 
 #include "runtime/graph/private.hpp"
@@ -44,6 +45,24 @@ TEST(SmClock, IsFarFinerThanATimerThatStepsEachMicrosecond) {
     // The timer is half a step behind on average, on all SMs alike.
     ASSERT_LT(std::abs(found[i].begin + kStep / 2 - truth[i].begin), kStep / 6) << i;
     ASSERT_LT(std::abs((found[i].end - found[i].begin) - (truth[i].end - truth[i].begin)), 10) << i;
+  }
+}
+
+TEST(SmClock, FollowsAFineTimerWhenTheSmsSpeedWanders) {
+  const auto cycles = [](std::int64_t ns) {
+    const auto time = static_cast<double>(ns);
+    return static_cast<std::uint64_t>(1.9 * time + 1000 * std::sin(time / 50'000) + 1000);
+  };
+  std::vector<TraceRecord> records;
+  for (std::int64_t end = 5003; end < 3'000'000; end += 5003) {
+    records.push_back(
+        {static_cast<std::uint64_t>((kEpoch + end) / 32 * 32), cycles(end), cycles(end - 4600), cycles(end)});
+  }
+  std::int64_t end = kEpoch;
+  for (const Interval& interval : intervals_of(records)) {
+    end += 5003;
+    ASSERT_LT(std::abs(interval.end - end), 50);
+    ASSERT_LT(std::abs(interval.begin - (end - 4600)), 100);
   }
 }
 
