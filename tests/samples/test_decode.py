@@ -197,3 +197,19 @@ def test_a_trace_has_a_track_for_each_sm_and_changes_no_token(report, tmp_path):
     events = json.loads(path.read_text())["traceEvents"]
     assert {"Critical path", "SM 000"} <= {event["args"]["name"] for event in events if event["ph"] == "M"}
     assert {"waiting", "running"} <= {event.get("cat") for event in events}
+
+
+def test_decoding_between_sorts_gives_the_same_bits_twice(decode_sample, checkpoint):
+    soak = decode_sample.parent / "benchmarks/soak"
+    # The GPU's memory counts other processes too, so the suite gives it room.
+    result = run(soak, checkpoint, "--seconds", 0.5, "--keys", 20000, "--slack-mib", 1024)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "the same bits" in result.stdout
+
+
+def test_another_stream_runs_during_a_decode(decode_sample, checkpoint, gpu):
+    result = run(decode_sample.parent / "benchmarks/neighbour", checkpoint, "--seconds", 0.2)
+    assert result.returncode == 0, result.stderr
+    counts = {line[:36].strip(): int(line[36:46]) for line in result.stdout.splitlines() if "beside" in line}
+    assert counts.keys() == {"token, beside the other kernel", "other kernel, beside the decoder"}
+    assert min(counts.values()) > 1

@@ -14,7 +14,7 @@ namespace everkernel::test {
 
 /// Runs `body` in a new process, which then exits. The test fails if an expectation does there, or the exit is unclean.
 inline void in_a_new_process(const std::function<void()>& body) {
-  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  ::testing::GTEST_FLAG(death_test_style) = "threadsafe";
   // The child may exit with memory that it has left to a running task.
   setenv("ASAN_OPTIONS", (detail::environment("ASAN_OPTIONS").value_or("") + ":detect_leaks=0").c_str(), 1);
   const auto child = [&] {

@@ -2,6 +2,7 @@
 #include <array>
 #include <atomic>
 #include <thread>
+#include <utility>
 
 #include "runtime/cuda/context.hpp"
 #include "runtime/measure/other_stream.hpp"

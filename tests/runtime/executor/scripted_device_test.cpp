@@ -1,4 +1,6 @@
 // The host's side of the protocol, against a device that does what no real one does on request.
+#include <thread>
+
 #include "runtime/executor/queue.hpp"
 #include "tests/support/executors.hpp"
 
