@@ -40,19 +40,18 @@ std::pair<Buffer<std::byte>, Buffer<std::byte>> allocate(Runtime& runtime, const
   const DeviceInfo& device = runtime.device();
   const std::size_t needed = info.weight_bytes + staging_bytes;
   const auto shortage = [&](std::string_view reason) {
-    return OutOfMemory(fmt::format("{} needs {} of memory to load, but {} {} a smaller model{}.", info.name,
-                                   readable_bytes(needed), device.name, reason,
+    return OutOfMemory(fmt::format("{} needs {} of memory to load. {} Choose a smaller model{}.", info.name,
+                                   readable_bytes(needed), reason,
                                    info.quantization == Quantization::int4 ? "" : ", or quantise it to int4"));
   };
   // The host would promise the memory, and end the process once it is used.
   if (needed > device.memory_bytes) {
-    throw shortage(fmt::format("has only {}. Choose", readable_bytes(device.memory_bytes)));
+    throw shortage(fmt::format("{} has only {}.", device.name, readable_bytes(device.memory_bytes)));
   }
   try {
     return {runtime.allocate<std::byte>(info.weight_bytes), runtime.allocate<std::byte>(staging_bytes)};
-  } catch (const OutOfMemory&) {
-    throw shortage(
-        fmt::format("has less than that free of its {}. Free some, choose", readable_bytes(device.memory_bytes)));
+  } catch (const OutOfMemory& error) {
+    throw shortage(error.what());
   }
 }
 

@@ -267,6 +267,8 @@ TEST(HugeCheckpoint, IsRefusedWithTheMemoryThatItNeeds) {
   const Runtime runtime({.device = Device::cpu, .sms = 1});
   if (error || runtime.device().memory_bytes > kTableBytes) GTEST_SKIP() << "No sparse file outgrows this machine.";
   EXPECT_THAT([&] { Model::load(runtime, checkpoint.folder()); }, refuses<OutOfMemory>("needs 512.0 GiB"));
+  EXPECT_EQ(runtime.statistics().peak_memory_bytes, 0);
+  EXPECT_EQ(runtime.statistics().kernel_builds, 0);
 }
 
 }  // namespace
