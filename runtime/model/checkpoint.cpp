@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+#include <optional>
 #include <system_error>
 
 #include "kernels/built_in.hpp"
@@ -51,11 +53,14 @@ std::vector<MatrixSource> read_tensors(const fs::path& folder, const Config& con
 
 Checkpoint open_folder(const fs::path& folder, const LoadOptions& options) {
   const Field file = Field::read(folder / "config.json");
-  QuantizationConfig quantization = read_quantization_config(file, folder);
   const Field chosen = file["transformers_weights"];
   if (chosen && !stays_in_folder(chosen.text())) chosen.refuse("must name a file inside the checkpoint's folder.");
   auto mapped = std::make_unique<MappedTensors>(map_tensors(folder, chosen.text("")));
   Tensors& tensors = mapped->tensors;
+  // A quantiser's own file says nothing about plain weights that were saved over its output.
+  const bool is_plain = std::ranges::all_of(tensors, [](const auto& entry) { return entry.second.type().has_value(); });
+  QuantizationConfig quantization =
+      is_plain ? parse_quantization_config(file, std::nullopt) : read_quantization_config(file, folder);
 
   Config config = read_config(folder, options.families, [&](const std::string& name) {
     constexpr std::string_view kWeight = ".weight";
@@ -69,8 +74,10 @@ Checkpoint open_folder(const fs::path& folder, const LoadOptions& options) {
 }
 
 Checkpoint open_preset(Config config) {
+  const Layout layout = lay_out(config);
   std::vector<MatrixSource> matrices;
-  for (const MatrixSlot& slot : lay_out(config).matrices) {
+  matrices.reserve(layout.matrices.size());
+  for (const MatrixSlot& slot : layout.matrices) {
     matrices.push_back({{.rows = slot.rows, .columns = slot.matrix.columns}});
   }
   return {std::move(config), nullptr, std::move(matrices)};

@@ -80,7 +80,8 @@ StoredMatrix TensorReader::matrix(const std::string& module, int rows, int colum
   if (tensors_.contains(module + ".qweight")) {
     read_awq_or_gptq(module, matrix);
   } else if (transposed) {
-    refuse(folder_, fmt::format("{} is a quantised Conv1D, which only AWQ and GPTQ define.", quote(module)));
+    refuse(folder_, fmt::format("{} is a quantised Conv1D, which only GPTQ defines. Use a GPTQ or 16-bit version.",
+                                quote(module)));
   } else if (tensors_.contains(module + ".weight_packed")) {
     read_compressed(module, matrix);
   } else {

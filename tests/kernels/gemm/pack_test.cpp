@@ -56,7 +56,8 @@ Values weights_for(const PackedMatrix& matrix, DataType type) {
   const Values parts = random_values(engine, 3 * count, 0.02);
   Values values(count);
   for (std::size_t i = 0; i < count; ++i) {
-    values[i] = rounded((parts[i] + parts[count + i] + parts[2 * count + i]) * (1 + i / matrix.columns % 7), type);
+    const std::size_t size = 1 + i / matrix.columns % 7;
+    values[i] = rounded((parts[i] + parts[count + i] + parts[2 * count + i]) * static_cast<double>(size), type);
   }
   return values;
 }

@@ -74,6 +74,8 @@ TEST_F(QuantizationConfig, RefusesByNameWhatWouldBeComputedWrongly) {
   expect_refused(R"(quant_method" is missing)");
   set("null");
   checkpoint.write("hf_quant_config.json", "{}");
+  EXPECT_EQ(kind(), Quantization::none) << "It is left over: the weights are plain.";
+  quantize_layers(checkpoint, {Packing::fp8, -1});
   expect_refused("ModelOpt");
 }
 
