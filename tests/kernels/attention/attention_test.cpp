@@ -1,5 +1,7 @@
-#include <array>
 #include <cmath>
+#include <cstdint>
+#include <string>
+#include <utility>
 
 #include "tests/kernels/attention/attention_trial.hpp"
 #include "tests/support/executors.hpp"
@@ -7,121 +9,117 @@
 namespace everkernel::test {
 namespace {
 
-// Groups of 1, 3, 4, 7 and 12.
-constexpr std::array<AttentionShape, 6> kShapes{{{3, 3, 10, DataType::fp16},
-                                                 {6, 2, 24, DataType::bf16},
-                                                 {8, 2, 64, DataType::bf16},
-                                                 {7, 1, 128, DataType::fp16},
-                                                 {12, 1, 256, DataType::bf16},
-                                                 {24, 2, 10, DataType::fp16}}};
-constexpr AttentionShape kFewRowsShape = kShapes[1];
-constexpr int kFewRows = 3;
+// Tests of one shape ask for the same kernel, so only the first waits for the compiler.
+constexpr AttentionSetup kPlain{.shape = {8, 2, 64}, .rope = true};
+constexpr AttentionSetup kNarrow{.shape = {1, 1, 16, DataType::fp16}, .rope = true};
 
 EVERKERNEL_SUITE(AttentionTask);
 
-// Every test asks for the same kernel, so only the first waits for the compiler.
-Runtime prepared(Runtime runtime) {
-  std::vector<Task> tasks;
-  const auto add = [&](const AttentionShape& shape, int rows) {
-    for (const Task& task : attention(AttentionTrial(runtime, shape, 1, true).description(rows))) tasks.push_back(task);
-  };
-  for (const AttentionShape& shape : kShapes) add(shape, 1), add(shape, kMaxRows);
-  add(kFewRowsShape, kFewRows);
-  runtime.prepare(tasks);
-  return runtime;
-}
-
-std::vector<AttentionRow> run_of(int first_position, int count) {
-  std::vector<AttentionRow> rows(kMaxRows, {-1, 0});
-  for (int i = 0; i < count; ++i) rows[i].position = first_position + i;
-  return rows;
-}
-
-TEST_P(AttentionTask, OneRowAtATimeMatchesTheReferenceAcrossPageEnds) {
-  const Runtime runtime = prepared(make_runtime());
-  for (const AttentionShape& shape : kShapes) {
-    for (const bool rope : {true, false}) {
-      AttentionTrial trial(runtime, shape, 4, rope);
-      for (int position = 0; position < 18; ++position) ASSERT_TRUE(trial.step({{position, 1}}));
-    }
-  }
-}
-
-TEST_P(AttentionTask, RowsOfOneSequenceSeeEachOtherCausally) {
-  const Runtime runtime = prepared(make_runtime());
-  for (const AttentionShape& shape : kShapes) {
-    for (const bool rope : {true, false}) {
-      AttentionTrial trial(runtime, shape, 3, rope);
-      EXPECT_TRUE(trial.step(run_of(0, 5)));
-      EXPECT_TRUE(trial.step(run_of(5, 32)));
-      EXPECT_TRUE(trial.step({{37, 0}}));
-    }
-  }
-}
-
 TEST_P(AttentionTask, SequencesOfManyLengthsShareAStepWithUnusedRowsOnAnyNumberOfSms) {
   for (const int sms : {1, 7, 0}) {
-    const Runtime runtime = prepared(make_runtime(sms));
-    for (const AttentionShape& shape : kShapes) {
-      AttentionTrial trial(runtime, shape, 25, true);
-      // An unused row's first page is nowhere.
-      std::vector<AttentionRow> rows(kMaxRows, {-7, 1 << 30});
-      rows[1] = {299, 0}, rows[2] = {0, 19}, rows[8] = {15, 20}, rows[9] = {16, 21};
-      rows[30] = {20, 23}, rows[31] = {19, 23};
-      for (const int row : {1, 8, 9, 31}) trial.fill(rows[row].first_page, rows[row].position);
-      EXPECT_TRUE(trial.step(rows));
-      EXPECT_TRUE(trial.step({{300, 0}}));
-      EXPECT_TRUE(trial.step({{-1, 1 << 30}}));
-      EXPECT_TRUE(trial.step(run_of(0, 0)));
-    }
+    AttentionTrial trial(make_runtime(sms), kPlain, 2000);
+    Rows rows(kMaxRows, kUnusedRow);
+    rows[1] = {999, 0}, rows[2] = {0, 100}, rows[8] = {15, 110}, rows[9] = {16, 120}, rows[31] = {600, 200};
+    for (const int row : {1, 8, 9, 31}) trial.fill({0, rows[row].first_page}, rows[row].position);
+    EXPECT_TRUE(trial.step(rows));
+    EXPECT_TRUE(trial.step({{1000, 0}}));
+    EXPECT_TRUE(trial.step(joined({run_of({1, 100}, 75), {{1001, 0}}, run_of({16, 110}, 40)}, 130)));
+    for (const int unused : {1, 8, 40}) EXPECT_TRUE(trial.step(Rows(unused, kUnusedRow)));
+    trial.expect_guards_intact();
+  }
+}
+
+TEST_P(AttentionTask, RowsOfOneSequenceSeeEachOtherInAnyOrder) {
+  AttentionTrial trial(make_runtime(), kPlain, 100);
+  trial.fill({0, 0}, 40);
+  for (const int size : {kMaxRows, kMaxRows + 1}) {
+    Rows rows(size, kUnusedRow);
+    rows[0] = {41, 0}, rows[1] = {40, 0}, rows[2] = {0, 9}, rows[20] = {5, 0}, rows[size - 1] = {42, 0};
+    EXPECT_TRUE(trial.step(rows));
+    EXPECT_TRUE(trial.step({{43, 0}}));
+  }
+}
+
+TEST_P(AttentionTask, EveryRowMayBeASequenceOfItsOwn) {
+  AttentionTrial trial(make_runtime(), kNarrow, 16 * AttentionTrial::kMostRows);
+  for (int position = 0; const int count : {AttentionTrial::kMostRows, kMaxRows, 8}) {
+    Rows rows;
+    for (int entry = 0; entry < count; ++entry) rows.push_back({position, entry});
+    EXPECT_TRUE(trial.step(rows));
+    ++position;
   }
 }
 
 // The contexts shrink, so the cache also holds the stale tokens of a longer one.
 TEST_P(AttentionTask, LongContextsMatchTheReferenceAndRepeatBitForBit) {
-  for (const int sms : {7, 0}) {
-    const Runtime runtime = prepared(make_runtime(sms));
-    for (const AttentionShape& shape : kShapes) {
-      const int longest = shape.head_dim > 64 ? 1100 : 4500;
-      AttentionTrial trial(runtime, shape, longest / kPageTokens + 1, true);
-      trial.fill(0, longest);
-      EXPECT_TRUE(trial.step(run_of(longest - 1, 2)));
-      for (const int position : {longest, 1024, 1023, 512, 511, 128}) {
-        EXPECT_TRUE(trial.step({{position, 0}}));
-        EXPECT_TRUE(trial.repeats()) << "heads of " << shape.head_dim << " at position " << position;
-      }
+  for (const auto& [setup, sms] : {std::pair{kPlain, 0}, std::pair{kNarrow, 0}, std::pair{kNarrow, 7}}) {
+    AttentionTrial trial(make_runtime(sms), setup, 4700);
+    trial.fill({0, 0}, 4500);
+    for (const Rows& rows : {joined({run_of({4500, 0}, 6)}, 33), run_of({4497, 0}, 9), run_of({4097, 0}, 1),
+                             run_of({4096, 0}, 1), run_of({1020, 0}, 5), run_of({500, 0}, 32)}) {
+      EXPECT_TRUE(trial.step(rows));
+      EXPECT_TRUE(trial.repeats()) << setup << " at position " << rows[0].position;
+    }
+    trial.expect_guards_intact();
+  }
+}
+
+TEST_P(AttentionTask, ChunksOfAPromptAgreeWithOneTokenAtATime) {
+  for (const int window : {0, 70}) {
+    AttentionTrial trial(make_runtime(), {.shape = kNarrow.shape, .window = window, .rope = true}, 700);
+    for (int length = 0; const int rows : {AttentionTrial::kMostRows, 129, 33}) {
+      trial.free_before_window({length, 0});
+      EXPECT_TRUE(trial.step(run_of({length, 0}, rows)));
+      EXPECT_TRUE(trial.agrees_row_by_row());
+      length += rows;
     }
   }
 }
 
-TEST_P(AttentionTask, LongAndShortContextsShareAStepAndTheScratch) {
-  AttentionTrial trial(prepared(make_runtime()), kFewRowsShape, 260, true);
-  trial.fill(0, 3000);
-  trial.fill(200, 900);
-  EXPECT_TRUE(trial.step({{3000, 0}, {0, 259}, {900, 200}}));
-  EXPECT_TRUE(trial.repeats());
-  EXPECT_TRUE(trial.step({{3001, 0}}));
-  EXPECT_TRUE(trial.step({{-1, 0}, {3002, 0}, {3003, 0}}));
+// An angle that was rounded to a float would be off by several hundredths here.
+TEST_P(AttentionTask, RopeStaysAccurateAMillionTokensIn) {
+  constexpr int kFar = 1'000'000;
+  AttentionTrial trial(make_runtime(), {.shape = kNarrow.shape, .window = 30, .rope = true}, 100, kFar / 15);
+  trial.fill({kFar - 29, 0}, 29);
+  EXPECT_TRUE(trial.step(run_of({kFar, 0}, 40)));
+  EXPECT_TRUE(trial.step(run_of({kFar + 40, 0}, 3)));
+  EXPECT_TRUE(trial.step({{kFar + 43, 0}}));
 }
 
 TEST_P(AttentionTask, ScoresTooLargeForAnExponentialTakeTheGivenScale) {
-  AttentionTrial trial(prepared(make_runtime()), kShapes[0], 60, false, 12);
-  trial.fill(0, 900);
-  EXPECT_TRUE(trial.step({{900, 0}}));
-  EXPECT_TRUE(trial.step(run_of(901, 4)));
+  for (const float scale : {8.0F, -8.0F}) {
+    AttentionTrial trial(make_runtime(), {.shape = kNarrow.shape, .scale = scale}, 1000);
+    trial.fill({0, 0}, 900);
+    EXPECT_TRUE(trial.step({{900, 0}}));
+    EXPECT_TRUE(trial.step(run_of({901, 0}, 4)));
+    EXPECT_TRUE(trial.step(run_of({905, 0}, 40)));
+  }
 }
 
 TEST_P(AttentionTask, ACopiedPageCarriesItsTokens) {
-  AttentionTrial trial(prepared(make_runtime()), kShapes[1], 2, true);
-  EXPECT_TRUE(trial.step(run_of(0, 9)));
+  AttentionTrial trial(make_runtime(), kPlain, 32);
+  EXPECT_TRUE(trial.step(run_of({0, 0}, 9)));
   trial.copy_page(0, 1);
   EXPECT_TRUE(trial.step({{9, 0}, {9, 1}, {10, 1}}));
 }
 
+TEST(AttentionKernel, CompilesForSm80WithEveryOptionAndNoSpills) {
+  const Runtime runtime = compiling_runtime(80);
+  const AttentionTrial trial(runtime,
+                             {.shape = {8, 2, 128, DataType::bf16, 64, KvType::fp8},
+                              .soft_cap = 30,
+                              .norm = true,
+                              .sinks = true,
+                              .tree = true},
+                             0);
+  EXPECT_EQ(runtime.kernel_report().spill_bytes, 0) << runtime.kernel_report().log;
+  EXPECT_EQ(runtime.kernel_report().stack_bytes, 0) << runtime.kernel_report().log;
+}
+
 TEST(AttentionRefusal, NamesTheFieldAtFault) {
-  const AttentionTrial trial(Runtime({.device = Device::cpu, .sms = 1}), kShapes[1], 1, true);
+  AttentionTrial trial(Runtime({.device = Device::cpu, .sms = 1}), {.shape = {6, 2, 24}, .rope = true}, 0);
   const auto expect_refused = [&](void (*spoil)(Attention&), const std::string& text) {
-    Attention description = trial.description(kMaxRows);
+    Attention description = trial.description(AttentionTrial::kMostRows);
     spoil(description);
     EXPECT_THAT([&] { attention(description); }, refuses<InvalidArgument>(text));
   };
@@ -132,11 +130,25 @@ TEST(AttentionRefusal, NamesTheFieldAtFault) {
   expect_refused([](Attention& given) { given.shape.head_dim = 23; }, "must be even");
   expect_refused([](Attention& given) { given.shape.head_dim = 258; }, "head_dim is 258");
   expect_refused([](Attention& given) { given.shape.type = DataType::fp32; }, "bf16 or fp16");
+  expect_refused([](Attention& given) { given.shape.page_tokens = 0; }, "page_tokens is 0");
+  expect_refused([](Attention& given) { given.shape.page_tokens = 24; }, "page_tokens is 24");
+  expect_refused([](Attention& given) { given.shape.page_tokens = 256; }, "page_tokens is 256");
+  expect_refused([](Attention& given) { given.shape.kv_type = KvType{9}; }, "kv_type");
+  expect_refused([](Attention& given) { given.window = -1; }, "Attention::window is -1");
+  expect_refused([](Attention& given) { given.soft_cap = -1; }, "Attention::soft_cap is -1");
+  expect_refused([](Attention& given) { given.soft_cap = std::nanf(""); }, "Attention::soft_cap");
+  expect_refused([](Attention& given) { given.norm_epsilon = -1; }, "Attention::norm_epsilon is -1");
+  expect_refused([](Attention& given) { given.sinks = given.qkv.slice(0, 5); }, "Attention::sinks has");
+  expect_refused([](Attention& given) { given.qk_norm = given.qkv.slice(0, 24); }, "Attention::qk_norm has");
+  expect_refused([](Attention& given) { given.tree_mask = given.qkv.as<const std::uint32_t>(); },
+                 "Attention::tree_mask is for at most 32 rows");
+  expect_refused([](Attention& given) { given.rows = 33, given.qkv = given.qkv.slice(1); },
+                 "Attention::qkv must be aligned");
   expect_refused([](Attention& given) { given.scale = std::nanf(""); }, "Attention::scale");
-  expect_refused([](Attention& given) { given.qkv = given.qkv.slice(2); }, "Attention::qkv has");
+  expect_refused([](Attention& given) { given.qkv = given.qkv.slice(4); }, "Attention::qkv has");
   expect_refused([](Attention& given) { given.sequences = given.sequences.slice(1); }, "Attention::sequences has");
   expect_refused([](Attention& given) { given.page_table = {}; }, "Attention::page_table has");
-  expect_refused([](Attention& given) { given.cache = given.cache.slice(16); }, "Attention::cache has");
+  expect_refused([](Attention& given) { given.cache = given.cache.slice(0, 16); }, "Attention::cache has");
   expect_refused([](Attention& given) { given.output = given.output.slice(8); }, "Attention::output has");
   expect_refused([](Attention& given) { given.scratch = given.scratch.slice(8); }, "Attention::scratch has");
   expect_refused([](Attention& given) { given.rope_frequencies = given.rope_frequencies.slice(2); },

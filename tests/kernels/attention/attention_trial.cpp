@@ -4,178 +4,238 @@
 #include <cmath>
 #include <numeric>
 
+#include "kernels/attention/attention_tasks.hpp"
+#include "kernels/common/tiled.hpp"
+
 namespace everkernel::test {
 namespace {
 
-Values frequencies(int head_dim) {
-  Values values(head_dim / 2);
-  for (int i = 0; i < head_dim / 2; ++i) values[i] = rounded(std::pow(1e4, -2.0 * i / head_dim), DataType::fp32);
-  return values;
-}
+constexpr std::int32_t kNoPage = -(1 << 30);
 
 std::vector<std::int32_t> shuffled_pages(int pages, std::mt19937& engine) {
-  std::vector<std::int32_t> table(pages);
-  std::iota(table.begin(), table.end(), 0);
-  std::ranges::shuffle(table, engine);
-  return table;
+  std::vector<std::int32_t> order(pages);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::shuffle(order, engine);
+  return order;
 }
 
 std::size_t qkv_width(const AttentionShape& shape) { return (shape.heads + 2 * shape.kv_heads) * shape.head_dim; }
 
-double square(double value) { return value * value; }
+/// The rows from `row` up to its root.
+std::vector<int> branch(int row, const std::vector<int>& parents) {
+  std::vector<int> rows;
+  for (; row >= 0; row = parents[row]) rows.push_back(row);
+  return rows;
+}
+
+/// The position of the first row of that row's sequence.
+int first_position(const Rows& rows, int row) {
+  return std::ranges::find(rows, rows[row].first_page, &AttentionRow::first_page)->position;
+}
 
 }  // namespace
 
-AttentionTrial::AttentionTrial(const Runtime& runtime, const AttentionShape& shape, int pages, bool rope, float scale)
-    : runtime_(runtime),
-      shape_(shape),
-      scale_(scale),
-      engine_(shape.heads + pages),
-      frequencies_(frequencies(rope ? shape.head_dim : 0)),
-      page_table_(shuffled_pages(pages, engine_)),
-      frequencies_buffer_(runtime, frequencies_),
-      qkv_buffer_(runtime, kMaxRows * qkv_width(shape)),
-      cache_buffer_(runtime, pages * page_bytes(shape) / 2, shape.type, 16),
-      scratch_buffer_(runtime, Values(attention_scratch_bytes(shape, kMaxRows) / sizeof(float))),
-      output_buffer_(runtime, kMaxRows * shape.heads * shape.head_dim, shape.type),
-      page_table_buffer_(runtime_.upload(page_table_)),
-      rows_buffer_(runtime_.allocate<AttentionRow>(kMaxRows)) {}
+Rows run_of(AttentionRow first, int count) {
+  Rows rows(count, first);
+  for (int i = 0; i < count; ++i) rows[i].position += i;
+  return rows;
+}
 
-Attention AttentionTrial::description(int rows) const {
-  return {.shape = shape_,
+Rows joined(const std::vector<Rows>& lists, std::size_t size) {
+  Rows rows;
+  for (const Rows& list : lists) rows.insert(rows.end(), list.begin(), list.end());
+  rows.resize(std::max(size, rows.size()), kUnusedRow);
+  return rows;
+}
+
+AttentionTrial::AttentionTrial(const Runtime& runtime, const AttentionSetup& setup, int tokens, int table_entries)
+    : runtime_(runtime),
+      setup_(setup),
+      engine_(setup.shape.head_dim + tokens),
+      reference_(setup, engine_),
+      page_table_(table_entries, kNoPage),
+      free_pages_(shuffled_pages(tokens / setup.shape.page_tokens + 10, engine_)),
+      frequencies_(runtime, reference_.frequencies),
+      gains_(runtime, reference_.gains),
+      sinks_(runtime, reference_.sinks),
+      qkv_(runtime, kMostRows * qkv_width(setup.shape)),
+      cache_(runtime, free_pages_.size() * page_bytes(setup.shape) / sizeof(float)),
+      scratch_(runtime, attention_scratch_bytes(setup.shape, kMostRows) / sizeof(float), DataType::fp32, 4),
+      page_table_buffer_(runtime_.allocate<std::int32_t>(table_entries)),
+      rows_buffer_(runtime_.allocate<AttentionRow>(kMostRows)),
+      tree_buffer_(runtime_.allocate<std::uint32_t>(kMaxRows)) {
+  runtime_.upload(scratch_.bytes(), std::vector<std::uint8_t>(scratch_.bytes().size()));
+  std::vector<Task> tasks;
+  for (const int rows : {1, kMaxRows, kMostRows}) {
+    for (const Task& task : attention(description(rows))) tasks.push_back(task);
+  }
+  runtime_.prepare(tasks);
+}
+
+Attention AttentionTrial::description(int rows) {
+  return {.shape = setup_.shape,
           .rows = rows,
-          .qkv = qkv_buffer_.floats(),
+          .qkv = qkv_.floats(),
           .sequences = rows_buffer_,
           .page_table = page_table_buffer_,
-          .cache = cache_buffer_.bytes(),
-          .output = output_buffer_.bytes(),
-          .scratch = scratch_buffer_.bytes(),
-          .rope_frequencies = frequencies_buffer_.floats(),
-          .scale = scale_};
+          .cache = cache_.bytes(),
+          .output = output(rows).bytes(),
+          .scratch = scratch_.bytes(),
+          .rope_frequencies = frequencies_.floats(),
+          .scale = setup_.scale,
+          .window = setup_.window,
+          .soft_cap = setup_.soft_cap,
+          .sinks = sinks_.floats(),
+          .qk_norm = gains_.floats(),
+          .norm_epsilon = AttentionReference::kEpsilon,
+          .tree_mask = tree_buffer_.slice(0, setup_.tree && rows <= kMaxRows ? kMaxRows : 0)};
 }
 
-::testing::AssertionResult AttentionTrial::step(const std::vector<AttentionRow>& rows) {
-  output_buffer_.poison();
-  append(rows);
-  std::vector<Expected> expected(kMaxRows * shape_.heads * shape_.head_dim);
-  for (int row = 0; row < std::ssize(rows); ++row) {
-    for (int query_head = 0; query_head < shape_.heads && rows[row].position >= 0; ++query_head) {
-      std::ranges::copy(attend(row, query_head), &expected[(row * shape_.heads + query_head) * shape_.head_dim]);
+::testing::AssertionResult AttentionTrial::step(const Rows& rows, const std::vector<int>& parents) {
+  const auto count = static_cast<int>(rows.size());
+  output(count).poison();
+  append(rows, parents, setup_.window);
+
+  const int dim = setup_.shape.head_dim;
+  expected_.assign(output(count).bytes().size() / 2, {});
+  for (int row = 0; row < count; ++row) {
+    if (rows[row].position < 0) continue;
+    const std::vector<const Token*> seen = seen_by(row, parents);
+    for (int head = 0; head < setup_.shape.heads; ++head) {
+      const std::vector<Expected> result = reference_.attend(inputs_[row], head, seen);
+      for (int i = 0; i < dim; ++i) expected_[output_index(count, row, head * dim + i)] = result[i];
     }
   }
-  cache_buffer_.read();
-  scratch_buffer_.read();
-  return matches(output_buffer_.read(), expected)
-         << " (" << shape_.heads << " heads of " << shape_.head_dim << ", " << rows.size() << " rows from position "
-         << rows[0].position << ", " << (frequencies_.empty() ? "no " : "") << "RoPE, " << runtime_.device().sms
-         << " SMs)";
+  return matches(output(count).read(), expected_) << " (" << setup_ << ", " << count << " rows from position "
+                                                  << rows[0].position << ", " << runtime_.device().sms << " SMs)";
 }
 
-void AttentionTrial::fill(int first_page, int tokens) {
-  for (int first = 0; first < tokens; first += kMaxRows) {
-    std::vector<AttentionRow> rows;
-    for (int token = first; token < first + kMaxRows; ++token) {
-      rows.push_back({token < tokens ? token % kPageTokens : -1, first_page + token / kPageTokens});
+::testing::AssertionResult AttentionTrial::agrees_row_by_row() {
+  const auto count = static_cast<int>(rows_.size());
+  const int width = setup_.shape.heads * setup_.shape.head_dim;
+  const Values together = output(count).read();
+  std::vector<Expected> expected(count * width);
+  Guarded alone(runtime_, expected.size(), setup_.shape.type);
+  for (int row = 0; row < count; ++row) {
+    Attention single = description(1);
+    single.qkv = single.qkv.slice(row * qkv_width(setup_.shape));
+    single.sequences = single.sequences.slice(row);
+    single.output = alone.bytes().slice(2 * row * width);
+    for (const Task& task : attention(single)) runtime_.submit(task);
+    for (int column = 0; column < width; ++column) {
+      const std::size_t index = output_index(count, row, column);
+      expected[row * width + column] = {together[index], expected_[index].tolerance};
     }
-    append(rows);
   }
+  return matches(alone.read(), expected) << " (" << setup_ << ")";
 }
 
 bool AttentionTrial::repeats() {
-  const Span<std::uint16_t> output = output_buffer_.bytes().as<std::uint16_t>();
-  const std::vector<std::uint16_t> before = runtime_.download(output);
-  output_buffer_.poison();
-  submit();
-  return runtime_.download(output) == before;
+  const Span<std::uint16_t> bits = submitted_.output.as<std::uint16_t>();
+  const std::vector<std::uint16_t> before = runtime_.download(bits);
+  output(submitted_.rows).poison();
+  submit(submitted_);
+  return runtime_.download(bits) == before;
+}
+
+void AttentionTrial::fill(AttentionRow first, int count) {
+  for (int done = 0; done < count; done += kMostRows) {
+    const Rows rows = run_of({first.position + done, first.first_page}, std::min(kMostRows, count - done));
+    append(joined({rows}, rows.size() > kMaxRows ? kMostRows : kMaxRows), {}, 1);
+  }
+}
+
+void AttentionTrial::free_before_window(AttentionRow next) {
+  if (setup_.window == 0) return;
+  const int end = next.first_page + (next.position + 1 - setup_.window) / setup_.shape.page_tokens;
+  for (int entry = next.first_page; entry < end; ++entry) {
+    if (page_table_[entry] == kNoPage) continue;
+    runtime_.upload(page(entry), std::vector<std::uint8_t>(page_bytes(setup_.shape), 0xFF));
+    free_pages_.push_back(std::exchange(page_table_[entry], kNoPage));
+  }
 }
 
 void AttentionTrial::copy_page(int from, int to) {
-  const std::size_t bytes = page_bytes(shape_);
-  const Span<void> cache = cache_buffer_.bytes();
-  runtime_.copy(cache.slice(page_table_[to] * bytes, bytes), cache.slice(page_table_[from] * bytes, bytes));
-  for (int token = 0; token < kPageTokens; ++token) tokens_[slot(to, token)] = tokens_[slot(from, token)];
+  give_page(to);
+  runtime_.copy(page(to), page(from));
+  for (int token = 0; token < setup_.shape.page_tokens; ++token)
+    tokens_[slot({token, to})] = tokens_[slot({token, from})];
 }
 
-void AttentionTrial::append(const std::vector<AttentionRow>& rows) {
+void AttentionTrial::expect_guards_intact() {
+  cache_.read();
+  scratch_.read();
+}
+
+void AttentionTrial::append(const Rows& rows, const std::vector<int>& parents, int window) {
   rows_ = rows;
-  qkv_ = random_values(engine_, rows.size() * qkv_width(shape_), 2);
-  runtime_.upload(rows_buffer_, rows);
-  qkv_buffer_.write(qkv_);
-  submit();
-
+  inputs_.assign(rows.size(), {});
+  std::vector<float> qkv(rows.size() * qkv_width(setup_.shape), std::nanf(""));
+  std::vector<std::uint32_t> tree(kMaxRows, parents.empty() ? ~0U : 0U);
   for (int row = 0; row < std::ssize(rows); ++row) {
-    if (rows[row].position < 0) continue;
-    Token token;
-    for (int index = shape_.heads; index < shape_.heads + shape_.kv_heads; ++index) {
-      for (const double key : head(row, index, true)) token.keys.push_back(key);
-      for (const double value : head(row, index + shape_.kv_heads, false)) {
-        token.values.push_back(rounded(value, shape_.type));
-      }
+    int position = rows[row].position;
+    if (position < 0) continue;
+    if (!parents.empty()) {
+      position = first_position(rows, row) - 1;
+      for (const int ancestor : branch(row, parents)) tree[row] |= 1U << ancestor, ++position;
     }
-    tokens_[slot(rows[row].first_page, rows[row].position)] = std::move(token);
+    inputs_[row] = reference_.random_row(position, engine_);
+    std::ranges::copy(inputs_[row].qkv, &qkv[row * qkv_width(setup_.shape)]);
+    give_page(rows[row].first_page + rows[row].position / setup_.shape.page_tokens);
+    tokens_[slot(rows[row])] = inputs_[row].token;
   }
+  runtime_.upload(rows_buffer_, rows);
+  runtime_.upload(page_table_buffer_, page_table_);
+  runtime_.upload(qkv_.bytes(), qkv);
+  if (setup_.tree) runtime_.upload(tree_buffer_, tree);
+  Attention task = description(static_cast<int>(rows.size()));
+  task.window = window;
+  submit(task);
 }
 
-void AttentionTrial::submit() {
-  for (const Task& task : attention(description(static_cast<int>(rows_.size())))) runtime_.submit(task);
+void AttentionTrial::submit(const Attention& description) {
+  submitted_ = description;
+  for (const Task& task : detail::attention_tasks(description, {.tiled_output = setup_.tiled})) runtime_.submit(task);
 }
 
-int AttentionTrial::slot(int first_page, int position) const {
-  return page_table_.at(first_page + position / kPageTokens) * kPageTokens + position % kPageTokens;
+void AttentionTrial::give_page(int entry) {
+  if (page_table_.at(entry) != kNoPage) return;
+  page_table_[entry] = free_pages_.at(free_pages_.size() - 1);
+  free_pages_.pop_back();
 }
 
-Values AttentionTrial::head(int row, int index, bool rotate) const {
-  const double* given = &qkv_[row * qkv_width(shape_) + index * shape_.head_dim];
-  Values values(given, given + shape_.head_dim);
-  const std::size_t half = frequencies_.size();
-  for (std::size_t i = 0; i < half && rotate; ++i) {
-    const double angle = rows_[row].position * frequencies_[i];
-    values[i] = given[i] * std::cos(angle) - given[i + half] * std::sin(angle);
-    values[i + half] = given[i + half] * std::cos(angle) + given[i] * std::sin(angle);
-  }
-  return values;
+Guarded& AttentionTrial::output(int rows) {
+  const int width = setup_.shape.heads * setup_.shape.head_dim;
+  const int count = setup_.tiled ? detail::tiled_index(0, width + -width % 32U, rows) : rows * width;
+  return outputs_.try_emplace(rows, runtime_, count, setup_.shape.type, rows > kMaxRows ? 4 : 2).first->second;
 }
 
-// Queries, keys and weights may each be rounded to 16 bits, and an angle to 24. Those errors are independent, so they
-// add as squares. The tolerance is four times the root of that sum, with every error taken at its largest.
-std::vector<Expected> AttentionTrial::attend(int row, int query_head) const {
-  const auto [position, first_page] = rows_[row];
-  const int dim = shape_.head_dim;
-  const int first = query_head / (shape_.heads / shape_.kv_heads) * dim;
-  const double scale = scale_ != 0 ? scale_ : 1 / std::sqrt(dim);
-  const double unit = roundoff(shape_.type);
-  const double factor_error = unit + position * roundoff(DataType::fp32);
-  const Values query = head(row, query_head, true);
+Span<void> AttentionTrial::page(int entry) const {
+  return cache_.bytes().slice(page_table_[entry] * page_bytes(setup_.shape), page_bytes(setup_.shape));
+}
 
-  Values weights, variances;
-  for (int t = 0; t <= position; ++t) {
-    const double* key = &tokens_.at(slot(first_page, t)).keys[first];
-    double score = 0;
-    double variance = square(unit);
-    for (int i = 0; i < dim; ++i) {
-      score += scale * query[i] * key[i];
-      variance += square(factor_error * scale * query[i] * key[i]);
-    }
-    weights.push_back(std::exp(score));
-    variances.push_back(variance);
-  }
-  const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+int AttentionTrial::slot(AttentionRow token) const {
+  const int size = setup_.shape.page_tokens;
+  return page_table_.at(token.first_page + token.position / size) * size + token.position % size;
+}
 
-  std::vector<Expected> output(dim, {0, 0});
-  for (int t = 0; t <= position; ++t) {
-    const double* value = &tokens_.at(slot(first_page, t)).values[first];
-    for (int i = 0; i < dim; ++i) output[i].value += weights[t] / total * value[i];
+std::size_t AttentionTrial::output_index(int rows, int row, int column) const {
+  return setup_.tiled ? detail::tiled_index(row, column, rows)
+                      : row * setup_.shape.heads * setup_.shape.head_dim + column;
+}
+
+std::vector<const AttentionReference::Token*> AttentionTrial::seen_by(int row, const std::vector<int>& parents) const {
+  const std::size_t most = setup_.window == 0 ? ~std::size_t{0} : setup_.window;
+  std::vector<const Token*> seen;
+  int position = rows_[row].position;
+  if (!parents.empty()) {
+    for (const int ancestor : branch(row, parents)) seen.push_back(&inputs_[ancestor].token);
+    position = first_position(rows_, row) - 1;
   }
-  for (int t = 0; t <= position; ++t) {
-    const double* value = &tokens_.at(slot(first_page, t)).values[first];
-    for (int i = 0; i < dim; ++i) {
-      output[i].tolerance +=
-          square(weights[t] / total) * (variances[t] * square(value[i] - output[i].value) + square(unit * value[i]));
-    }
-  }
-  // The floor is for weights and results among fp16's subnormals.
-  for (auto& [value, tolerance] : output) tolerance = 4 * std::sqrt(tolerance) + unit * std::abs(value) + 1e-6;
-  return output;
+  for (; position >= 0 && seen.size() < most; --position)
+    seen.push_back(&tokens_.at(slot({position, rows_[row].first_page})));
+  seen.resize(std::min(seen.size(), most));
+  return seen;
 }
 
 }  // namespace everkernel::test

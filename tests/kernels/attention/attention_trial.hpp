@@ -1,57 +1,88 @@
-// A paged cache on the device, beside a plain one in double precision that is given the same seeded tokens.
+// A paged cache on the device, beside the reference's plain one that is given the same seeded tokens.
 #pragma once
 
-#include <everkernel/attention.hpp>
-
+#include <cstdint>
 #include <map>
+#include <utility>
+#include <vector>
 
-#include "tests/support/numeric.hpp"
+#include "tests/kernels/attention/attention_reference.hpp"
 
 namespace everkernel::test {
 
+using Rows = std::vector<AttentionRow>;
+
+/// An unused row's first page is nowhere.
+inline constexpr AttentionRow kUnusedRow{-7, 1 << 30};
+
+/// `count` rows at consecutive positions.
+Rows run_of(AttentionRow first, int count);
+
+/// The lists one after the other, then unused rows up to `size`.
+Rows joined(const std::vector<Rows>& lists, std::size_t size = 0);
+
 class AttentionTrial {
  public:
-  /// The page table names each page once, in shuffled order, and the cache starts as NaN.
-  AttentionTrial(const Runtime& runtime, const AttentionShape& shape, int pages, bool rope, float scale = 0);
+  static constexpr int kMostRows = 320;
 
-  [[nodiscard]] Attention description(int rows) const;
+  /// The cache has room for about `tokens` and starts as NaN. An entry of the page table leads out of the cache until a
+  /// row appends to it; then it gets a page, in shuffled order.
+  AttentionTrial(const Runtime& runtime, const AttentionSetup& setup, int tokens, int table_entries = 1024);
 
-  /// Appends new tokens in these rows, and compares the result with the reference.
-  ::testing::AssertionResult step(const std::vector<AttentionRow>& rows);
+  Attention description(int rows);
 
-  /// Gives the sequence that starts at `first_page` this many tokens, cheaply: each page as a sequence of its own.
-  void fill(int first_page, int tokens);
+  /// Appends new tokens in these rows, and compares the result with the reference. For a setup with a tree, `parents`
+  /// names the row that each hangs from, or -1.
+  ::testing::AssertionResult step(const Rows& rows, const std::vector<int>& parents = {});
+
+  /// Runs the rows of the last step again one at a time, and compares the results with that step's.
+  ::testing::AssertionResult agrees_row_by_row();
 
   /// Runs the last step again, and tells whether the bits are the same.
   bool repeats();
 
-  /// Copies the page at one entry of the table to the page at another.
+  /// Gives a sequence `count` tokens, cheaply and unchecked.
+  void fill(AttentionRow first, int count);
+
+  /// Poisons and takes back the pages that the window of `next` has left behind.
+  void free_before_window(AttentionRow next);
+
+  /// Gives the entry `to` of the table a copy of the page at `from`.
   void copy_page(int from, int to);
 
- private:
-  struct Token {
-    Values keys;
-    Values values;
-  };
+  void expect_guards_intact();
 
-  void append(const std::vector<AttentionRow>& rows);
-  void submit();
-  [[nodiscard]] int slot(int first_page, int position) const;
-  [[nodiscard]] Values head(int row, int index, bool rotate) const;
-  [[nodiscard]] std::vector<Expected> attend(int row, int query_head) const;
+ private:
+  using Token = AttentionReference::Token;
+
+  void append(const Rows& rows, const std::vector<int>& parents, int window);
+  void submit(const Attention& description);
+  void give_page(int entry);
+  Guarded& output(int rows);
+  [[nodiscard]] Span<void> page(int entry) const;
+  [[nodiscard]] int slot(AttentionRow token) const;
+  [[nodiscard]] std::size_t output_index(int rows, int row, int column) const;
+  [[nodiscard]] std::vector<const Token*> seen_by(int row, const std::vector<int>& parents) const;
 
   Runtime runtime_;
-  AttentionShape shape_;
-  float scale_;
+  AttentionSetup setup_;
   std::mt19937 engine_;
-  Values frequencies_;
+  AttentionReference reference_;
   std::vector<std::int32_t> page_table_;
+  std::vector<std::int32_t> free_pages_;
   std::map<int, Token> tokens_;
-  std::vector<AttentionRow> rows_;
-  Values qkv_;
-  Guarded frequencies_buffer_, qkv_buffer_, cache_buffer_, scratch_buffer_, output_buffer_;
+
+  // Of the last step.
+  Rows rows_;
+  std::vector<AttentionReference::Row> inputs_;
+  std::vector<Expected> expected_;
+  Attention submitted_;
+
+  Guarded frequencies_, gains_, sinks_, qkv_, cache_, scratch_;
+  std::map<int, Guarded> outputs_;
   Buffer<std::int32_t> page_table_buffer_;
   Buffer<AttentionRow> rows_buffer_;
+  Buffer<std::uint32_t> tree_buffer_;
 };
 
 }  // namespace everkernel::test
