@@ -40,6 +40,14 @@ EVERKERNEL_PORTABLE constexpr Packing prefill_packing(const CacheLayout& layout)
   return {layout.head_dim > 128 ? 64 : 128, layout.group(), layout.kv_heads};
 }
 
+/// The scales may overshoot kStageBytes, for which a task asks through kStageCapacity.
+EVERKERNEL_PORTABLE constexpr int stage_leaves(const CacheLayout& layout) {
+  return smaller(8, kStageBytes / (2 * layout.half_bytes()));
+}
+
+/// Merging splits costs a trip through memory, so a context stays whole while it fits a few stages.
+EVERKERNEL_PORTABLE constexpr int most_whole_leaves(const CacheLayout& layout) { return 4 * stage_leaves(layout); }
+
 EVERKERNEL_PORTABLE constexpr bool continues(AttentionRow before, AttentionRow row) {
   return row.position > 0 && before.position == row.position - 1 && before.first_page == row.first_page;
 }

@@ -121,7 +121,7 @@ Kind decode_kind(bool one_row) {
           {parameter(one_row)},
           [](const CacheLayout& layout, int rows, int sms) {
             const int bundles = decode_packing(layout).bundles();
-            return rows > 1 || bundles > sms ? sms : std::min(sms / bundles, kMaxSplits) * bundles;
+            return rows > 1 ? sms : std::clamp(sms / bundles, 1, kMaxSplits) * bundles;
           },
           attend_on_cpu};
 }

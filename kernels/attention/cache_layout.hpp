@@ -11,11 +11,11 @@ namespace everkernel::detail {
 inline constexpr int kLeafTokens = 16;
 inline constexpr int kPieceBytes = 16;
 /// From one piece of a vector to its next, in the cache.
-inline constexpr int kPieceStride = kLeafTokens * kPieceBytes;
+inline constexpr int kPieceStride = 8 * kPieceBytes;
 
-/// A page has some leaves for each KV head. A leaf holds the keys of kLeafTokens tokens, their values, and for the
-/// 8-bit types a float that scales each of them. A vector is zero-padded to whole blocks and cut into pieces. The same
-/// piece of all tokens lies together, so ldmatrix meets no bank conflict.
+/// A page has some leaves for each KV head. A leaf holds the keys and then the values of eight tokens, the same for
+/// eight more, and for the 8-bit types a float that scales each vector. A vector is zero-padded to whole blocks and cut
+/// into pieces. The same piece of eight tokens lies together, which is the square that ldmatrix and wgmma read.
 struct CacheLayout {
   int heads;
   int kv_heads;
@@ -29,8 +29,9 @@ struct CacheLayout {
   EVERKERNEL_PORTABLE constexpr int padded_dim() const { return blocks() * kBlockSide; }
   EVERKERNEL_PORTABLE constexpr int pieces() const { return blocks() * (is_coded() ? 1 : 2); }
 
+  EVERKERNEL_PORTABLE constexpr int half_bytes(int stride = kPieceStride) const { return 2 * pieces() * stride; }
   EVERKERNEL_PORTABLE constexpr int leaf_bytes(int stride = kPieceStride) const {
-    return 2 * pieces() * stride + (is_coded() ? 2 * kLeafTokens * 4 : 0);
+    return 2 * half_bytes(stride) + (is_coded() ? 2 * kLeafTokens * 4 : 0);
   }
 
   /// Where the leaf that holds `token` of its sequence starts, given the token's page.
@@ -41,11 +42,12 @@ struct CacheLayout {
   }
 
   /// Within a leaf.
-  EVERKERNEL_PORTABLE constexpr int vector(bool is_value, int slot, int stride = kPieceStride) const {
-    return (is_value ? pieces() * stride : 0) + slot * kPieceBytes;
+  EVERKERNEL_PORTABLE constexpr int vector(bool is_value, unsigned slot, int stride = kPieceStride) const {
+    return static_cast<int>(slot / 8 * half_bytes(stride) + (is_value ? pieces() * stride : 0) +
+                            slot % 8 * kPieceBytes);
   }
   EVERKERNEL_PORTABLE constexpr int scale(bool is_value, int slot, int stride = kPieceStride) const {
-    return 2 * pieces() * stride + ((is_value ? kLeafTokens : 0) + slot) * 4;
+    return 2 * half_bytes(stride) + ((is_value ? kLeafTokens : 0) + slot) * 4;
   }
 
   /// Where a head starts in qkv. Keys follow the queries, and values the keys.

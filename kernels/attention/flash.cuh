@@ -2,55 +2,77 @@
 // weights come out of the first product in the form in which the second takes them.
 #pragma once
 
-#include <kernels/attention/leaves.cuh>
+#include <kernels/attention/products.cuh>
 
 namespace everkernel::detail {
+
+/// Two warpgroups that multiply at the same time, and then take exponentials at the same time, leave each unit idle
+/// half the time. So they take turns at the exponentials, once for each stage. Single warps interleave the two by
+/// themselves.
+template <bool kEnforced>
+struct Turn {
+  bool is_second;
+  bool is_first_stage;
+  bool is_last_stage;
+
+  __device__ void take() const {
+    if (kEnforced && is_second) asm volatile("bar.sync 5, %0;" ::"n"(kStreamingThreads) : "memory");
+    if (kEnforced && !is_second && !is_first_stage) asm volatile("bar.sync 4, %0;" ::"n"(kStreamingThreads) : "memory");
+  }
+
+  /// `sum`, of the exponentials, is never negative. Testing it keeps the compiler from giving the turn before them.
+  __device__ void give(float sum = 0) const {
+    if (!kEnforced || __any_sync(kAllLanes, sum < 0)) return;
+    if (!is_second) asm volatile("bar.arrive 5, %0;" ::"n"(kStreamingThreads) : "memory");
+    if (is_second && !is_last_stage) asm volatile("bar.arrive 4, %0;" ::"n"(kStreamingThreads) : "memory");
+  }
+};
 
 /// A lane follows columns lane / 4 and that plus 8. The warp sums kOutputBlocks blocks of the values.
 template <class Variant, int kLeaves, int kOutputBlocks>
 class FlashAttention {
   using T = typename Variant::Number;
   static constexpr int kBlocks = Variant::kBlocks;
-  static constexpr int kLeafBytes = Variant::layout().leaf_bytes();
 
   // Scores may pass the recorded peak by this much, which makes rescaling rare. A weight times a scale must fit fp16.
   static constexpr float kSlack = Variant::kCoded && kIsSame<T, Fp16> ? 0 : 8;
 
  public:
-  /// `queries` points to the numbers of this lane's columns, which are negated if the scale is negative.
-  __device__ FlashAttention(const typename Variant::Arguments& arguments, const std::uint32_t* const (&queries)[2],
-                            unsigned lane)
-      : scoring_(arguments, fabsf(arguments.operands.scale)), lane_(lane) {
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      const int at = block * 8 + lane % 4;
-      queries_[block] = {queries[0][at], queries[1][at], queries[0][at + 4], queries[1][at + 4]};
-    }
-  }
+  using Products = FlashProducts<Variant, kLeaves, kOutputBlocks>;
+  using Turn = detail::Turn<(Products::kWarps > 1)>;
 
-  /// If `is_edge`, a column sees the tokens less than `window` before its own, which is `ahead` of the stage's first.
-  __device__ void add(const Byte* stage, int first_block, bool is_edge, const int (&ahead)[2], unsigned window) {
-    float scores[2 * kLeaves][4] = {};
+  /// The queries are negated if the scale is negative.
+  __device__ FlashAttention(const typename Variant::Arguments& arguments, const FlashQueries<kBlocks>& queries,
+                            unsigned lane)
+      : queries_(queries), scoring_(arguments, fabsf(arguments.operands.scale)), lane_(lane) {}
+
+  /// If `is_edge`, column i sees the tokens less than `window` before its own, which is `ahead(i)` of the stage's
+  /// first.
+  template <class Ahead>
+  __device__ void add(const Stage& stage, Turn turn, int first_block, bool is_edge, const int& window, Ahead ahead) {
+    float scores[2 * kLeaves][4];
     multiply_keys(stage, scores);
     if (is_edge) {
+      const unsigned distances[2] = {ahead(0) - lane_ % 4 * 2, ahead(1) - lane_ % 4 * 2};
 #pragma unroll
       for (int i = 0; i < 8 * kLeaves; ++i) {
-        const unsigned distance = ahead[i / 2 % 2] - lane_ % 4 * 2 - (i / 4 * 8 + i % 2);
-        if (distance >= window) scores[i / 4][i % 4] = minus_infinity();
+        const unsigned distance = distances[i / 2 % 2] - (i / 4 * 8 + i % 2);
+        if (distance >= static_cast<unsigned>(window)) scores[i / 4][i % 4] = minus_infinity();
       }
     }
     follow_peaks(scores);
+    turn.take();
+    // Keeps the exponentials behind that.
+    asm volatile("" : "+f"(peak_[0]), "+f"(peak_[1]));
+    uint4 weights[kLeaves];
 #pragma unroll
     for (int leaf = 0; leaf < kLeaves; ++leaf) {
-      const Leaf<Variant> from(stage + leaf * kLeafBytes, lane_);
+      const Leaf<Variant> from = Leaf<Variant>(stage.data, lane_).next(leaf);
       const uint2 first = weigh(from, 0, scores[2 * leaf]), second = weigh(from, 8, scores[2 * leaf + 1]);
-#pragma unroll
-      for (int block = 0; block < kOutputBlocks; ++block) {
-        const uint4 values = from.template values<Operand::b>(first_block + block);
-        mma<T>(output_[2 * block], {first.x, first.y, second.x, second.y}, values.x, values.y);
-        mma<T>(output_[2 * block + 1], {first.x, first.y, second.x, second.y}, values.z, values.w);
-      }
+      weights[leaf] = {first.x, first.y, second.x, second.y};
     }
+    turn.give(weight_[0] + weight_[1]);
+    Products::add_values(stage.data, first_block, weights, lane_, output_);
   }
 
   /// Calls `emit(dimension, pair)` with the results of this lane's first or second column. `sink` is a score.
@@ -61,7 +83,7 @@ class FlashAttention {
     const float inverse = __fdividef(1, weight);
 #pragma unroll
     for (int i = 0; i < 2 * kOutputBlocks; ++i) {
-      emit(i * 8 + lane_ % 4 * 2,
+      emit(i * 8 | lane_ % 4 * 2,
            pack_pair<typename Variant::Output>(output_[i][2 * column] * inverse, output_[i][2 * column + 1] * inverse));
     }
   }
@@ -70,21 +92,13 @@ class FlashAttention {
   /// Without a cap, scaling waits until it can share an instruction with taking off the peak.
   __device__ float scaled(float score) const { return Variant::kCap ? score : scoring_(score); }
 
-  __device__ void multiply_keys(const Byte* stage, float (&scores)[2 * kLeaves][4]) const {
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-#pragma unroll
-      for (int leaf = 0; leaf < kLeaves; ++leaf) {
-        const uint4 keys = Leaf<Variant>(stage + leaf * kLeafBytes, lane_).template keys<Operand::b>(block);
-        mma<T>(scores[2 * leaf], queries_[block], keys.x, keys.y);
-        mma<T>(scores[2 * leaf + 1], queries_[block], keys.z, keys.w);
-      }
-    }
+  __device__ void multiply_keys(const Stage& stage, float (&scores)[2 * kLeaves][4]) {
+    Products::keys(stage, queries_, lane_, scores);
 #pragma unroll
     for (int i = 0; i < 8 * kLeaves; ++i) {
       float& score = scores[i / 4][i % 4];
       if constexpr (Variant::kCoded) {
-        const Leaf<Variant> leaf(stage + i / 8 * kLeafBytes, lane_);
+        const Leaf<Variant> leaf = Leaf<Variant>(stage.data, lane_).next(i / 8);
         score *= leaf.template scales<2>(false, i / 4 % 2 * 8 + lane_ % 4 * 2)[i % 2];
       }
       if constexpr (Variant::kCap) score = scoring_(score);
@@ -125,7 +139,7 @@ class FlashAttention {
     return {pack_pair<T>(weights[0], weights[1]), pack_pair<T>(weights[2], weights[3])};
   }
 
-  uint4 queries_[kBlocks];
+  FlashQueries<kBlocks> queries_;
   float output_[2 * kOutputBlocks][4] = {};
   float peak_[2] = {kNoPeak, kNoPeak};
   float weight_[2] = {};  // Of this lane's tokens only.

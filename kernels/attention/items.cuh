@@ -21,6 +21,7 @@ class DecodePlan {
   static constexpr int kBundleHeads = decode_packing(Variant::layout()).bundle_heads();
   static constexpr int kBundles = decode_packing(Variant::layout()).bundles();
   static constexpr int kBandRows = kOneRow ? 1 : decode_packing(Variant::layout()).band_rows();
+  static constexpr int kMostColumns = kBundleHeads * kBandRows;
 
   /// For a single row, all but `depth` and `first` is known before the row has been read.
   struct Item {
@@ -35,6 +36,8 @@ class DecodePlan {
     int first_partial;
 
     __device__ int columns() const { return rows * kBundleHeads; }
+    __device__ int row_of(unsigned column) const { return kOneRow ? 0 : first_row + column / kBundleHeads; }
+    __device__ bool has_row(int row) const { return static_cast<unsigned>(row - first_row) < rows; }
   };
 
   __device__ DecodePlan(const typename Variant::Arguments& arguments, Tile tile, int lane)
@@ -44,7 +47,6 @@ class DecodePlan {
     const AttentionOperands& operands = arguments.operands;
     if constexpr (kOneRow) {
       row_ = operands.rows[0];
-      pieces_ = max(1, min(shares_, kMaxSplits));
     } else {
       const int rows = operands.rows.size();
       row_ = operands.rows[min(lane, rows - 1)];
@@ -54,6 +56,7 @@ class DecodePlan {
     }
   }
 
+  /// Not for a single row, whose task has a tile for each item.
   __device__ int items() const { return pieces_ * kBundles; }
   __device__ AttentionRow row() const { return row_; }
 
@@ -84,15 +87,18 @@ class DecodePlan {
     return item;
   }
 
+  __device__ int splits(const Item& item) const {
+    if constexpr (kOneRow) return row_.position < 0 ? 0 : splits_for(leaves(), shares_);
+    return of_row(splits_, item.first_row);
+  }
+
   __device__ TokenRange range(const Item& item) const {
     int least = item.first.position;
     if constexpr (Variant::kTree) {
-      const bool in_band = static_cast<unsigned>(lane_ - item.first_row) < item.rows;
-      least = __reduce_min_sync(kAllLanes, in_band ? item.depth : least);
+      least = __reduce_min_sync(kAllLanes, item.has_row(lane_) ? item.depth : least);
     }
     const int begin = max(0, least - window_ + 1), end = item.first.position;
-    TokenRange range{begin, end, begin >> 4, (end + kLeafTokens - 1) >> 4,
-                     kOneRow ? (end < 0 ? 0 : splits_for(leaves(), shares_)) : of_row(splits_, item.first_row)};
+    TokenRange range{begin, end, begin >> 4, (end + kLeafTokens - 1) >> 4, splits(item)};
     if (range.splits > 1) {
       const unsigned leaves = range.end_leaf - range.first_leaf;
       range.end_leaf = range.first_leaf + leaves * (item.split + 1) / range.splits;
@@ -102,8 +108,7 @@ class DecodePlan {
   }
 
  private:
-  // Merging splits costs a trip through memory, so a context stays whole while it fits a few stages.
-  static constexpr int kMostWholeLeaves = 4 * Variant::kStageLeaves;
+  static constexpr int kMostWholeLeaves = most_whole_leaves(Variant::layout());
 
   /// About as many as this lane's row reads.
   __device__ int leaves() const { return (min(row_.position, window_) + kLeafTokens - 1) >> 4; }
@@ -136,8 +141,8 @@ class DecodePlan {
 
   int lane_;
   int window_;
-  int shares_;  // How many splits the tiles could take at once, for each bundle.
-  int pieces_;  // The splits of all bands.
+  int shares_;      // How many splits the tiles could take at once, for each bundle.
+  int pieces_ = 0;  // The splits of all bands.
   AttentionRow row_;
   std::uint32_t tree_ = 0;
   std::uint32_t bounds_ = 0;  // The rows that are not in the band of the row before.

@@ -60,7 +60,7 @@ class AttentionMerge {
   using Sums = Several<float, kWidth>;
 
   // Shared memory that this takes is lost to the ring, so the dimensions may pass through it a few blocks at a time.
-  static constexpr int kBudget = (kBlocks <= 4 ? 11 : 20) * 1024;
+  static constexpr int kBudget = (kBlocks <= 4 ? 11 : 18) * 1024;
   static constexpr int kPasses = ceil_div(kBlocks, kBudget / (kComputeWarps * kHeld * kBlockSide * 4));
   static constexpr int kPassBlocks = ceil_div(kBlocks, kPasses);
   static constexpr int kPassDims = kPassBlocks * kBlockSide;
@@ -72,11 +72,11 @@ class AttentionMerge {
     bool is_last;
   };
 
-  /// It starts with a barrier, so `shared` may be memory that the warps have used until now.
+  /// For several rows it starts with a barrier, so `shared` may be memory that the warps have used until now.
   static __device__ void finish(const typename Variant::Arguments& arguments, const Item& item, int splits,
                                 const RunningAttention<Variant>& running, StreamingTile& tile, Shared& shared) {
     const AttentionOperands& operands = arguments.operands;
-    constexpr int kSplitStride = Plan::kBundles * kPartialFloats;
+    constexpr unsigned kSplitStride = Plan::kBundles * kPartialFloats;
     float* partials = operands.scratch.as<float>() + ScratchLayout::kPartials / 4 + item.first_partial * kPartialFloats;
 
     merge_warps(arguments, item, running, tile, shared, [&](int column, int dimension, const Blend<kWidth>& blend) {
@@ -90,6 +90,9 @@ class AttentionMerge {
 #pragma unroll 1
     for (unsigned at = tile.thread * kWidth; at < item.columns() * kPadded; at += kStreamingThreads * kWidth) {
       constexpr int kBatch = 16;
+      const float* column = partials + at / kPadded * kColumnFloats;
+      const auto* sums = reinterpret_cast<const Byte*>(column + at % kPadded);
+      const auto* peaks = reinterpret_cast<const Byte*>(column + kPadded);
       Blend<kWidth> blend;
 #pragma unroll 1
       for (int first = 0; first < splits; first += kBatch) {
@@ -97,9 +100,9 @@ class AttentionMerge {
         float2 weights[kBatch];
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
-          const float* part = partials + at / kPadded * kColumnFloats + min(first + i, splits - 1) * kSplitStride;
-          parts[i] = *reinterpret_cast<const Sums*>(part + at % kPadded);
-          weights[i] = *reinterpret_cast<const float2*>(part + kPadded);
+          const std::size_t offset = sizeof(float) * kSplitStride * static_cast<unsigned>(min(first + i, splits - 1));
+          parts[i] = *reinterpret_cast<const Sums*>(sums + offset);
+          weights[i] = *reinterpret_cast<const float2*>(peaks + offset);
           if (first + i >= splits) weights[i].x = minus_infinity();
         }
         blend.add(parts, weights);
@@ -120,16 +123,16 @@ class AttentionMerge {
  private:
   static __device__ void store(const AttentionOperands& operands, const Item& item, unsigned column, int dimension,
                                const Blend<kWidth>& blend) {
-    const int head = column % Plan::kBundleHeads, row = item.first_row + (kOneRow ? 0 : column / Plan::kBundleHeads);
+    const int head = column % Plan::kBundleHeads, row = item.row_of(column);
     if (head >= item.bundle.heads()) return;
     Output* output = operands.output.as<Output>();
+    const OutputHead<Variant> order(operands, row, item.bundle.first_head() + head);
     const float inverse = __fdividef(1, blend.weight);
     // Two neighbours stay neighbours in the tiled order.
 #pragma unroll
     for (int i = 0; i < kWidth; i += 2) {
       if (kPadded > Variant::kHeadDim && dimension + i >= Variant::kHeadDim) break;
-      const int index =
-          Variant::output_index(operands, row, (item.bundle.first_head() + head) * Variant::kHeadDim + dimension + i);
+      const unsigned index = order.index(dimension + i);
 #pragma unroll
       for (int j = 0; j < smaller(2, kWidth); ++j) {
         hand(output + index + j, Output(blend.sums[i + j] * inverse), kOneRow && operands.hands_off);
@@ -144,19 +147,19 @@ class AttentionMerge {
     const int warp = tile.thread / 32, lane = tile.thread % 32;
     const WarpGrid grid(item.columns());
     const float weights[2] = {sum_across_lanes<4, 16>(running.weight[0]), sum_across_lanes<4, 16>(running.weight[1])};
-#pragma unroll
+#pragma unroll 1
     for (int first = 0; first < kBlocks; first += kPassBlocks) {
-      tile.sync();
+      if (!kOneRow || first > 0) tile.sync();
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        if (first == 0 && lane < 4 && 2 * lane + i < kHeld) {
+        if (lane < 4 && 2 * lane + i < kHeld)
           shared.peak_and_weight[warp][2 * lane + i] = {running.peak[i], weights[i]};
-        }
       }
 #pragma unroll
-      for (int i = 0; i < 4 * smaller(kPassBlocks, kBlocks - first); ++i) {
-        const int column = lane % 4 * 2 + i % 2, dimension = i / 2 * 8 + lane / 4;
-        if (column < kHeld) shared.output[warp][column][dimension] = running.output[first + i / 4][i % 4];
+      for (int i = 0; i < 4 * kBlocks; ++i) {
+        const int column = lane % 4 * 2 + i % 2, dimension = i / 2 * 8 % kPassDims + lane / 4;
+        const bool is_due = i / 4 / kPassBlocks * kPassBlocks == first;
+        if (is_due && column < kHeld) shared.output[warp][column][dimension] = running.output[i / 4][i % 4];
       }
       tile.sync();
 
@@ -175,7 +178,7 @@ class AttentionMerge {
     float2 weights[kComputeWarps];
 #pragma unroll
     for (int turn = 0; turn < kComputeWarps; ++turn) {
-      const int warp = grid.warp(Plan::kBundleHeads * Plan::kBandRows > 8 ? column : 0, min(turn, grid.turns() - 1));
+      const int warp = grid.warp(Plan::kMostColumns > 8 ? column : 0, min(turn, grid.turns() - 1));
       parts[turn] = *reinterpret_cast<const Sums*>(&shared.output[warp][column % 8][dimension]);
       weights[turn] = shared.peak_and_weight[warp][column % 8];
       if (turn >= grid.turns()) weights[turn].x = minus_infinity();

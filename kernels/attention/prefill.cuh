@@ -19,10 +19,15 @@ class PrefillAttention {
   static constexpr int kStageLeaves = smaller(Variant::kStageLeaves, Variant::kBlocks <= 4 ? 4 : 2);
   static constexpr int kStageTokens = kStageLeaves * kLeafTokens;
   static constexpr int kLeafBytes = Variant::layout().leaf_bytes();
+  using Flash = FlashAttention<Variant, kStageLeaves, kOutputBlocks>;
+  /// The columns of the warps that multiply together.
+  static constexpr int kTeamColumns = 16 * Flash::Products::kWarps;
 
  public:
   using Arguments = typename Variant::Arguments;
+  using Shared = typename FlashQueries<Variant::kBlocks>::Shared;
   static constexpr int kStageCapacity = kStageLeaves * kLeafBytes;
+  static constexpr bool kMoreRegisters = Variant::kBlocks > 4;
   static constexpr int kBytesInFlight = 4 * kStageBytes;
 
   /// The loader has waited for the append because of the cache, so it may read the bands too.
@@ -35,9 +40,9 @@ class PrefillAttention {
     });
   }
 
-  static __device__ void run(const Arguments& arguments, StreamingTile& tile) {
+  static __device__ void run(const Arguments& arguments, StreamingTile& tile, Shared& shared) {
     for_each_item(arguments.operands, tile,
-                  [&](const Band& band, Heads heads) { attend(arguments, band, heads, tile); });
+                  [&](const Band& band, Heads heads) { attend(arguments, band, heads, tile, shared); });
   }
 
  private:
@@ -57,51 +62,83 @@ class PrefillAttention {
 
   static __device__ int first_token(const Band& band, int window) { return max(0, band.first.position - window + 1); }
 
-  static __device__ void attend(const Arguments& arguments, const Band& band, Heads heads, StreamingTile& tile) {
+  /// Columns that the item lacks repeat others.
+  static __device__ int row_of(const Band& band, unsigned column) {
+    return min(static_cast<int>(column / kBundleHeads), band.rows - 1);
+  }
+  static __device__ int head_of(Heads heads, unsigned column) {
+    return heads.first_head() + min(static_cast<int>(column % kBundleHeads), heads.heads() - 1);
+  }
+
+  static __device__ unsigned first_column(unsigned thread) { return thread / 32 % kColumnWarps * 16; }
+  static __device__ unsigned own_column(unsigned thread, int i) {
+    return first_column(thread) + thread % 32 / 4 + 8 * i;
+  }
+  static __device__ int first_block(unsigned thread) {
+    return thread / 32 < kColumnWarps ? 0 : Variant::kBlocks - kOutputBlocks;
+  }
+
+  static __device__ void attend(const Arguments& arguments, const Band& band, Heads heads, StreamingTile& tile,
+                                Shared& shared) {
     const AttentionOperands& operands = arguments.operands;
-    const unsigned warp = tile.thread / 32, lane = tile.thread % 32, first_column = warp % kColumnWarps * 16;
-    const int first_block = warp < kColumnWarps ? 0 : Variant::kBlocks - kOutputBlocks;
-    // Columns that the item lacks repeat others.
-    const auto row_of = [&](unsigned column) { return min(static_cast<int>(column / kBundleHeads), band.rows - 1); };
-    const auto head_of = [&](unsigned column) {
-      return heads.first_head() + min(static_cast<int>(column % kBundleHeads), heads.heads() - 1);
-    };
-    const unsigned columns[2] = {first_column + lane / 4, first_column + lane / 4 + 8};
+    forget(tile.thread);
     const auto query = [&](unsigned column) {
-      return reinterpret_cast<const std::uint32_t*>(
-          operands.scratch.as<Byte>() + ScratchLayout{Variant::layout()}.query(
-                                            operands.rows.size(), band.first_row + row_of(column), head_of(column)));
+      const ScratchLayout layout{Variant::layout()};
+      const int row = band.first_row + row_of(band, column);
+      return reinterpret_cast<const std::uint32_t*>(operands.scratch.as<Byte>() +
+                                                    layout.query(operands.rows.size(), row, head_of(heads, column)));
     };
-    FlashAttention<Variant, kStageLeaves, kOutputBlocks> flash(arguments, {query(columns[0]), query(columns[1])}, lane);
+    const std::uint32_t* const queries[2] = {query(own_column(tile.thread, 0)), query(own_column(tile.thread, 1))};
+    Flash flash(arguments, {queries, tile.thread, shared}, tile.thread % 32);
 
-    const int window = operands.window, begin = first_token(band, window), end = band.first.position + band.rows;
-    const int first_position = band.first.position + row_of(first_column);
-    const int last_position =
-        first_column < band.rows * kBundleHeads ? band.first.position + row_of(first_column + 15) : -1;
+    // All of the warp's columns see all of a stage that starts between these two.
+    const auto position = [&](unsigned column) { return band.first.position + row_of(band, column); };
+    const int first_inner = position(first_column(tile.thread) + 15) - operands.window + 1;
+    const int last_inner = position(first_column(tile.thread)) - kStageTokens + 1;
+    const unsigned team = first_column(tile.thread) / kTeamColumns * kTeamColumns;
+    const int team_end = team < band.rows * kBundleHeads ? position(team + kTeamColumns - 1) + 1 : 0;
+
+    const int start = first_token(band, operands.window) / kLeafTokens * kLeafTokens;
 #pragma unroll 1
-    for (int token = begin / kLeafTokens * kLeafTokens; token < end; token += kStageTokens) {
+    for (int token = start; token < band.first.position + band.rows; token += kStageTokens) {
       const Stage stage = tile.acquire();
-      if (token <= last_position) {
-        Byte* memory = static_cast<Byte*>(stage.data);
-        const bool is_edge = token + kStageTokens - 1 > first_position || token <= last_position - window;
-        if (is_edge) clear_unused(memory, begin - token, end - token, lane);
-        const int ahead = band.first.position - token;
-        flash.add(memory, first_block, is_edge, {ahead + row_of(columns[0]), ahead + row_of(columns[1])}, window);
+      const typename Flash::Turn turn{tile.thread >= kStreamingThreads / 2, token == start,
+                                      token + kStageTokens >= band.first.position + band.rows};
+      if (token >= team_end) {
+        turn.take(), turn.give();
+      } else {
+        const bool is_edge = token < first_inner || token > last_inner;
+        if (is_edge) {
+          clear_unused(static_cast<Byte*>(stage.data), first_token(band, operands.window) - token,
+                       band.first.position + band.rows - token, tile.thread % 32);
+        }
+        flash.add(stage, turn, first_block(tile.thread), is_edge, operands.window, [&](int i) {
+          std::uint32_t thread = tile.thread;
+          forget(thread);
+          return position(own_column(thread, i)) - token;
+        });
       }
-      tile.release(stage);
+      tile.release<kTeamColumns == 16>(stage);
     }
+    forget(tile.thread);
+    store(arguments, band, heads, flash, tile.thread);
+  }
 
+  static __device__ void store(const Arguments& arguments, const Band& band, Heads heads, const Flash& flash,
+                               unsigned thread) {
+    typename Variant::Output* output = arguments.operands.output.template as<typename Variant::Output>();
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const bool exists = columns[i] < band.rows * kBundleHeads && columns[i] % kBundleHeads < heads.heads();
+      const unsigned column = own_column(thread, i);
+      const bool exists = column < band.rows * kBundleHeads && column % kBundleHeads < heads.heads();
+      const OutputHead<Variant> order(arguments.operands, band.first_row + row_of(band, column),
+                                      head_of(heads, column));
       float sink = 0;
-      if constexpr (Variant::kSinks) sink = arguments.sinks[head_of(columns[i])] * kLog2E;
-      flash.finish(i, sink, [&](int offset, std::uint32_t pair) {
-        const int dimension = first_block * kBlockSide + offset;
-        if (!exists || (Variant::kHeadDim % kBlockSide != 0 && dimension >= Variant::kHeadDim)) return;
-        const unsigned index = Variant::output_index(operands, band.first_row + row_of(columns[i]),
-                                                     head_of(columns[i]) * Variant::kHeadDim + dimension);
-        operands.output.as<std::uint32_t>()[index / 2] = pair;
+      if constexpr (Variant::kSinks) sink = arguments.sinks[head_of(heads, column)] * kLog2E;
+      flash.finish(i, sink, [&](unsigned offset, std::uint32_t pair) {
+        const unsigned dimension = first_block(thread) * kBlockSide + offset;
+        const bool is_padding = Variant::kHeadDim % kBlockSide != 0 && dimension >= Variant::kHeadDim;
+        if (exists && !is_padding) *reinterpret_cast<std::uint32_t*>(output + order.index(dimension)) = pair;
       });
     }
   }
@@ -123,6 +160,8 @@ class PrefillAttention {
         }
       }
     }
+    // wgmma reads shared memory as the copy engine does.
+    if (kTeamColumns > 16) fence_bulk_copies_to_shared();
     __syncwarp();
   }
 };

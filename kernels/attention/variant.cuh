@@ -37,6 +37,12 @@ __device__ __forceinline__ int sum_up_to_lane(int value, int lane) {
   return value;
 }
 
+/// Keeps the compiler from holding all that follows from `thread` in registers for the length of an outer loop.
+__device__ __forceinline__ void forget(std::uint32_t& thread) {
+  asm volatile("" : "+r"(thread));
+  __builtin_assume(thread < kStreamingThreads);
+}
+
 __device__ constexpr int power_of_two_from(int value) {
   return value <= 1 ? 1 : 2 * power_of_two_from((value + 1) / 2);
 }
@@ -63,16 +69,37 @@ struct AttentionVariant {
 
   static __device__ constexpr CacheLayout layout() { return {kHeads, kKvHeads, kHeadDim, kPageSize, kType}; }
 
-  /// The scales may overshoot kStageBytes, for which a task asks through kStageCapacity.
-  static constexpr int kStageLeaves = smaller(8, kStageBytes / (2 * kPieceStride * kBlocks * (kCoded ? 1 : 2)));
+  static constexpr int kStageLeaves = stage_leaves({kHeads, kKvHeads, kHeadDim, kPageSize, kType});
 
   static __device__ int page_of(const AttentionOperands& operands, AttentionRow token) {
     return operands.page_table[token.first_page + static_cast<unsigned>(token.position) / kPageSize];
   }
+};
 
-  static __device__ unsigned output_index(const AttentionOperands& operands, int row, int column) {
-    return operands.tiled_output ? tiled_index(row, column, operands.rows.size()) : row * kHeads * kHeadDim + column;
+/// Where one head of one row lies in the output, plain or tiled. Either way, eight columns stay together.
+template <class Variant>
+class OutputHead {
+ public:
+  __device__ OutputHead(const AttentionOperands& operands, unsigned row, unsigned head)
+      : first_column_(head * Variant::kHeadDim) {
+    const bool is_tiled = operands.tiled_output;
+    const int rows = operands.rows.size();
+    first_ = is_tiled ? tiled_index(row, 0, rows) : row * Variant::kHeads * Variant::kHeadDim;
+    next_eight_ = is_tiled ? tiled_index(0, 8, rows) : 8;
+    next_tile_ = is_tiled ? tiled_index(0, kTiledColumns, rows) : kTiledColumns;
+    if (Variant::kHeadDim % kTiledColumns == 0) first_ = index(0), first_column_ = 0;
   }
+
+  __device__ unsigned index(unsigned dimension) const {
+    const unsigned column = first_column_ + dimension;
+    return first_ + column / kTiledColumns * next_tile_ + column % kTiledColumns / 8 * next_eight_ + column % 8;
+  }
+
+ private:
+  unsigned first_column_;
+  unsigned first_;
+  unsigned next_eight_;
+  unsigned next_tile_;
 };
 
 /// The heads that one item covers.

@@ -113,7 +113,6 @@ Attention AttentionTrial::description(int rows) {
 ::testing::AssertionResult AttentionTrial::agrees_row_by_row() {
   const auto count = static_cast<int>(rows_.size());
   const int width = setup_.shape.heads * setup_.shape.head_dim;
-  const Values together = output(count).read();
   std::vector<Expected> expected(count * width);
   Guarded alone(runtime_, expected.size(), setup_.shape.type);
   for (int row = 0; row < count; ++row) {
@@ -123,8 +122,7 @@ Attention AttentionTrial::description(int rows) {
     single.output = alone.bytes().slice(2 * row * width);
     for (const Task& task : attention(single)) runtime_.submit(task);
     for (int column = 0; column < width; ++column) {
-      const std::size_t index = output_index(count, row, column);
-      expected[row * width + column] = {together[index], expected_[index].tolerance};
+      expected[row * width + column] = expected_[output_index(count, row, column)];
     }
   }
   return matches(alone.read(), expected) << " (" << setup_ << ")";

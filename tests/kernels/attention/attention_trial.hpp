@@ -35,7 +35,7 @@ class AttentionTrial {
   /// names the row that each hangs from, or -1.
   ::testing::AssertionResult step(const Rows& rows, const std::vector<int>& parents = {});
 
-  /// Runs the rows of the last step again one at a time, and compares the results with that step's.
+  /// Runs the rows of the last step again one at a time, and holds them to the same values as that step.
   ::testing::AssertionResult agrees_row_by_row();
 
   /// Runs the last step again, and tells whether the bits are the same.
