@@ -58,11 +58,12 @@ class PagedAttention {
       // Anew for each item, because the plan's registers are needed in between.
       forget(tile.thread);
       const Plan plan(arguments, tile, tile.thread % 32);
-      if (!kOneRow && index >= plan.items()) return;
+      if (!kOneRow && index >= plan.items()) break;
       attend(arguments, plan, plan.item(index), tile, shared);
-      if (kOneRow || index + tile.count >= plan.items()) return;
+      if (kOneRow || index + tile.count >= plan.items()) break;
       tile.sync();
     }
+    if (arguments.operands.hands_off) hand_zeros(arguments.operands, tile);
   }
 
  private:
@@ -83,7 +84,7 @@ class PagedAttention {
 #pragma unroll 1
     for (;; first_fresh += kLeafTokens) {
       const std::uint32_t slots = item.split == 0 ? item.fresh >> first_fresh : 0;
-      shared.vectors.prepare(operands, item, first_fresh, min(32 - __clz(slots), kLeafTokens), tile, [&] {
+      shared.vectors.prepare(operands, item, first_fresh, slots, tile, [&] {
         range = plan.range(item);
         if (kOneRow && item.split >= range.splits) return false;
         if (appends && (kOneRow || item.has_row(lane))) page = Variant::page_of(operands, plan.row());
@@ -91,10 +92,7 @@ class PagedAttention {
         if (kOneRow) walk.pass(tile);
         return true;
       });
-      if (kOneRow && item.split >= range.splits) {
-        if (item.split == 0 && operands.hands_off) Merge::hand_zeros(operands, item, tile);
-        return;
-      }
+      if (kOneRow && item.split >= range.splits) return;
       tile.sync();
 
       shared.vectors.load_queries(grid.first_column(warp), lane, queries);
@@ -131,6 +129,20 @@ class PagedAttention {
     Merge::finish(arguments, item, range.splits, running, tile, shared.merge);
     if (kOneRow && appends) shared.vectors.append(operands, item, first_fresh, page, tile.thread);
     if (kOneRow) walk.pass(tile);
+  }
+
+  /// The reader of an unused row may poll all the same. The last tiles are the likeliest to be idle.
+  static __device__ void hand_zeros(const AttentionOperands& operands, const StreamingTile& tile) {
+    using Output = typename Variant::Output;
+    constexpr int kWidth = Variant::kHeads * Variant::kHeadDim;
+#pragma unroll 1
+    for (int row = tile.count - 1 - tile.index; row < static_cast<int>(operands.rows.size()); row += tile.count) {
+      if (operands.rows[row].position >= 0) continue;
+#pragma unroll 1
+      for (int at = tile.thread; at < kWidth; at += kStreamingThreads) {
+        hand(operands.output.as<Output>() + row * kWidth + at, Output(0.0F), true);
+      }
+    }
   }
 
   /// Which slots of the fresh leaf this lane's two columns see.

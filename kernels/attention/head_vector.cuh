@@ -13,6 +13,7 @@ class HeadVector {
   static constexpr int kHalf = Variant::kHeadDim / 2;
   static constexpr int kPadded = Variant::kBlocks * kBlockSide;
   static constexpr bool kExact = kLanes * kRun == kHalf;
+  static constexpr bool kHasFours = kRun % 4 == 0 && kHalf % 4 == 0;
   static_assert(kLanes * kRun >= kHalf);
 
  public:
@@ -49,7 +50,7 @@ class HeadVector {
   __device__ HeadVector(Activations<const float> from, unsigned thread, bool is_aligned = false) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (is_aligned && kRun % 4 == 0 && kHalf % 4 == 0) {
+      if (is_aligned && kHasFours) {
 #pragma unroll
         for (int i = 0; i + 3 < kRun; i += 4) {
           const auto four = from.load_four(half * kHalf + element(thread, i + 3) - 3);
@@ -64,14 +65,16 @@ class HeadVector {
   }
 
   /// Starts the loads of a vector that may have been handed off. `await` ends them.
+  template <bool kAligned>
   static __device__ HeadVector poll_from(const float* from, unsigned thread) {
     HeadVector vector{};
-    vector.poll_missing(from, thread);
+    vector.poll_missing<kAligned>(from, thread);
     return vector;
   }
 
+  template <bool kAligned>
   __device__ void await(const float* from, StreamingTile& tile) {
-    tile.wait_until([&] { return !poll_missing(from, tile.thread); });
+    tile.wait_until([&] { return !poll_missing<kAligned>(from, tile.thread); });
     __syncwarp();
   }
 
@@ -166,13 +169,23 @@ class HeadVector {
   static __device__ bool exists(unsigned thread, int i) { return kExact || first(thread) + i < kHalf; }
 
   /// Returns whether any value was missing.
+  template <bool kAligned>
   __device__ bool poll_missing(const float* from, unsigned thread) {
+    constexpr int kWidth = kAligned && kHasFours ? 4 : 1;
     bool any = false;
 #pragma unroll
-    for (int i = 0; i < 2 * kRun; ++i) {
-      auto& bits = reinterpret_cast<std::uint32_t&>(values_[i / kRun][i % kRun]);
-      any |= bits == 0;
-      poll(bits, from + i / kRun * kHalf + element(thread, i % kRun), bits == 0);
+    for (int at = 0; at < 2 * kRun; at += kWidth) {
+      float* values = &values_[at / kRun][at % kRun];
+      const float* address = from + at / kRun * kHalf + element(thread, at % kRun + kWidth - 1) - (kWidth - 1);
+      const auto bits = [&](int i) { return __float_as_uint(values[i % kWidth]); };
+      uint4 word{bits(0), bits(1), bits(2), bits(3)};
+      const bool is_missing = !has_come(word);
+      any |= is_missing;
+      if constexpr (kWidth == 1) poll(word.x, address, is_missing);
+      if constexpr (kWidth == 4) poll(word, address, is_missing);
+      const std::uint32_t words[4] = {word.x, word.y, word.z, word.w};
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) values[i] = __uint_as_float(words[i]);
     }
     return any;
   }

@@ -111,15 +111,6 @@ class AttentionMerge {
     }
   }
 
-  /// For a single row that is not used, whose reader polls all the same.
-  static __device__ void hand_zeros(const AttentionOperands& operands, const Item& item, StreamingTile& tile) {
-    Output* output = operands.output.as<Output>() + item.bundle.first_head() * Variant::kHeadDim;
-#pragma unroll 1
-    for (int at = tile.thread; at < item.bundle.heads() * Variant::kHeadDim; at += kStreamingThreads) {
-      hand(output + at, Output(0.0F), true);
-    }
-  }
-
  private:
   static __device__ void store(const AttentionOperands& operands, const Item& item, unsigned column, int dimension,
                                const Blend<kWidth>& blend) {
@@ -135,7 +126,7 @@ class AttentionMerge {
       const unsigned index = order.index(dimension + i);
 #pragma unroll
       for (int j = 0; j < smaller(2, kWidth); ++j) {
-        hand(output + index + j, Output(blend.sums[i + j] * inverse), kOneRow && operands.hands_off);
+        hand(output + index + j, Output(blend.sums[i + j] * inverse), operands.hands_off);
       }
     }
   }

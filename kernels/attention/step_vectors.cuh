@@ -26,32 +26,34 @@ class StepVectors {
   using Vector = HeadVector<Variant, kVectorLanes, ceil_div(Variant::kHeadDim / 2, kVectorLanes)>;
 
  public:
-  /// Takes the item's queries, and the keys and values of `slots` rows. All threads call `meanwhile` once the first
+  /// Takes the item's queries, and the keys and values of these `slots`. All threads call `meanwhile` once the first
   /// loads are on their way; it returns whether the vectors are wanted after all.
   template <class Meanwhile>
-  __device__ void prepare(const AttentionOperands& operands, const Item& item, int first_fresh, int slots,
+  __device__ void prepare(const AttentionOperands& operands, const Item& item, int first_fresh, std::uint32_t slots,
                           StreamingTile& tile, Meanwhile meanwhile) {
     constexpr CacheLayout kLayout = Variant::layout();
-    const int count = item.columns() + 2 * slots;
+    const int count = item.columns() + 2 * min(32 - __clz(slots), kLeafTokens);
 #pragma unroll 1
     for (int first = 0; first < (kOneRow && kUsualVectors <= kAtOnce ? 1 : count); first += kAtOnce) {
       const int index = min(first + static_cast<int>(tile.thread / kVectorLanes), count - 1);
       const bool is_query = index < item.columns(), is_value = !is_query && (index - item.columns()) % 2 != 0;
-      const int slot = kOneRow ? 0 : (index - item.columns()) >> 1;
-      const int row = is_query ? item.row_of(index) : first_fresh + slot;
+      const int slot = kOneRow || is_query ? 0 : (index - item.columns()) >> 1;
+      // A slot in between may be that of an unused row, whose values never come.
+      const int row = is_query ? item.row_of(index) : first_fresh + ((slots >> slot & 1) != 0 ? slot : 0);
       const int head = is_query ? item.bundle.first_head() + min(index % Plan::kBundleHeads, item.bundle.heads() - 1)
                                 : Variant::kHeads + (is_value ? Variant::kKvHeads : 0) + item.bundle.kv_head();
 
       typename Vector::Rotation rotation(operands.frequencies, tile.thread);
       const Vector gains = Vector::gains(operands, is_query, tile.thread);
       const int at = kLayout.qkv_index(row, head);
-      Vector vector = kOneRow ? Vector::poll_from(&operands.qkv[at], tile.thread)
-                              : Vector(Activations<const float>(operands.qkv).from(at), tile.thread);
+      Vector vector = kOneRow || operands.qkv.polled()
+                          ? Vector::template poll_from<!kOneRow>(&operands.qkv[at], tile.thread)
+                          : Vector(Activations<const float>(operands.qkv).from(at), tile.thread);
       if (first == 0 && !meanwhile()) return;
       if (first + static_cast<int>(tile.thread / 32 * (32 / kVectorLanes)) >= count) return;
 
       rotation.turn_to(Plan::of_row(item.depth, row));
-      if (kOneRow && operands.qkv.polled()) vector.await(&operands.qkv[at], tile);
+      if (operands.qkv.polled()) vector.template await<!kOneRow>(&operands.qkv[at], tile);
       vector.prepare(is_value, gains, operands.norm_epsilon, rotation, tile.thread);
 
       if constexpr (Variant::kCoded) {

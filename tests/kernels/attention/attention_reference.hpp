@@ -21,6 +21,7 @@ struct AttentionSetup {
   bool sinks = false;
   bool tree = false;
   bool tiled = false;
+  bool handed = false;
   float scale = 0;
 };
 

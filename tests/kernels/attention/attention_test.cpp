@@ -96,6 +96,17 @@ TEST_P(AttentionTask, ScoresTooLargeForAnExponentialTakeTheGivenScale) {
   }
 }
 
+// An unused row's qkv is zero, which stands for values that have not come.
+TEST_P(AttentionTask, AHandOffDoesNotWaitForUnusedRows) {
+  for (const int sms : {3, 0}) {
+    AttentionTrial trial(make_runtime(sms), {.shape = kPlain.shape, .rope = true, .handed = true}, 400);
+    trial.fill({0, 0}, 300);
+    EXPECT_TRUE(trial.step({{300, 0}}));
+    EXPECT_TRUE(trial.step({kUnusedRow}));
+    EXPECT_TRUE(trial.step(joined({run_of({301, 0}, 3), {kUnusedRow, {304, 0}, {0, 50}}}, 8)));
+  }
+}
+
 TEST_P(AttentionTask, ACopiedPageCarriesItsTokens) {
   AttentionTrial trial(make_runtime(), kPlain, 32);
   EXPECT_TRUE(trial.step(run_of({0, 0}, 9)));

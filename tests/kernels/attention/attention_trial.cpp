@@ -97,7 +97,8 @@ Attention AttentionTrial::description(int rows) {
   append(rows, parents, setup_.window);
 
   const int dim = setup_.shape.head_dim;
-  expected_.assign(output(count).bytes().size() / 2, {});
+  const bool hands_zeros = setup_.handed && runtime_.device().kind == Device::gpu;
+  expected_.assign(output(count).bytes().size() / 2, hands_zeros ? Expected{0, 0} : Expected{});
   for (int row = 0; row < count; ++row) {
     if (rows[row].position < 0) continue;
     const std::vector<const Token*> seen = seen_by(row, parents);
@@ -168,7 +169,7 @@ void AttentionTrial::expect_guards_intact() {
 void AttentionTrial::append(const Rows& rows, const std::vector<int>& parents, int window) {
   rows_ = rows;
   inputs_.assign(rows.size(), {});
-  std::vector<float> qkv(rows.size() * qkv_width(setup_.shape), std::nanf(""));
+  std::vector<float> qkv(rows.size() * qkv_width(setup_.shape), setup_.handed ? 0 : std::nanf(""));
   std::vector<std::uint32_t> tree(kMaxRows, parents.empty() ? ~0U : 0U);
   for (int row = 0; row < std::ssize(rows); ++row) {
     int position = rows[row].position;
@@ -193,7 +194,9 @@ void AttentionTrial::append(const Rows& rows, const std::vector<int>& parents, i
 
 void AttentionTrial::submit(const Attention& description) {
   submitted_ = description;
-  for (const Task& task : detail::attention_tasks(description, {.tiled_output = setup_.tiled})) runtime_.submit(task);
+  const bool handed = setup_.handed && description.rows <= kMaxRows;
+  const detail::Links links{.polls_input = handed, .hands_off = handed, .tiled_output = setup_.tiled};
+  for (const Task& task : detail::attention_tasks(description, links)) runtime_.submit(task);
 }
 
 void AttentionTrial::give_page(int entry) {
