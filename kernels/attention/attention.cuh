@@ -84,23 +84,23 @@ class PagedAttention {
 #pragma unroll 1
     for (;; first_fresh += kLeafTokens) {
       const std::uint32_t slots = item.split == 0 ? item.fresh >> first_fresh : 0;
+      const bool takes_fresh = slots != 0 && grid.turn(warp) == grid.turns() - 1;
+      std::uint32_t seen[2] = {1, 1};
       shared.vectors.prepare(operands, item, first_fresh, slots, tile, [&] {
         range = plan.range(item);
         if (kOneRow && item.split >= range.splits) return false;
         if (appends && (kOneRow || item.has_row(lane))) page = Variant::page_of(operands, plan.row());
         walk = {range.first_leaf, range.end_leaf, grid.turn(warp), grid.turns()};
         if (kOneRow) walk.pass(tile);
+        if (!kOneRow && takes_fresh)
+          find_seen(plan, item, grid.first_column(warp), first_fresh, operands.window, lane, seen);
         return true;
       });
       if (kOneRow && item.split >= range.splits) return;
       tile.sync();
 
       shared.vectors.load_queries(grid.first_column(warp), lane, queries);
-      if (slots != 0 && grid.turn(warp) == grid.turns() - 1) {
-        std::uint32_t seen[2] = {1, 1};
-        if (!kOneRow) find_seen(plan, item, grid.first_column(warp), first_fresh, operands.window, lane, seen);
-        running.template add<1>(shared.vectors.fresh_leaf(lane), queries, slots, seen, scoring, lane);
-      }
+      if (takes_fresh) running.template add<1>(shared.vectors.fresh_leaf(lane), queries, slots, seen, scoring, lane);
       if (kOneRow || slots >> kLeafTokens == 0) break;
       if (appends) shared.vectors.append(operands, item, first_fresh, page, tile.thread);
       tile.sync();
