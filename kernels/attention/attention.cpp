@@ -76,8 +76,8 @@ RareAttentionArguments arguments_of(const Attention& description, const CacheLay
   const auto scratch =
       exactly("Attention::scratch", description.scratch, attention_scratch_bytes(description.shape, rows), 4);
   check_settings(description, layout);
-  const auto qkv = exactly("Attention::qkv", description.qkv, layout.qkv_index(rows, 0),
-                           many || (links.polls_input && rows > 1) ? 16 : 4);
+  const auto qkv =
+      exactly("Attention::qkv", description.qkv, layout.qkv_index(rows, 0), many || links.polls_input ? 16 : 4);
   const auto sequences = exactly("Attention::sequences", description.sequences, rows, 4);
   const int width = layout.heads * layout.head_dim;
   const std::size_t outputs = links.tiled_output

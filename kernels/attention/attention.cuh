@@ -5,7 +5,6 @@
 
 #include <kernels/attention/merge.cuh>
 #include <kernels/attention/step_vectors.cuh>
-#include <kernels/attention/walk.cuh>
 
 namespace everkernel::detail {
 
@@ -21,7 +20,6 @@ class PagedAttention {
 
   // Several rows give each warp more leaves, and two at once overlap their latencies.
   static constexpr int kStepLeaves = !kOneRow && kStageLeaves % 4 == 0 ? 2 : 1;
-  using Walk = LeafWalk<kStageLeaves, kStepLeaves>;
 
   struct Apart {
     Vectors vectors;
@@ -77,7 +75,6 @@ class PagedAttention {
     RunningAttention<Variant> running;
     uint2 queries[kBlocks];
     TokenRange range;
-    Walk walk;
 
     // A sequence whose rows do not fit one fresh leaf takes two rounds.
     int first_fresh = __ffs(item.fresh) - 1, page = 0;
@@ -90,8 +87,6 @@ class PagedAttention {
         range = plan.range(item);
         if (kOneRow && item.split >= range.splits) return false;
         if (appends && (kOneRow || item.has_row(lane))) page = Variant::page_of(operands, plan.row());
-        walk = {range.first_leaf, range.end_leaf, grid.turn(warp), grid.turns()};
-        if (kOneRow) walk.pass(tile);
         if (!kOneRow && takes_fresh)
           find_seen(plan, item, grid.first_column(warp), first_fresh, operands.window, lane, seen);
         return true;
@@ -116,19 +111,19 @@ class PagedAttention {
     const bool has_stale = !kOneRow && __popc(item.fresh) > item.rows;
     const int end = kStepLeaves == 1 ? range.end : min(range.end, range.end_leaf * kLeafTokens);
 
-    walk.take(tile, kOneRow && range.splits == 1, [&](const void* stage, int place, int leaf) {
+    const auto add = [&](const void* stage, int place, int leaf) {
       const auto from = [&](int token) { return __funnelshift_lc(0, ~0U, max(token - leaf * kLeafTokens, 0)); };
       std::uint32_t live = from(range.begin) & ~from(end);
       if (has_stale) live &= ~or_lanes(from(own_position) & ~from(own_position + 1));
       const std::uint32_t seen[2] = {kOneRow ? live : live & from(oldest[0]), kOneRow ? live : live & from(oldest[1])};
       running.template add<kStepLeaves>(Leaf<Variant>(stage, lane).next(place), queries, live, seen, scoring, lane);
-    });
+    };
+    take_turns<kStageLeaves>(range.first_leaf, range.end_leaf, range.first_leaf + grid.turn(warp) * kStepLeaves,
+                             grid.turns() * kStepLeaves, tile, add);
 
-    // Releasing a stage would wait for the append's stores. A single row puts off all that its output does not need.
-    if (!kOneRow && appends) shared.vectors.append(operands, item, first_fresh, page, tile.thread);
+    // Only now, since releasing a stage would wait for these stores.
+    if (appends) shared.vectors.append(operands, item, first_fresh, page, tile.thread);
     Merge::finish(arguments, item, range.splits, running, tile, shared.merge);
-    if (kOneRow && appends) shared.vectors.append(operands, item, first_fresh, page, tile.thread);
-    if (kOneRow) walk.pass(tile);
   }
 
   /// The reader of an unused row may poll all the same. The last tiles are the likeliest to be idle.

@@ -64,17 +64,11 @@ class HeadVector {
     }
   }
 
-  /// Starts the loads of a vector that may have been handed off. `await` ends them.
-  template <bool kAligned>
-  static __device__ HeadVector poll_from(const float* from, unsigned thread) {
-    HeadVector vector{};
-    vector.poll_missing<kAligned>(from, thread);
-    return vector;
-  }
+  /// These two fill a vector of zeros from a hand-off, which is aligned as above. The first only starts the loads.
+  __device__ void start_polling(const float* from, unsigned thread) { poll_missing(from, thread); }
 
-  template <bool kAligned>
   __device__ void await(const float* from, StreamingTile& tile) {
-    tile.wait_until([&] { return !poll_missing<kAligned>(from, tile.thread); });
+    tile.wait_until([&] { return !poll_missing(from, tile.thread); });
     __syncwarp();
   }
 
@@ -169,9 +163,8 @@ class HeadVector {
   static __device__ bool exists(unsigned thread, int i) { return kExact || first(thread) + i < kHalf; }
 
   /// Returns whether any value was missing.
-  template <bool kAligned>
   __device__ bool poll_missing(const float* from, unsigned thread) {
-    constexpr int kWidth = kAligned && kHasFours ? 4 : 1;
+    constexpr int kWidth = kHasFours ? 4 : kRun % 2 == 0 && kHalf % 2 == 0 ? 2 : 1;
     bool any = false;
 #pragma unroll
     for (int at = 0; at < 2 * kRun; at += kWidth) {
@@ -179,9 +172,11 @@ class HeadVector {
       const float* address = from + at / kRun * kHalf + element(thread, at % kRun + kWidth - 1) - (kWidth - 1);
       const auto bits = [&](int i) { return __float_as_uint(values[i % kWidth]); };
       uint4 word{bits(0), bits(1), bits(2), bits(3)};
+      [[maybe_unused]] uint2 pair{word.x, word.y};
       const bool is_missing = !has_come(word);
       any |= is_missing;
       if constexpr (kWidth == 1) poll(word.x, address, is_missing);
+      if constexpr (kWidth == 2) poll(pair, address, is_missing), word.x = pair.x, word.y = pair.y;
       if constexpr (kWidth == 4) poll(word, address, is_missing);
       const std::uint32_t words[4] = {word.x, word.y, word.z, word.w};
 #pragma unroll

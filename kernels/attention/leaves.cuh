@@ -27,6 +27,24 @@ __device__ __forceinline__ void stream_leaves(const AttentionOperands& operands,
   }
 }
 
+/// One warp's way through those stages. Its turns start at `leaf` and are `stride` leaves apart. For each it calls
+/// `visit(stage, place in the stage, leaf)`.
+template <int kStageLeaves, class Visit>
+__device__ __forceinline__ void take_turns(int first, int end, int leaf, int stride, StreamingTile& tile, Visit visit) {
+#pragma unroll 1
+  for (; first < end; first += kStageLeaves) {
+    const Stage stage = tile.acquire();
+    const int stage_end = min(first + kStageLeaves, end);
+    if (leaf >= stage_end) {
+      tile.release<false>(stage);
+      continue;
+    }
+#pragma unroll 1
+    for (; leaf < stage_end; leaf += stride) visit(stage.data, leaf - first, leaf);
+    tile.release(stage);
+  }
+}
+
 /// The even or the odd bytes of `codes` as a pair of T, exactly. No code gives NaN.
 template <class T, KvType kType, bool kOdd>
 __device__ __forceinline__ std::uint32_t decode_pair(std::uint32_t codes) {

@@ -46,14 +46,18 @@ class StepVectors {
       typename Vector::Rotation rotation(operands.frequencies, tile.thread);
       const Vector gains = Vector::gains(operands, is_query, tile.thread);
       const int at = kLayout.qkv_index(row, head);
-      Vector vector = kOneRow || operands.qkv.polled()
-                          ? Vector::template poll_from<!kOneRow>(&operands.qkv[at], tile.thread)
-                          : Vector(Activations<const float>(operands.qkv).from(at), tile.thread);
-      if (first == 0 && !meanwhile()) return;
-      if (first + static_cast<int>(tile.thread / 32 * (32 / kVectorLanes)) >= count) return;
+      const bool warp_has_any = first + static_cast<int>(tile.thread / 32 * (32 / kVectorLanes)) < count;
+      Vector vector{};
+      if (!operands.qkv.polled()) {
+        vector = {Activations<const float>(operands.qkv).from(at), tile.thread};
+      } else if (warp_has_any && (!kOneRow || item.split == 0)) {
+        // A single row's other splits are mostly idle, and their polls would only get in the way.
+        vector.start_polling(&operands.qkv[at], tile.thread);
+      }
+      if ((first == 0 && !meanwhile()) || !warp_has_any) return;
 
       rotation.turn_to(Plan::of_row(item.depth, row));
-      if (operands.qkv.polled()) vector.template await<!kOneRow>(&operands.qkv[at], tile);
+      if (operands.qkv.polled()) vector.await(&operands.qkv[at], tile);
       vector.prepare(is_value, gains, operands.norm_epsilon, rotation, tile.thread);
 
       if constexpr (Variant::kCoded) {
