@@ -56,9 +56,15 @@ struct AnyField {
 #pragma GCC diagnostic ignored "-Wmissing-field-initializers"
 #pragma GCC diagnostic ignored "-Wmissing-braces"
 #endif
+// NVRTC 12.0 takes too many fields for an error if this stands in the function itself.
+template <class Arguments, class... Fields>
+concept TakesFields = requires(Fields... fields) {
+  Arguments{fields...};
+};
+
 template <class Arguments, class... Fields>
 EVERKERNEL_PORTABLE constexpr void visit_fields(AnyField next, Fields... fields) {
-  if constexpr (sizeof...(Fields) < kFingerprintFields && requires { Arguments{fields..., next}; }) {
+  if constexpr (sizeof...(Fields) < kFingerprintFields && TakesFields<Arguments, Fields..., AnyField>) {
     visit_fields<Arguments>(next, fields..., next);
   } else {
     [[maybe_unused]] const Arguments visited{fields...};

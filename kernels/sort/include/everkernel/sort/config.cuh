@@ -100,13 +100,15 @@ struct Config {
   static constexpr int kCopiesFitting = kFreeBytes / (kKeyBytes * kDigits * 4);
   static constexpr int kCopies = kCopiesFitting >= 32 ? 32 : kCopiesFitting >= 16 ? 16 : kCopiesFitting >= 4 ? 4 : 1;
 
+  struct StreamedItems {
+    Item staged[2 * kStreamedTile];
+    Key counted[kStreamedTile];  // the keys of the next tile, each where only its thread looks
+  };
+
   struct Shared : Tables {
     union alignas(16) {
       Item staged[kFitting * kThreads + kLanes];  // the last window of a drain looks past the tile
-      struct {
-        Item staged[2 * kStreamedTile];
-        Key counted[kStreamedTile];  // the keys of the next tile, each where only its thread looks
-      } streamed;
+      StreamedItems streamed;
       U32 histogram[kKeyBytes * kDigits][kCopies];
     };
   };

@@ -58,9 +58,9 @@ __device__ __forceinline__ U32 and3(U32 a, U32 b, U32 c) {
 __device__ __forceinline__ U32 lanes_with_bit(U32 word, int bit) {
   U32 lanes;
   asm volatile(
-      "{ .reg .pred p; and.b32 %0, %1, %2; setp.ne.u32 p, %0, 0; vote.ballot.sync.b32 %0, p, 0xffffffff;"
-      "  @!p mad.lo.s32 %0, %0, %3, %3; }"
-      : "=&r"(lanes)
+      "{ .reg .pred p; .reg .b32 v; and.b32 v, %1, %2; setp.ne.u32 p, v, 0; vote.ballot.sync.b32 v, p, 0xffffffff;"
+      "  @!p mad.lo.s32 v, v, %3, %3; mov.b32 %0, v; }"
+      : "=r"(lanes)
       : "r"(word), "r"(1 << bit), "r"(-int(gridDim.z)));
   return lanes;
 }
