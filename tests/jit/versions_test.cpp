@@ -1,0 +1,224 @@
+// Every supported NVRTC, on the library's tasks and on what users write.
+//
+// EVERKERNEL_TEST_NVRTCS names a folder with NVIDIA's wheels in 11.8/, 12.0/ and so on up to newest/, which
+// `.ci/run nvrtc` installs. They have no CCCL, so the library's own is used. Without the variable these are skipped.
+#include <everkernel/decoder.hpp>
+#include <everkernel/gemm.hpp>
+#include <everkernel/sort.hpp>
+
+#include <regex>
+#include <set>
+
+#include "jit/bundled_headers.hpp"
+#include "kernels/bandwidth/read_memory.cuh"
+#include "kernels/built_in.hpp"
+#include "kernels/norm/norm.hpp"
+#include "kernels/random/random.hpp"
+#include "runtime/executor/engine.hpp"
+#include "tests/jit/toolkits.hpp"
+#include "tests/jit/warp_task.hpp"
+#include "tests/support/checkpoint.hpp"
+#include "tests/support/executors.hpp"
+
+namespace everkernel::test {
+namespace {
+
+using ::testing::HasSubstr;
+using ::testing::Not;
+
+template <class Parameter>
+class WithNvrtcs : public ::testing::TestWithParam<Parameter> {
+ protected:
+  void SetUp() override {
+    if (!folder_) GTEST_SKIP() << "EVERKERNEL_TEST_NVRTCS is not set.";
+  }
+
+  [[nodiscard]] std::filesystem::path home_of(const std::string& version) const {
+    return std::filesystem::path(folder_.value()) / version / "nvidia";
+  }
+
+ private:
+  std::optional<std::string> folder_ = detail::environment("EVERKERNEL_TEST_NVRTCS");
+};
+
+std::string as_name(const std::string& version) { return std::regex_replace(version, std::regex("\\."), "_"); }
+
+class UsersCode : public WithNvrtcs<std::string> {
+ protected:
+  /// The log, if `source` does not compile.
+  std::string errors_in(const std::string& source) {
+    const detail::NvrtcResult result =
+        loaded(best_toolkit(home_of(GetParam()))).compile({source, detail::usual_target(86)});
+    return result.cubin.empty() ? result.log : "";
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(EveryNvrtc, UsersCode, ::testing::Values("12.0", "12.4", "12.8", "12.9", "13.0", "newest"),
+                         [](const auto& info) { return as_name(info.param); });
+
+TEST_P(UsersCode, FindsTheToolkitsHeadersAndWhatTheyInclude) {
+  EXPECT_EQ(errors_in(R"(#include <cuda_fp16.h>
+    #include <cuda_bf16.h>
+    #include <cuda_fp8.h>
+    __global__ void sum(float* out, __half2 a, __nv_bfloat16 b, __nv_fp8_e4m3 c) {
+      *out = __half22float2(a).x + __bfloat162float(b) + float(c);
+    })"),
+            "");
+}
+
+TEST_P(UsersCode, SeesTheNewerArchitecturesInNvTarget) {
+  EXPECT_EQ(errors_in(R"(#include <nv/target>
+    __device__ constexpr int path() {
+      NV_IF_TARGET(NV_PROVIDES_SM_120, (return 120;))
+      NV_IF_TARGET(NV_IS_EXACTLY_SM_103, (return 103;))
+      NV_IF_TARGET(NV_PROVIDES_SM_100, (return 100;))
+      NV_IF_TARGET(NV_IS_EXACTLY_SM_86, (return 86;))
+      return 0;
+    }
+    static_assert(path() == 86);)"),
+            "");
+}
+
+TEST_P(UsersCode, HasGenericLambdasAndCubsWarpAlgorithms) {
+  EXPECT_EQ(errors_in(std::string(kWarpTaskSource) + R"(
+    __global__ void run(WarpSums::Arguments arguments) {
+      __shared__ WarpSums::Shared shared;
+      WarpSums::run(arguments, {}, shared);
+    })"),
+            "");
+}
+
+using OldNvrtc = WithNvrtcs<std::string>;
+INSTANTIATE_TEST_SUITE_P(EveryNvrtc, OldNvrtc, ::testing::Values("11.8"),
+                         [](const auto& info) { return as_name(info.param); });
+
+TEST_P(OldNvrtc, AmongNewHeadersIsRefusedInOneSentence) {
+  const Folder mixed;
+  std::filesystem::create_symlink(home_of(GetParam()) / "cuda_nvrtc", mixed.path / "cuda_nvrtc");
+  std::filesystem::create_symlink(home_of("12.4") / "cuda_runtime", mixed.path / "cuda_runtime");
+  EXPECT_THAT([&] { Runtime({.device = Device::cpu, .cuda_home = mixed.path, .check_architecture = 80}); },
+              refuses<CompileError>(": NVRTC 11.8 is too old: everkernel needs 12.0 or later.\n"));
+}
+
+/// The formats take turns, since each has PTX of its own.
+struct Cell {
+  std::string nvrtc;
+  int architecture;
+  Quantization weights;
+};
+
+void PrintTo(const Cell& cell, std::ostream* out) { *out << as_name(cell.nvrtc) << "_sm_" << cell.architecture; }
+
+const Cell kCells[] = {
+    {"12.0", 89, Quantization::fp8},   {"12.0", 90, Quantization::int4},  {"12.4", 80, Quantization::fp8},
+    {"12.4", 86, Quantization::none},  {"12.8", 100, Quantization::int4}, {"12.8", 120, Quantization::none},
+    {"12.9", 103, Quantization::none}, {"12.9", 121, Quantization::fp8},  {"13.0", 87, Quantization::int4},
+    {"13.0", 110, Quantization::none}, {"newest", 90, Quantization::fp8}};
+
+/// The types in the bundled kernels that have a task's `run`.
+std::set<std::string> built_in_types() {
+  std::set<std::string> names;
+  for (const auto& [name, contents] : detail::bundled_headers()) {
+    const std::string_view text = std::string_view(name).starts_with("kernels/") ? contents : "";
+    const char* run = " void run(const Arguments&";
+    for (auto at = text.find(run); at != std::string_view::npos; at = text.find(run, at + 1)) {
+      // Where one of the two is missing, its position wraps round to 0.
+      const auto line = std::max(text.rfind("\nstruct ", at) + 1, text.rfind("\nclass ", at) + 1);
+      const std::string_view from_name = text.substr(text.find(' ', line) + 1);
+      names.insert("everkernel::detail::" + std::string(from_name.substr(0, from_name.find(' '))));
+    }
+  }
+  return names;
+}
+
+void add_long_step(const Model& model, KvType kv_type) {
+  Runtime runtime = model.runtime();
+  const CacheFormat format{.type = kv_type};
+  Graph graph;
+  const auto memory = runtime.allocate<std::byte>(model.workspace_bytes(128, format));
+  const auto cache = runtime.allocate<std::byte>(model.cache_bytes(8, format));
+  const auto hidden = runtime.allocate<float>(128 * model.info().hidden);
+  const auto sequences = runtime.allocate<AttentionRow>(128);
+  const auto page_table = runtime.allocate<std::int32_t>(8);
+  for (const int rows : {1, 128}) {
+    model.forward(graph, {.rows = rows,
+                          .hidden = hidden,
+                          .sequences = sequences,
+                          .page_table = page_table,
+                          .cache = cache,
+                          .workspace = memory,
+                          .cache_format = format});
+  }
+  runtime.compile(graph);
+}
+
+void add_wide_gemm(Runtime& runtime, Quantization weights) {
+  PackedMatrix matrix{.rows = 128, .columns = 128, .quantization = weights};
+  const auto packed = runtime.allocate<std::byte>(packed_bytes(matrix));
+  matrix.data = packed;
+  runtime.prepare(gemm_tasks({.weights = matrix,
+                              .rows = 128,
+                              .input = runtime.allocate<float>(128 * 128),
+                              .output = runtime.allocate<float>(128 * 128),
+                              .scratch = runtime.allocate<std::byte>(gemm_scratch_bytes(128, 128))}));
+}
+
+/// A variant of each built-in type, as a Runtime on the CPU comes to know them.
+std::vector<detail::Variant> one_of_each_type(Quantization weights) {
+  Runtime runtime({.device = Device::cpu, .sms = 2});
+  const TinyCheckpoint checkpoint({.hidden = 128, .layers = 1, .heads = 2, .kv_heads = 1, .head_dim = 64, .ffn = 128});
+  const Model model = Model::load(runtime, checkpoint.folder(), {.quantize = weights});
+  add_long_step(model, weights == Quantization::none  ? KvType::same
+                       : weights == Quantization::fp8 ? KvType::fp8
+                                                      : KvType::int8);
+  add_wide_gemm(runtime, weights);
+  const Decoder decoder(model, {.cache_tokens = 256});
+  Model::load(runtime, checkpoint.folder(), {.quantize = Quantization::int4});
+
+  const auto numbers = runtime.allocate<float>(128);
+  const auto scratch = runtime.allocate<std::byte>(sort_scratch_bytes<float>(numbers.size()));
+  const char* probes = "kernels/bandwidth/read_memory.cuh";
+  const auto nothing = [](const auto&, Tile) {};
+  runtime.prepare(std::vector{
+      sort_keys<float>(numbers, scratch), detail::fill_random(runtime.allocate<Bf16>(8), {}),
+      detail::norm({.columns = 128, .input = numbers, .output = numbers, .gains = runtime.allocate<float>(128)}),
+      detail::built_in<detail::FillProbeArguments>(probes, {.name = "FillProbe", .cpu = nothing})({}),
+      detail::built_in<detail::ReadArguments>(
+          probes, {.name = "ReadMemory", .scope = Scope::streaming, .parameters = {"3"}, .cpu = nothing})({})});
+
+  std::vector<detail::Variant> variants = detail::Private::engine(runtime)->variants();
+  std::set<std::string> seen;
+  std::erase_if(variants, [&](const auto& variant) { return !seen.insert(variant.type->definition.name).second; });
+  return variants;
+}
+
+TEST(NvrtcMatrix, CoversEveryArchitectureAndEveryBuiltInType) {
+  for (const detail::Architecture& architecture : detail::supported_architectures()) {
+    EXPECT_GT(std::ranges::count(kCells, architecture.number, &Cell::architecture), 0) << architecture.number;
+  }
+  for (const Quantization weights : {Quantization::none, Quantization::int4, Quantization::fp8}) {
+    std::set<std::string> names;
+    for (const detail::Variant& variant : one_of_each_type(weights)) names.insert(variant.type->definition.name);
+    EXPECT_THAT(names, ::testing::ContainerEq(built_in_types()));
+  }
+}
+
+using BuiltInTypes = WithNvrtcs<Cell>;
+INSTANTIATE_TEST_SUITE_P(EveryNvrtc, BuiltInTypes, ::testing::ValuesIn(kCells), ::testing::PrintToStringParamName());
+
+TEST_P(BuiltInTypes, CompileWithinTheArchitecturesResources) {
+  const auto& [nvrtc, architecture, weights] = GetParam();
+  const detail::Target target = detail::usual_target(architecture);
+  const detail::Kernel kernel = detail::Compiler({target, home_of(nvrtc)}).build(one_of_each_type(weights));
+  if (nvrtc != "newest") {
+    EXPECT_EQ(kernel.compiler.text(), nvrtc);
+  }
+  EXPECT_THAT(kernel.log, HasSubstr(fmt::format("for 'sm_{}", architecture)));
+  EXPECT_THAT(kernel.log, Not(HasSubstr("warning")));
+  EXPECT_LE(kernel.dynamic_shared_bytes + kernel.resources.static_shared_bytes, target.shared_bytes);
+  EXPECT_LE(kernel.resources.registers * kBlockThreads, 65536);
+  RecordProperty("spill_bytes", kernel.resources.spill_bytes);
+}
+
+}  // namespace
+}  // namespace everkernel::test
