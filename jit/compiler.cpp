@@ -36,7 +36,7 @@ Compiler::Compiler(const Search& search, CompilerOptions options)
 void Compiler::require_usable() const {
   if (findings_.best() != nullptr) return;
   const bool wrong_setting = !findings_.setting.empty() && !findings_.forbidden;
-  if (wrong_setting || options_.ahead_of_time || options_.cache.count_ahead(findings_.target.architecture) == 0) {
+  if (wrong_setting || options_.cache.count_ahead(findings_.target.architecture) == 0) {
     throw CompileError(findings_.complaint());
   }
 }
@@ -73,11 +73,13 @@ Compiler::Obtained Compiler::obtain(std::span<const Variant> variants, const Tar
   Target any_card = target;
   any_card.bytes_in_flight = 0;
   const CacheKey ahead_key{target.architecture, true, digest_of(job_for(variants, any_card))};
-  std::optional<NvrtcResult> ahead = options_.ahead_of_time ? std::nullopt : cache.find(ahead_key);
+  // Compiling ahead again replaces the entry, since that is how a user changes its compiler.
+  const bool replaces = options_.ahead_of_time && findings_.best() != nullptr;
+  std::optional<NvrtcResult> ahead = replaces ? std::nullopt : cache.find(ahead_key);
   const bool too_new = ahead && target.driver_major != 0 && ahead->compiler.major > target.driver_major;
   const auto finish = [&](NvrtcResult result, bool from_cache) -> Obtained {
     keep(job, variants, result);
-    if (options_.ahead_of_time && !cache.store(ahead_key, result)) {
+    if (replaces && !cache.store(ahead_key, result)) {
       throw CompileError(
           fmt::format("Cannot write the kernel to the cache \"{}\". Point EVERKERNEL_CACHE_DIR at a "
                       "folder that can be written.",
@@ -103,7 +105,7 @@ Compiler::Obtained Compiler::obtain(std::span<const Variant> variants, const Tar
     lack =
         fmt::format("This kernel was compiled ahead of time by NVRTC {}, which is too new for this CUDA {} driver.\n",
                     ahead->compiler.text(), target.driver_major);
-  } else if (!options_.ahead_of_time && cache.count_ahead(target.architecture) > 0) {
+  } else if (cache.count_ahead(target.architecture) > 0) {
     lack = fmt::format(
         "This kernel is not among those that were compiled ahead of time into {}. They must be for the "
         "same version of everkernel, models, options and task types, in the same order.\n",

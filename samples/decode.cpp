@@ -1,5 +1,6 @@
 // Generates token ids from a checkpoint or a preset, and reports how close that comes to the speed of memory.
 #include <everkernel/decoder.hpp>
+#include <everkernel/jit.hpp>
 
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
@@ -53,6 +54,22 @@ std::optional<double> verifying_step_us(everkernel::Decoder& decoder, DecodeJob 
 
 Json number_or_null(std::optional<double> value) { return value ? Json(*value) : Json(); }
 
+void compile_ahead(const DecodeArguments& arguments) {
+  const everkernel::LoadOptions loading = load_options(arguments.quantize);
+  const DecodeJob job = make_job(arguments, everkernel::Model::inspect(arguments.model, loading));
+  for (const int architecture : everkernel::parse_architectures(*arguments.compile_for)) {
+    everkernel::RuntimeOptions options{.compile_for = architecture};
+    everkernel::detail::measure_read_bandwidth(options);
+    if (!arguments.trace.empty()) options.trace_tasks = arguments.trace_tasks;
+    const everkernel::Runtime runtime(options);
+    const everkernel::Decoder decoder(everkernel::Model::load(runtime, arguments.model, loading),
+                                      decoder_options(arguments, job));
+    const everkernel::KernelReport kernel = runtime.kernel_report();
+    fmt::print("sm_{}: {}, {} bytes of spills, {:.3f} s\n", architecture, kernel.compiler, kernel.spill_bytes,
+               kernel.jit_seconds);
+  }
+}
+
 Json run(const DecodeArguments& arguments) {
   const everkernel::LoadOptions loading = load_options(arguments.quantize);
   // All that can be checked quickly comes before the slow parts.
@@ -99,6 +116,8 @@ Json run(const DecodeArguments& arguments) {
               {"weight_bytes", model.info().weight_bytes},
               {"load_seconds", load_seconds},
               {"ready_seconds", ready_seconds},
+              {"jit_seconds", runtime.kernel_report().jit_seconds},
+              {"compiler", runtime.kernel_report().compiler},
               {"device", runtime.device().kind == everkernel::Device::gpu ? "gpu" : "cpu"},
               {"device_name", runtime.device().name},
               {"prompt_length", job.prompt.size()},
@@ -169,6 +188,10 @@ int main(int argc, char** argv) {
   DecodeArguments arguments;
   if (const std::optional<int> status = parse(argc, argv, arguments)) return *status;
   try {
+    if (arguments.compile_for) {
+      compile_ahead(arguments);
+      return 0;
+    }
     const Json report = run(arguments);
     if (arguments.json) {
       fmt::print("{}\n", report.dump(-1, ' ', false, Json::error_handler_t::replace));

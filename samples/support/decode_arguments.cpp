@@ -63,6 +63,7 @@ void declare(CLI::App& app, DecodeArguments& to) {
   auto* trace =
       app.add_option("--trace", to.trace, "Writes a Perfetto timeline of the last steps here, and sums it up");
   app.add_option("--trace-tasks", to.trace_tasks, "The trace keeps so many of each SM")->check(positive)->needs(trace);
+  app.add_option("--compile-for", to.compile_for, "Only compiles its kernels ahead of time, for a list like 80,86,90");
   app.add_flag("--json", to.json, "Prints one JSON object");
 }
 

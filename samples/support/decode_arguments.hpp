@@ -27,6 +27,7 @@ struct DecodeArguments {
   std::string dump_logits;
   std::string trace;
   int trace_tasks = 1024;
+  std::optional<std::string> compile_for;
   bool json = false;
 };
 

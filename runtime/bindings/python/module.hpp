@@ -11,5 +11,6 @@ void bind_tasks(nb::module_& module);
 void bind_built_ins(nb::module_& module);
 void bind_models(nb::module_& module);
 void bind_decoding(nb::module_& module);
+void bind_jit(nb::module_& module);
 
 }  // namespace everkernel::detail

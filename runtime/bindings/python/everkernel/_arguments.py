@@ -71,4 +71,15 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     bench.add_argument("--prompt-length", type=_integer(1), default=32, metavar="N", help="default: %(default)s")
     bench.add_argument("--new-tokens", type=_integer(2), default=128, metavar="N", help="default: %(default)s")
     bench.add_argument("--json", action="store_true", help="print one JSON object")
+
+    listed = "as 80,86,90, or all"
+    ahead = commands.add_parser(
+        "compile", help="compile a model's kernels ahead of time, with no GPU", allow_abbrev=False
+    )
+    _add_model_options(ahead)
+    ahead.add_argument("--architectures", required=True, metavar="LIST", help=listed)
+
+    doctor = commands.add_parser("doctor", help="say whether the kernel can be compiled here", allow_abbrev=False)
+    doctor.add_argument("--gpu", type=_integer(0), default=0, metavar="N", help="the GPU's number")
+    doctor.add_argument("--architectures", metavar="LIST", help=f"compile for these and not for the GPU, {listed}")
     return parser.parse_args(words)

@@ -12,6 +12,7 @@ from everkernel._arguments import parse_arguments
 from everkernel._bench import bench
 from everkernel._errors import Error, UserError
 from everkernel._generator import Answer, Generator
+from everkernel._jit import compile_ahead, doctor
 from everkernel._settings import choose_settings
 from everkernel._setup import Setup, is_preset, tell
 from everkernel._template import Message
@@ -135,7 +136,8 @@ def main(words: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors=errors)
     try:
-        return {"generate": _generate, "chat": _chat, "bench": bench}[arguments.command](arguments)
+        commands = {"generate": _generate, "chat": _chat, "bench": bench, "compile": compile_ahead, "doctor": doctor}
+        return commands[arguments.command](arguments)
     except BrokenPipeError:
         # Python flushes standard output once more at exit, and would complain there.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -30,13 +30,16 @@ def is_preset(name: str) -> bool:
 class Setup:
     """Makes the quick checks first: nobody should download gigabytes to learn that their GPU is too old."""
 
-    def __init__(self, arguments: Namespace) -> None:
+    def __init__(self, arguments: Namespace, compile_for: int = 0) -> None:
         self._arguments = arguments
         if arguments.trace is not None:
             arguments.trace.open("a").close()
+        trace_tasks = 0 if arguments.trace is None else _TRACE_TASKS
         try:
-            self.runtime = Runtime(device=arguments.device, trace_tasks=0 if arguments.trace is None else _TRACE_TASKS)
+            self.runtime = Runtime(device=arguments.device, trace_tasks=trace_tasks, compile_for=compile_for)
         except Error as error:
+            if compile_for != 0:
+                raise
             raise UserError(f"{error}\n`--device cpu` runs without a GPU.") from error
 
     @cached_property
