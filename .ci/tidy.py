@@ -1,4 +1,4 @@
-"""Runs clang-tidy on every source that build/ compiles, or on those under the folders given.
+"""Runs clang-tidy on every source that a build compiles, or on those under the folders given: tidy.py BUILD [FOLDER...]
 
 clang-tidy spends most of its time on the libraries' headers, so neighbouring files are checked as one unit.
 """
@@ -14,9 +14,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from unity import blamed, files_of, without_clashes
+
 ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = ["device", "jit", "kernels", "runtime", "samples", "tests"]
-FILES_PER_UNIT = 12
+FILES_PER_UNIT = 48
 
 
 class Unit(NamedTuple):
@@ -36,16 +38,17 @@ def clang_flags(command: str) -> tuple[str, ...]:
     return tuple(flags)
 
 
-def find_units(folders: list[str]) -> list[Unit]:
-    groups = defaultdict(list)
-    for entry in json.loads((ROOT / "build/compile_commands.json").read_text()):
+def find_units(build: Path, folders: list[str]) -> list[Unit]:
+    groups = defaultdict(set)
+    for entry in json.loads((build / "compile_commands.json").read_text()):
         file = Path(entry["file"]).resolve()
-        if any(file.is_relative_to(ROOT / folder) for folder in folders):
-            program = file if "int main(" in file.read_text() else None
-            groups[program, clang_flags(entry["command"])].append(file)
+        for source in files_of(file):
+            if any(source.is_relative_to(ROOT / folder) for folder in folders):
+                groups[clang_flags(entry["command"])].add(source)
     return [
-        Unit(sorted(files)[first : first + FILES_PER_UNIT], flags)
-        for (_, flags), files in groups.items()
+        Unit(files[first : first + FILES_PER_UNIT], flags)
+        for flags, group in groups.items()
+        for files in without_clashes(sorted(group))
         for first in range(0, len(files), FILES_PER_UNIT)
     ]
 
@@ -53,7 +56,8 @@ def find_units(folders: list[str]) -> list[Unit]:
 def run_tidy(unit: Unit, *options: str) -> str:
     """What clang-tidy objects to; empty if nothing."""
     with tempfile.NamedTemporaryFile("w", suffix=".cpp") as joined:
-        joined.writelines(f'#include "{file}"\n' for file in unit.files)
+        for number, file in enumerate(unit.files):
+            joined.write(f'#define main main_{number}\n#include "{file}"\n#undef main\n')
         joined.flush()
         source = joined.name if len(unit.files) > 1 else str(unit.files[0])
         command = ["clang-tidy-14", "--quiet", f"--config-file={ROOT}/.clang-tidy", *options, source, "--", *unit.flags]
@@ -62,15 +66,14 @@ def run_tidy(unit: Unit, *options: str) -> str:
 
 
 def findings(unit: Unit) -> str:
-    # Two of the files may use one private name. A run with a single cheap check tells.
-    if len(unit.files) > 1 and run_tidy(unit, "--checks=-*,bugprone-no-escape"):
-        half = len(unit.files) // 2
-        return findings(Unit(unit.files[:half], unit.flags)) + findings(Unit(unit.files[half:], unit.flags))
+    # The files may clash in a way that their text does not show. A run with a single cheap check tells.
+    if len(unit.files) > 1 and (errors := run_tidy(unit, "--checks=-*,bugprone-no-escape")):
+        return "".join(findings(Unit(files, unit.flags)) for files in blamed(unit.files, errors))
     return run_tidy(unit)
 
 
 def main() -> int:
-    units = sorted(find_units(sys.argv[1:] or FOLDERS), key=lambda unit: -len(unit.files))
+    units = sorted(find_units(Path(sys.argv[1]), sys.argv[2:] or FOLDERS), key=lambda unit: -len(unit.files))
     failed = 0
     with ThreadPoolExecutor(int(os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", len(os.sched_getaffinity(0))))) as pool:
         for report in pool.map(findings, units):

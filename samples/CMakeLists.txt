@@ -1,6 +1,9 @@
 # Each source file here and in benchmarks/ is a program. It uses only the public headers and runtime/measure/.
 find_package(CLI11 REQUIRED)
 
+# What they time is in the library. Optimising their own code fully would mostly go to CLI11.
+string(REPLACE "-O3" "-O1" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+
 add_library(everkernel_sample_support INTERFACE)
 target_include_directories(everkernel_sample_support INTERFACE ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR})
 target_link_libraries(everkernel_sample_support INTERFACE everkernel fmt::fmt nlohmann_json::nlohmann_json CLI11::CLI11)

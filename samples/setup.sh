@@ -18,6 +18,7 @@ has() {
     python3-dev) test -f "$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" ;;
     ca-certificates) test -s /etc/ssl/certs/ca-certificates.crt ;;
     libcli11-dev) has_header CLI/CLI.hpp ;;
+    libclang-rt-14-dev) test -f "$(clang++-14 -print-file-name="libclang_rt.tsan-$(uname -m).a")" ;;
     libfmt-dev) has_header fmt/format.h ;;
     libgmock-dev) has_header gmock/gmock.h ;;
     librapidcheck-dev) has_header rapidcheck.h ;;
@@ -89,6 +90,16 @@ print(version.value // 1000)
 PYTHON
 }
 
+# install_wheels FOLDER REQUIREMENT, unless the folder is there. PyTorch would replace NVIDIA's wheels in .venv itself.
+install_wheels() {
+  [[ ! -d $1 ]] || return 0
+  say "Installing into ${1#"$PWD"/}: $2"
+  rm -rf "$1.partial"
+  pip_install --no-warn-conflicts --target "$1.partial" "$2" ||
+    fail "pip could not install them. The first run needs a network, or EVERKERNEL_CUDA_HOME set to a toolkit."
+  mv "$1.partial" "$1"
+}
+
 # Exports EVERKERNEL_CUDA_HOME: the user's choice, a toolkit of 12.8 or later that suits the driver, or NVIDIA's wheels.
 find_cuda() {
   [[ -z ${EVERKERNEL_CUDA_HOME:-} ]] || return 0
@@ -104,26 +115,34 @@ find_cuda() {
     fi
   done
 
-  # The wheels get a folder of their own, since PyTorch would replace some of them with other versions.
   home=$PWD/.venv/cuda$driver
   export EVERKERNEL_CUDA_HOME=$home/nvidia
-  [[ ! -d $home ]] || return 0
   ((driver > 12)) || list=cuda12
-  version=$(requirements $list | grep '^cuda-toolkit')
-  say "Found no CUDA toolkit that suits. Installing NVIDIA's wheels into .venv/cuda$driver: $version"
-  rm -rf "$home.partial"
-  pip_install --no-warn-conflicts --target "$home.partial" "$version" ||
-    fail "pip could not install them. The first run needs a network, or EVERKERNEL_CUDA_HOME set to a toolkit."
-  mv "$home.partial" "$home"
+  install_wheels "$home" "$(requirements $list | grep '^cuda-toolkit')"
 }
 
-# Configures build/ with these options.
+cores=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+build_folder=build
+# Most of a file's compile time goes to headers, so these builds join files. More cores want more, smaller units.
+unity_options=(-DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=$((cores > 4 ? 8 : 24))
+  -DCMAKE_CXX_COMPILER_LAUNCHER="$PWD/.ci/unity.py")
+
+# Configures $build_folder with these options.
 configure() {
-  CMAKE_GENERATOR=Ninja cmake -S . -B build --log-level=WARNING -DEVERKERNEL_CUDA_HOME="$EVERKERNEL_CUDA_HOME" \
-    -DEVERKERNEL_SAMPLES=ON -DPython_EXECUTABLE="$PWD/.venv/bin/python" "$@"
+  CMAKE_GENERATOR=Ninja cmake -S . -B "$build_folder" --log-level=WARNING "${unity_options[@]}" \
+    -DEVERKERNEL_CUDA_HOME="$EVERKERNEL_CUDA_HOME" -DEVERKERNEL_SAMPLES=ON -DPython_EXECUTABLE="$PWD/.venv/bin/python" "$@"
 }
 
-build() { cmake --build build --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" "$@"; }
+build() { cmake --build "$build_folder" --parallel "$cores" "$@"; }
+
+# Runs a GoogleTest program in parts, on all cores; or whole where there is a GPU, which its tests want to themselves.
+run_in_shards() {
+  local shards=12
+  ! has nvidia-smi || shards=1
+  # shellcheck disable=SC2016
+  seq 0 $((shards - 1)) | GTEST_TOTAL_SHARDS=$shards GTEST_BRIEF=1 xargs -P "$cores" -I '{}' bash -c \
+    'output=$(GTEST_SHARD_INDEX={} "$@" 2>&1); status=$?; echo "$output"; exit $((status != 0))' - "$@"
+}
 
 # Puts the package into .venv with the extension from build/, where a plain `pip install .` would compile it all again.
 install_everkernel() {

@@ -4,7 +4,11 @@ find_package(GTest REQUIRED)
 find_library(EVERKERNEL_RAPIDCHECK rapidcheck REQUIRED)
 
 # The tests themselves gain little from optimisation, and take three times as long to compile with it.
-string(REPLACE "-O3" "-O1" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  string(REGEX REPLACE "-O[1-3]" "-Og" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+else()
+  string(REPLACE "-O3" "-O1" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+endif()
 
 file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
 add_library(everkernel_test_support STATIC ${support})
@@ -29,5 +33,10 @@ foreach(file IN LISTS files)
   target_sources(${target}_objects PRIVATE ${file})
 endforeach()
 target_link_libraries(test_runtime_bindings_objects PUBLIC everkernel::c)
+
+# These have builds of their own. This target is never built, and only tells clang-tidy how to read them.
+file(GLOB built_elsewhere CONFIGURE_DEPENDS fuzz/*.cpp ../samples/embed/*.cpp)
+add_library(everkernel_built_elsewhere OBJECT EXCLUDE_FROM_ALL ${built_elsewhere})
+target_link_libraries(everkernel_built_elsewhere PRIVATE everkernel everkernel_private)
 
 include(peers/peers.cmake OPTIONAL)
