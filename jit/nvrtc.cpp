@@ -19,8 +19,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Those that every version gets.
-std::vector<std::string> options_of(const NvrtcJob& job) {
+/// Without a version, those that every version gets.
+std::vector<std::string> options_of(const NvrtcJob& job, Version version = {}) {
   const Target& target = job.target;
   const bool own_features = target.architecture >= 90 && target.acts_as == 0;
   std::vector<std::string> options{
@@ -28,6 +28,10 @@ std::vector<std::string> options_of(const NvrtcJob& job) {
       // Up to 13.1 a generic lambda is a host function without it, and CUB's warp algorithms use some.
       "-default-device", "--ptxas-options=-v", fmt::format("--pre-include={}", kPreambleName)};
   if (job.line_information) options.emplace_back("-lineinfo");
+  // NVRTC's own cache drops the report on registers and spills.
+  if (version >= Version{12, 9}) options.emplace_back("--no-cache");
+  // Tasks that are compiled apart are optimised side by side. The number is fixed, since the code may depend on it.
+  if (version >= Version{12, 4}) options.emplace_back("--split-compile=8");
   return options;
 }
 
@@ -59,8 +63,9 @@ std::string digest_of(const NvrtcJob& job) {
 
 std::string digest_of(const NvrtcJob& job, const Toolkit& toolkit) {
   const std::string first = preamble(toolkit.cccl, job.target);
-  return digest(toolkit.version.text() + identity_of(toolkit.nvrtc) + identity_of(toolkit.builtins) + first +
-                digest_of_includes(first + job.source, include_path(job, toolkit)));
+  std::string inputs = toolkit.version.text() + identity_of(toolkit.nvrtc) + identity_of(toolkit.builtins);
+  for (const std::string& option : options_of(job, toolkit.version)) inputs += ' ' + option;
+  return digest(inputs + first + digest_of_includes(first + job.source, include_path(job, toolkit)));
 }
 
 std::optional<Nvrtc> Nvrtc::load(const Toolkit& toolkit, std::string& why) {
@@ -105,11 +110,7 @@ NvrtcResult Nvrtc::compile(const NvrtcJob& job) const {
     texts.push_back(text.c_str());
   }
 
-  std::vector<std::string> options = options_of(job);
-  // NVRTC's own cache drops the report on registers and spills.
-  if (version() >= Version{12, 9}) options.emplace_back("--no-cache");
-  // Tasks that are compiled apart are optimised side by side. The number is fixed, since the code may depend on it.
-  if (version() >= Version{12, 4}) options.emplace_back("--split-compile=8");
+  std::vector<std::string> options = options_of(job, version());
   for (const fs::path& folder : include_path(job, toolkit_)) options.push_back("--include-path=" + folder.string());
   std::vector<const char*> option_texts(options.size());
   std::ranges::transform(options, option_texts.begin(), &std::string::c_str);
