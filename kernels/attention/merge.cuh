@@ -57,6 +57,7 @@ class AttentionMerge {
   static constexpr int kWidth = kOneRow && Plan::kBundleHeads * kPadded <= kStreamingThreads ? 1 : 4;
   static constexpr int kColumnFloats = ScratchLayout{Variant::layout()}.column_floats();
   static constexpr int kPartialFloats = ScratchLayout{Variant::layout()}.partial_floats();
+  static constexpr unsigned kSplitStride = Plan::kBundles * kPartialFloats;
   using Sums = Several<float, kWidth>;
 
   // Shared memory that this takes is lost to the ring, so the dimensions may pass through it a few blocks at a time.
@@ -76,7 +77,6 @@ class AttentionMerge {
   static __device__ void finish(const typename Variant::Arguments& arguments, const Item& item, int splits,
                                 const RunningAttention<Variant>& running, StreamingTile& tile, Shared& shared) {
     const AttentionOperands& operands = arguments.operands;
-    constexpr unsigned kSplitStride = Plan::kBundles * kPartialFloats;
     float* partials = operands.scratch.as<float>() + ScratchLayout::kPartials / 4 + item.first_partial * kPartialFloats;
 
     merge_warps(arguments, item, running, tile, shared, [&](int column, int dimension, const Blend<kWidth>& blend) {
@@ -86,22 +86,28 @@ class AttentionMerge {
       if (dimension == 0) *reinterpret_cast<float2*>(mine + kPadded) = {blend.peak, blend.weight};
     });
     if (splits == 1 || !is_last(operands.scratch.as<std::uint32_t>()[item.first_partial], splits, tile, shared)) return;
+    merge_splits(operands, item, partials, splits, tile.thread);
+  }
 
+ private:
+  static __device__ void merge_splits(const AttentionOperands& operands, const Item& item, const float* partials,
+                                      int splits, unsigned thread) {
+    // A batch of parts is loaded at once, and has to fit the registers.
+    constexpr int kBatch = 16, kCount = smaller(kWidth, 2);
 #pragma unroll 1
-    for (unsigned at = tile.thread * kWidth; at < item.columns() * kPadded; at += kStreamingThreads * kWidth) {
-      constexpr int kBatch = 16;
+    for (unsigned at = thread * kCount; at < item.columns() * kPadded; at += kStreamingThreads * kCount) {
       const float* column = partials + at / kPadded * kColumnFloats;
       const auto* sums = reinterpret_cast<const Byte*>(column + at % kPadded);
       const auto* peaks = reinterpret_cast<const Byte*>(column + kPadded);
-      Blend<kWidth> blend;
+      Blend<kCount> blend;
 #pragma unroll 1
       for (int first = 0; first < splits; first += kBatch) {
-        Sums parts[kBatch];
+        Several<float, kCount> parts[kBatch];
         float2 weights[kBatch];
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
           const std::size_t offset = sizeof(float) * kSplitStride * static_cast<unsigned>(min(first + i, splits - 1));
-          parts[i] = *reinterpret_cast<const Sums*>(sums + offset);
+          parts[i] = *reinterpret_cast<const Several<float, kCount>*>(sums + offset);
           weights[i] = *reinterpret_cast<const float2*>(peaks + offset);
           if (first + i >= splits) weights[i].x = minus_infinity();
         }
@@ -111,9 +117,9 @@ class AttentionMerge {
     }
   }
 
- private:
+  template <int kCount>
   static __device__ void store(const AttentionOperands& operands, const Item& item, unsigned column, int dimension,
-                               const Blend<kWidth>& blend) {
+                               const Blend<kCount>& blend) {
     const int head = column % Plan::kBundleHeads, row = item.row_of(column);
     if (head >= item.bundle.heads()) return;
     Output* output = operands.output.as<Output>();
@@ -121,11 +127,11 @@ class AttentionMerge {
     const float inverse = __fdividef(1, blend.weight);
     // Two neighbours stay neighbours in the tiled order.
 #pragma unroll
-    for (int i = 0; i < kWidth; i += 2) {
+    for (int i = 0; i < kCount; i += 2) {
       if (kPadded > Variant::kHeadDim && dimension + i >= Variant::kHeadDim) break;
       const unsigned index = order.index(dimension + i);
 #pragma unroll
-      for (int j = 0; j < smaller(2, kWidth); ++j) {
+      for (int j = 0; j < smaller(2, kCount); ++j) {
         hand(output + index + j, Output(blend.sums[i + j] * inverse), operands.hands_off);
       }
     }

@@ -27,7 +27,6 @@ class PrefillAttention {
   using Arguments = typename Variant::Arguments;
   using Shared = typename FlashQueries<Variant::kBlocks>::Shared;
   static constexpr int kStageCapacity = kStageLeaves * kLeafBytes;
-  static constexpr bool kMoreRegisters = Variant::kBlocks > 4;
   static constexpr int kBytesInFlight = 4 * kStageBytes;
 
   /// The loader has waited for the append because of the cache, so it may read the bands too.
