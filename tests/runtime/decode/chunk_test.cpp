@@ -9,7 +9,7 @@ EVERKERNEL_DECODER_SUITE(Chunks);
 const RequestOptions kFirstToken{.max_tokens = 1, .keep_logits = true, .keep_hidden = true};
 
 TEST_P(Chunks, APromptTakesOneStepForEachChunk) {
-  model = Model::load(model->runtime(), TinyCheckpoint({.context = 1300}).folder());
+  model = load(model->runtime(), {.context = 1300});
   Decoder decoder = make_decoder({.share_prefixes = false, .chunk_tokens = 600});
   for (const int length : {32, 33, 128, 129, 513, 600, 601, 1300}) {
     const std::uint64_t before = decoder.statistics().steps;

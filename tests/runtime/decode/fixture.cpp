@@ -12,9 +12,16 @@ namespace {
 constexpr int kHidden = CheckpointShape{}.hidden;
 constexpr int kRows = 32;
 
-/// Steps of different row counts add in different orders, which now and then moves an activation by one place of
-/// bf16, 2^-8 of its size. A wrong token or page moves the logits by most of their size.
+/// Steps of different row counts add in different orders, which now and then moves an activation, or a key in the
+/// cache, by one place. A wrong token or page moves the logits by most of their size.
 constexpr double kGpuTolerance = 0x1p-5;
+
+/// In bf16 the GPU's narrow and wide steps round every normalised activation differently, and in so small a model that
+/// alone comes close to the tolerance.
+CheckpointShape for_executor(CheckpointShape shape, bool on_gpu) {
+  if (on_gpu) shape.type = DataType::fp16;
+  return shape;
+}
 
 bool agree(const std::vector<float>& actual, const std::vector<float>& expected, double tolerance) {
   if (actual.size() != expected.size()) return false;
@@ -172,7 +179,11 @@ std::vector<SamplingResult> Oracle::choose(std::span<const Choice> choices, std:
 
 void DecoderTest::SetUp() {
   OnBothExecutors::SetUp();
-  if (!IsSkipped()) model = Model::load(make_runtime(on_gpu() ? 0 : 2), TinyCheckpoint().folder());
+  if (!IsSkipped()) model = load(make_runtime(on_gpu() ? 0 : 2));
+}
+
+Model DecoderTest::load(const Runtime& runtime, const CheckpointShape& shape) {
+  return Model::load(runtime, TinyCheckpoint(for_executor(shape, on_gpu())).folder());
 }
 
 Decoder DecoderTest::make_decoder(DecoderOptions options) {
@@ -185,7 +196,7 @@ Decoder DecoderTest::make_decoder(DecoderOptions options) {
 void DecoderTest::load_with_windows(const CheckpointShape& shape, int window, const std::vector<bool>& slides) {
   std::string types;
   for (const bool sliding : slides) types += sliding ? R"(,"sliding_attention")" : R"(,"full_attention")";
-  const TinyCheckpoint checkpoint(shape);
+  const TinyCheckpoint checkpoint(for_executor(shape, on_gpu()));
   checkpoint.edit_config(R"({"model_type": "mistral", "sliding_window": )" + std::to_string(window) +
                              R"(, "layer_types": [)" + types.substr(1) + "]}",
                          {"architectures"});

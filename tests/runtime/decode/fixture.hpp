@@ -58,6 +58,8 @@ class DecoderTest : public OnBothExecutors {
  protected:
   void SetUp() override;
 
+  static Model load(const Runtime& runtime, const CheckpointShape& shape = {});
+
   /// Always with the final hidden state, so that all Decoders have the same kernel.
   Decoder make_decoder(DecoderOptions options = {});
 

@@ -71,7 +71,7 @@ TEST_P(Generate, EndsWithTheFirstStopIdHoweverManyThereAre) {
 }
 
 TEST_P(Generate, EndsAtTheModelsEosUnlessToldToIgnoreIt) {
-  model = Model::load(model->runtime(), TinyCheckpoint({.eos_ids = {7}}).folder());
+  model = load(model->runtime(), {.eos_ids = {7}});
   Decoder decoder = make_decoder();
   const Mask only_eos = mask_of({7});
   EXPECT_THAT(ids_of(read_all(decoder.generate({1}, {.max_tokens = 3, .allowed = only_eos}))), ElementsAre(7));

@@ -27,7 +27,7 @@ class Simulation : public DecoderTest {
   void SetUp() override {
     DecoderTest::SetUp();
     // One thread, which waits for no other.
-    if (!on_gpu()) model = Model::load(make_runtime(1), TinyCheckpoint().folder());
+    if (!on_gpu()) model = load(make_runtime(1));
   }
 
   /// The CPU needs no kernel, so it can have a still smaller model, and more clients.
@@ -184,7 +184,7 @@ class Simulation : public DecoderTest {
 EVERKERNEL_INSTANTIATE_DECODER_SUITE(Simulation);
 
 TEST_P(Simulation, EveryRequestGetsWhatItGetsAloneAndNoPageLeaks) {
-  model = Model::load(model->runtime(), TinyCheckpoint(shape()).folder());
+  model = load(model->runtime(), shape());
   run({.cache_tokens = 7 * kPageTokens}, 4, 20);
   run({.cache_tokens = 20 * kPageTokens, .chunk_tokens = 32}, 16, 60);
   run({.cache_tokens = 20 * kPageTokens, .share_prefixes = false}, 16, 40);

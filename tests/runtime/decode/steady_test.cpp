@@ -15,7 +15,7 @@ class Steady : public DecoderTest {
     // So that a busy machine, which may leave this thread waiting, does not make the kernel park.
     RuntimeOptions patient = options(on_gpu() ? 0 : 2);
     patient.idle_time = patient.longest_stay = 60s;
-    model = Model::load(Runtime(patient), TinyCheckpoint().folder());
+    model = load(Runtime(patient));
   }
 };
 EVERKERNEL_INSTANTIATE_DECODER_SUITE(Steady);
@@ -40,7 +40,7 @@ TEST_P(Steady, OneLaunchMakes128TokensAndTwoRunsGiveTheSameBits) {
 TEST_P(Steady, TwoModelsShareOneLaunchAndKeepTheirOwnTokens) {
   Runtime runtime = model->runtime();
   Decoder one = make_decoder({.share_prefixes = false});
-  Decoder other(Model::load(runtime, TinyCheckpoint({.seed = 2}).folder()), {.final_hidden = true});
+  Decoder other(load(runtime, {.seed = 2}), {.final_hidden = true});
   const Ids one_alone = ids_of(read_all(one.generate({1}, {.max_tokens = 20})));
   const Ids other_alone = ids_of(read_all(other.generate({1}, {.max_tokens = 20})));
   ASSERT_NE(one_alone, other_alone);
@@ -133,7 +133,7 @@ TEST_P(Steady, ADecoderThatDoesNotFitLeavesTheRunningOneAlone) {
   const RequestOptions options{.max_tokens = 20, .keep_logits = true};
   const Request running = decoder.generate({1, 2}, options);
   decoder.step();
-  const Model deep = Model::load(model->runtime(), TinyCheckpoint({.layers = 64}).folder());
+  const Model deep = load(model->runtime(), {.layers = 64});
   EXPECT_THAT([&] { Decoder(deep, {.cache_tokens = 1 << 30}); }, refuses<OutOfMemory>("KV cache of 1073741824"));
   const auto tokens = read_all(running);
   EXPECT_EQ(tokens.size(), 20);

@@ -82,7 +82,7 @@ TEST_P(BeforeSampling, ItIsAskedOnceForEachRowCountAndSeesDraftedRowsToo) {
 TEST_P(BeforeSampling, AFailedCommandFailsItsRequestsAndTheDecoderGoesOn) {
   RuntimeOptions impatient = options(on_gpu() ? 0 : 2);
   impatient.deadline = kDeadline;
-  model = Model::load(Runtime(impatient), TinyCheckpoint().folder());
+  model = load(Runtime(impatient));
   Decoder decoder = make_decoder({.before_sampling = add_count});
 
   const RequestOptions options{.max_tokens = 5, .keep_logits = true};
