@@ -6,6 +6,7 @@ import subprocess
 
 import numpy as np
 import pytest
+import random_families
 import torch
 from logit_errors import assert_within_twice, reference_logits
 from random_llama import save_random_llama
@@ -74,6 +75,12 @@ def random_prompt(config, length):
 def test_awkward_shapes_agree_with_transformers(name, device, check, tmp_path):
     config, prompt_length, new_tokens = AWKWARD[name]
     check(save_random_llama(tmp_path / name, **config), device, random_prompt(config, prompt_length), new_tokens)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gpt2"])
+def test_decoder_agrees_with_transformers_on_the_families_least_like_llama(name, device, check, tmp_path):
+    prompt = random_prompt({"vocab_size": random_families.VOCABULARY}, 90)
+    check(random_families.save(name, tmp_path / name), device, prompt, random_families.LENGTH - len(prompt))
 
 
 def test_llama_3_2_1b_shape_agrees_with_transformers(gpu, check, tmp_path):

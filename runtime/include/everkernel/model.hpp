@@ -92,7 +92,7 @@ struct ForwardStep {
 class Model {
  public:
   /// Loads a Hugging Face folder, or makes a preset if `source` is no folder but one of `presets()`.
-  /// Throws CheckpointError, OutOfMemory or CompileError.
+  /// Throws CheckpointError, OutOfMemory or CompileError, and InvalidArgument for a faulty family of your own.
   static Model load(const Runtime& runtime, const std::string& source, const LoadOptions& options = {});
 
   /// Reads only what `load` would need to describe the model, which is quick. Throws CheckpointError.
