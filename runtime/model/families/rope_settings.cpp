@@ -30,6 +30,7 @@ double read_yarn_gain(const Setting& parameters, double factor) {
 RopeSettings read_scaling(const Setting& parameters, const Setting& original_context, int context) {
   RopeSettings rope;
   const Setting type = parameters[!parameters["rope_type"] && parameters["type"] ? "type" : "rope_type"];
+  if (!type && parameters["factor"].number(1e-3, 1e9, 1) != 1) type.refuse("must say what \"factor\" is for.");
   const std::string kind = type.text("default");
   if (kind == "default") return rope;
 

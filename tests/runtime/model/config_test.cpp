@@ -102,6 +102,7 @@ TEST(ModelConfig, RefusesByNameAValueThatMakesNoSense) {
   expect_bad_config(R"({"rms_norm_eps": -1})", "rms_norm_eps");
   expect_bad_config(R"({"tie_word_embeddings": "false"})", "true or false");
   expect_bad_config(R"({"eos_token_id": [2, "</s>"]})", "eos_token_id[1]");
+  expect_bad_config(R"({"rope_scaling": {"factor": 8}})", R"("rope_scaling.rope_type" is missing)");
   expect_bad_config(R"({"rope_scaling": 2})", "must be an object");
   expect_bad_config(R"({"rope_scaling": {"type": "linear"}})", R"("rope_scaling.factor" is missing)");
 }
