@@ -11,7 +11,11 @@ find_cuda
 install_python_packages requires dependencies || fail "pip could not install them. The first run needs a network."
 
 # PyTorch is the tests' oracle. It is several gigabytes, so it arrives while the compiler works.
-install_python_packages dependencies test &
+install_oracles() {
+  install_python_packages dependencies test
+  tests/python/install_quantizers.sh .venv/bin/python build/quantizers || say "The quantisers' tests will be skipped"
+}
+install_oracles &
 oracle=$!
 trap 'pkill -P $oracle 2>/dev/null || true' EXIT
 

@@ -130,6 +130,17 @@ def compressed_tensors(linear, shuffled=False, activations=None, **weights):
     return tensors, weight, config
 
 
+def compressed_mixed(linear):
+    """INT4 for the attention, which has biases, and FP8 for the rest."""
+    kinds = {
+        "int4": {"num_bits": 4, "strategy": "group", "group_size": 32},
+        "fp8": {"type": "float", "strategy": "channel"},
+    }
+    tensors, weight, config = compressed_tensors(linear, **kinds["fp8" if linear.bias is None else "int4"])
+    groups = {name: {"weights": weights} for name, weights in kinds.items()}
+    return tensors, weight, config | {"format": "mixed-precision", "config_groups": groups}
+
+
 def transformers_fp8(linear, **settings):
     from types import SimpleNamespace
 
@@ -164,6 +175,8 @@ CASES = {
     "compressed_int4_symmetric": int4(strategy="group", group_size=128),
     "compressed_int4_asymmetric_ordered": int4(strategy="group", group_size=64, symmetric=False, shuffled=True),
     "compressed_int4_asymmetric_channel": int4(strategy="channel", symmetric=False),
+    "compressed_int4_asymmetric_tensor": int4(strategy="tensor", symmetric=False),
+    "compressed_mixed": ("compressed_tensors", compressed_mixed),
     "compressed_fp8_tensor": fp8(strategy="tensor", activations={"type": "float", "strategy": "tensor"}),
     "compressed_fp8_channel_with_head": fp8(strategy="channel"),
     "compressed_fp8_block": fp8(strategy="block", block_structure=[128, 128]),
