@@ -37,34 +37,37 @@ class PagedAttention {
   using Shared = Conditional<kOneRow, Apart, Overlaid>;
 
   static __device__ void load(const Arguments& arguments, LoadingTile& tile) {
-    const Plan plan(arguments, tile, tile.lane);
-#pragma unroll 1
-    for (int index = tile.index; kOneRow || index < plan.items(); index += tile.count) {
-      const Item item = plan.item(index);
+    for_each_item(arguments, tile, tile.lane, [&](const Plan& plan, const Item& item, bool /*is_last*/) {
       const TokenRange range = plan.range(item);
-      if (item.split < range.splits) {
-        stream_leaves<Variant, kStageLeaves>(arguments.operands, item.first.first_page, item.bundle.kv_head(),
-                                             range.first_leaf, range.end_leaf, tile);
-      }
-      if (kOneRow) return;
-    }
+      if (item.split >= range.splits) return;
+      stream_leaves<Variant, kStageLeaves>(arguments.operands, item.first.first_page, item.bundle.kv_head(),
+                                           range.first_leaf, range.end_leaf, tile);
+    });
   }
 
   static __device__ void run(const Arguments& arguments, StreamingTile& tile, Shared& shared) {
-#pragma unroll 1
-    for (int index = tile.index;; index += tile.count) {
-      // Anew for each item, because the plan's registers are needed in between.
-      forget(tile.thread);
-      const Plan plan(arguments, tile, tile.thread % 32);
-      if (!kOneRow && index >= plan.items()) break;
-      attend(arguments, plan, plan.item(index), tile, shared);
-      if (kOneRow || index + tile.count >= plan.items()) break;
-      tile.sync();
-    }
+    for_each_item(arguments, tile, tile.thread, [&](const Plan& plan, const Item& item, bool is_last) {
+      attend(arguments, plan, item, tile, shared);
+      if (!is_last) tile.sync();
+    });
     if (arguments.operands.hands_off) hand_zeros(arguments.operands, tile);
   }
 
  private:
+  template <class Visit>
+  static __device__ void for_each_item(const Arguments& arguments, Tile tile, std::uint32_t& thread, Visit visit) {
+#pragma unroll 1
+    for (int index = tile.index;; index += tile.count) {
+      // Anew for each item, because the plan's registers are needed in between.
+      forget(thread);
+      const Plan plan(arguments, tile, thread % 32);
+      if (!kOneRow && index >= plan.items()) return;
+      const bool is_last = kOneRow || index + tile.count >= plan.items();
+      visit(plan, plan.item(index), is_last);
+      if (is_last) return;
+    }
+  }
+
   static __device__ void attend(const Arguments& arguments, const Plan& plan, const Item& item, StreamingTile& tile,
                                 Shared& shared) {
     const AttentionOperands& operands = arguments.operands;
