@@ -52,7 +52,10 @@ class PrefillAttention {
 #pragma unroll 1
     for (unsigned turn = tile.index;; turn += tile.count) {
       const unsigned items = operands.scratch.as<int>()[ScratchLayout::kBandCount / 4] * kBundles;
-      const unsigned sms = gridDim.x, round = turn / sms;
+      // Or the compiler would keep its reciprocal for the kernel's whole life.
+      unsigned sms = gridDim.x;
+      asm volatile("" : "+r"(sms));
+      const unsigned round = turn / sms;
       if (round * sms >= items) return;
       const unsigned index = round % 2 == 0 ? turn : (2 * round + 1) * sms - 1 - turn;
       if (index < items) visit(Band(bands[index / kBundles]), Heads{index % kBundles});
