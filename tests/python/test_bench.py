@@ -27,3 +27,23 @@ def test_report_is_readable_and_the_trace_is_written(command, tiny_model, tmp_pa
 
 def test_too_long_a_run_is_refused_before_the_load(command):
     assert "more than the context" in command.refusal("bench", "--model", "smollm2-135m", "--new-tokens", 10**6)
+
+
+def test_formats_reach_the_model_and_the_cache(command, tiny_model):
+    def step_bytes(*words):
+        report = json.loads(command.run("bench", "--model", tiny_model, "--new-tokens", 2, "--json", *words)[0])
+        return report["floor_us"] * report["read_gb_per_second"]
+
+    plain = step_bytes()
+    assert step_bytes("--kv-dtype", "int8") < 0.98 * plain
+    assert step_bytes("--quantize", "int4") < 0.8 * plain
+    words = ["--model", tiny_model, "--cache-tokens", 1, "--page-size", 48, "x" * 100]
+    assert "may have 48" in command.refusal("generate", *words)
+
+
+def test_speculation_changes_no_text(command, tiny_model, tmp_path):
+    words = ["generate", "--model", tiny_model, "--device", "cpu", "--max-tokens", 60, "abcabcabc"]
+    output, errors = command.run(*words, "--speculate", 4, "--trace", tmp_path / "trace.json")
+    assert output == command.run(*words)[0]
+    assert re.search(r"[1-9]\d* of \d+ drafted tokens right", errors)
+    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]

@@ -14,7 +14,6 @@ KEYS, STEPS, NEW_TOKENS = 50_000, 8, 4
 
 def test_torchs_kernels_alternate_with_decoding_and_sorting(gpu, saved_tiny_model):
     runtime = ek.Runtime(device=gpu)
-    decoder = ek.Decoder(ek.Model.load(runtime, saved_tiny_model), share_prefixes=False)
     scratch_bytes = ek.sort_scratch_bytes(KEYS, np.float32, np.int64)
 
     def sort(keys):
@@ -28,6 +27,7 @@ def test_torchs_kernels_alternate_with_decoding_and_sorting(gpu, saved_tiny_mode
         return decoder.generate([seed, 7, 9], max_tokens=NEW_TOKENS, temperature=1.0, seed=seed)
 
     runtime.prepare(sort(torch.zeros(KEYS, device="cuda"))[1])
+    decoder = ek.Decoder(ek.Model.load(runtime, saved_tiny_model), share_prefixes=False)
     expected = [[token.id for token in decode(seed)] for seed in range(STEPS)]
     assert len({tuple(answer) for answer in expected}) > 1
     streams = [torch.cuda.default_stream(), torch.cuda.Stream(), torch.cuda.Stream()]

@@ -79,6 +79,14 @@ def test_fork_and_rewind_continue_from_the_same_state(decoder):
     assert request.tokens()[:-1] == [*PROMPT, *whole[:5], 1, 2]
 
 
+def test_right_draft_is_accepted(decoder):
+    whole = ids(decoder.generate(PROMPT, **SAMPLED))
+    request = decoder.generate(PROMPT, **SAMPLED)
+    request.propose(np.array(whole[:6]))
+    assert ids(request) == whole
+    assert decoder.statistics().accepted == decoder.statistics().drafted > 0
+
+
 def test_forward_step_and_embeddings_give_the_decoders_logits(runtime, model, decoder):
     [expected] = decoder.generate(PROMPT, max_tokens=1, keep_logits=True)
     rows, tokens = len(PROMPT), runtime.upload(np.int32(PROMPT))

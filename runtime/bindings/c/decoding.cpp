@@ -32,7 +32,7 @@ namespace {
 static_assert(sizeof(EverkernelTopToken) == sizeof(TopToken));
 
 LoadOptions load_options(const EverkernelLoadOptions& from) {
-  LoadOptions options;
+  LoadOptions options{.quantize = choice(from.quantize, Quantization::fp8, "quantize")};
   if (from.progress != nullptr) {
     options.progress = [from](std::size_t done, std::size_t total) { from.progress(from.user, done, total); };
   }
@@ -53,7 +53,11 @@ void add_before_sampling(const EverkernelDecoderOptions& options, Graph& graph, 
 DecoderOptions decoder_options(const EverkernelDecoderOptions& from) {
   DecoderOptions options{.cache_tokens = from.cache_tokens,
                          .share_prefixes = from.private_prefixes == 0,
-                         .final_hidden = from.final_hidden != 0};
+                         .final_hidden = from.final_hidden != 0,
+                         .cache_format = {.type = choice(from.kv_type, KvType::int8, "kv_type")},
+                         .chunk_tokens = from.chunk_tokens};
+  if (from.page_tokens != 0) options.cache_format.page_tokens = from.page_tokens;
+  if (from.busy_chunk_tokens != 0) options.busy_chunk_tokens = from.busy_chunk_tokens;
   if (from.before_sampling != nullptr) {
     options.before_sampling = [from](Graph& graph, const StepLogits& step) { add_before_sampling(from, graph, step); };
   }
@@ -80,7 +84,8 @@ RequestOptions request_options(const EverkernelRequestOptions* given) {
                          .keep_logits = from.keep_logits != 0,
                          .keep_hidden = from.keep_hidden != 0,
                          .lock_step = choice(from.lock_step, LockStep::logits, "lock_step"),
-                         .tag = from.tag};
+                         .tag = from.tag,
+                         .speculate = from.speculate};
   if (from.max_tokens != 0) options.max_tokens = from.max_tokens;
   if (from.input_only != 0) options.max_tokens = 0;
   const auto ids = array_of(from.bias_ids, from.bias_count, "bias_ids");
@@ -128,7 +133,8 @@ EverkernelStatus everkernel_model_info(EverkernelModel* model, EverkernelModelIn
                  .eos_ids = from.eos_ids.data(),
                  .eos_count = from.eos_ids.size(),
                  .step_weight_bytes = from.step_weight_bytes,
-                 .kv_bytes_per_token = from.kv_bytes_per_token},
+                 .kv_bytes_per_token = from.kv_bytes_per_token,
+                 .weight_bytes = from.weight_bytes},
                 "info");
   });
 }
@@ -151,6 +157,23 @@ EverkernelStatus everkernel_decoder_try_step(EverkernelDecoder* decoder, int32_t
 
 EverkernelStatus everkernel_decoder_max_length(EverkernelDecoder* decoder, size_t* length, EverkernelError** error) {
   return guarded(error, [&] { required(length, "length") = object_of(decoder).max_length(); });
+}
+
+EverkernelStatus everkernel_decoder_statistics(EverkernelDecoder* decoder, EverkernelDecoderStatistics* statistics,
+                                               EverkernelError** error) {
+  return guarded(error, [&] {
+    const DecoderStatistics from = object_of(decoder).statistics();
+    write_sized(statistics,
+                {.steps = from.steps,
+                 .rows = from.rows,
+                 .pages_taken = from.pages_taken,
+                 .requests = from.requests,
+                 .pages = from.pages,
+                 .free_pages = from.free_pages,
+                 .drafted = from.drafted,
+                 .accepted = from.accepted},
+                "statistics");
+  });
 }
 
 EverkernelStatus everkernel_decoder_generate(EverkernelDecoder* decoder, const int32_t* prompt, size_t count,
@@ -227,6 +250,11 @@ EverkernelStatus everkernel_request_resume(EverkernelRequest* request, int32_t t
     object_of(request).request.resume({.token = token == -1 ? std::nullopt : std::optional(token),
                                        .allowed = array_of(allowed, allowed_words, "allowed")});
   });
+}
+
+EverkernelStatus everkernel_request_propose(EverkernelRequest* request, const int32_t* draft, size_t count,
+                                            EverkernelError** error) {
+  return guarded(error, [&] { object_of(request).request.propose(array_of(draft, count, "draft")); });
 }
 
 EverkernelStatus everkernel_request_cancel(EverkernelRequest* request, EverkernelError** error) {

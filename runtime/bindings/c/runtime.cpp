@@ -23,6 +23,9 @@ RuntimeOptions runtime_options(const EverkernelRuntimeOptions& from) {
   if (from.on_warning != nullptr) {
     options.on_warning = [from](const std::string& text) { from.on_warning(from.user, text.c_str()); };
   }
+  if (from.on_compile != nullptr) {
+    options.on_compile = [from](const std::string& text) { from.on_compile(from.user, text.c_str()); };
+  }
   return options;
 }
 

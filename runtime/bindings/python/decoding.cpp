@@ -83,6 +83,11 @@ void bind_request(nb::module_& module) {
              return nb::bytes(logits.data(), logits.size_bytes());
            })
       .def("resume", &resume_request, nb::arg().none(), nb::arg())
+      .def("propose",
+           [](const OwnedRequest& self, const nb::list& given) {
+             const auto draft = from_python<Ids>("a token id", given);
+             without_gil([&] { self->propose(draft); });
+           })
       .def("cancel", [](const OwnedRequest& self) { without_gil([&] { self->cancel(); }); })
       .def("rewind",
            [](const OwnedRequest& self, nb::handle given) {
@@ -109,7 +114,10 @@ void validate_request_options(const nb::dict& given) {
                               .frequency_penalty = options.frequency_penalty});
 }
 
-nb::dict time_decoding(const OwnedDecoder& decoder, const nb::list& prompt, const nb::dict& options) {
+nb::dict time_decoding(const OwnedDecoder& decoder, const nb::list& prompt, const nb::dict& options,
+                       nb::handle cache_format) {
+  const auto format = from_python<CacheFormat>("cache_format", cache_format);
+  const Model& model = decoder->model();
   const DecodeJob job{.prompt = from_python<Ids>("prompt", prompt),
                       .options = from_python<RequestOptions>("the options", options)};
   const DecodeResult result = without_gil([&] { return timed_decode(*decoder, job); });
@@ -117,7 +125,7 @@ nb::dict time_decoding(const OwnedDecoder& decoder, const nb::list& prompt, cons
   times("first_token_us", result.first_token_us);
   times("median_us", result.gap_us(0.5));
   times("p99_us", result.gap_us(0.99));
-  times("step_bytes", step_bytes(decoder->model().info(), job, result));
+  times("step_bytes", step_bytes(model.info(), job, result, model.cache_bytes(1, format) / format.page_tokens));
   return times.written;
 }
 

@@ -79,10 +79,11 @@ EVERKERNEL_FIELDS(CacheFormat, page_tokens, type)
 EVERKERNEL_FIELDS(ForwardStep, rows, hidden, sequences, page_table, cache, workspace, live_rows, logits, final_hidden,
                   cache_format, window_cache, window_page_table, logit_rows, live_logit_rows)
 EVERKERNEL_FIELDS(StepLogits, rows, logits, hidden)
-EVERKERNEL_FIELDS(DecoderOptions, cache_tokens, share_prefixes, final_hidden)
-EVERKERNEL_FIELDS(DecoderStatistics, steps, rows, pages_taken, requests, pages, free_pages)
+EVERKERNEL_FIELDS(DecoderOptions, cache_tokens, share_prefixes, final_hidden, cache_format, chunk_tokens,
+                  busy_chunk_tokens)
+EVERKERNEL_FIELDS(DecoderStatistics, steps, rows, pages_taken, requests, pages, free_pages, drafted, accepted)
 EVERKERNEL_FIELDS(RequestOptions, max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty,
                   frequency_penalty, seed, stop_ids, ignore_eos, logit_bias, allowed, log_probability, top_count,
-                  keep_logits, keep_hidden, lock_step, tag, on_token, on_finish)
+                  keep_logits, keep_hidden, lock_step, tag, on_token, on_finish, speculate)
 
 }  // namespace everkernel::detail

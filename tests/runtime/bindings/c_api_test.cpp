@@ -252,6 +252,34 @@ TEST(CApiDecoding, LockStepTakesTokensAndMasksAndAForkRepeatsARewind) {
   EXPECT_EQ(forked.at(0), best);
 }
 
+TEST(CApiDecoding, FormatsAndDraftsGiveTheLogitsOfCpp) {
+  const TinyCheckpoint checkpoint({.hidden = 64, .heads = 4, .head_dim = 16, .ffn = 128});
+  const Runtime runtime({.device = Device::cpu, .sms = 3});
+  Request expected = Decoder(Model::load(runtime, checkpoint.folder(), {.quantize = Quantization::int4}),
+                             {.cache_format = {32, KvType::int8}})
+                         .generate(kCPrompt, {.max_tokens = 8, .keep_logits = true});
+  Token last;
+  for (const Token& token : expected) last = token;
+
+  CClient c;
+  const EverkernelLoadOptions load{.size = sizeof(load), .quantize = EVERKERNEL_QUANTIZE_INT4};
+  auto* model = c.make<EverkernelModel>(everkernel_model_load, c.runtime, checkpoint.folder().c_str(), &load);
+  const EverkernelDecoderOptions format{
+      .size = sizeof(format), .cache_tokens = 64, .page_tokens = 32, .kv_type = EVERKERNEL_KV_INT8};
+  auto* decoder = c.make<EverkernelDecoder>(everkernel_decoder_create, model, &format);
+  const EverkernelRequestOptions options{.size = sizeof(options), .max_tokens = 8, .keep_logits = 1};
+  auto* request = c.make<EverkernelRequest>(everkernel_decoder_generate, decoder, kCPrompt.data(), 3, &options);
+  succeed(everkernel_request_propose, request, expected.tokens().data() + 3, 5);
+  read_to_end(request);
+  EverkernelToken token{.size = sizeof(token)};
+  succeed(everkernel_request_token, request, &token);
+  EXPECT_EQ(std::vector(token.logits, token.logits + token.logit_count), last.logits);
+  EverkernelDecoderStatistics statistics{.size = sizeof(statistics)};
+  succeed(everkernel_decoder_statistics, decoder, &statistics);
+  EXPECT_EQ(statistics.pages, 2);
+  EXPECT_GT(statistics.accepted, 0);
+}
+
 TEST(CApiDecoding, OwnTaskChangesTheLogits) {
   const TinyCheckpoint checkpoint;
   CClient c;

@@ -25,6 +25,8 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--model", default=DEFAULT_MODEL, metavar="FOLDER|HUB-ID", help="default: %(default)s")
     add("--device", choices=["auto", "gpu", "cpu"], default="auto", help="default: the GPU if there is one")
     add("--quantize", choices=["none", "int4", "fp8"], help="round the layers' weights to this format while loading")
+    add("--kv-dtype", choices=["bf16", "fp16", "fp8", "int8"], help="the type of the KV cache; default: the model's")
+    add("--page-size", type=int, choices=range(16, 129, 16), metavar="N", help="tokens in a page of the KV cache")
     add("--trace", type=Path, metavar="FILE", help="write a Perfetto timeline of the last steps, and sum it up")
 
 
@@ -32,6 +34,7 @@ def _add_shared_options(parser: argparse.ArgumentParser) -> None:
     _add_model_options(parser)
     add = parser.add_argument
     add("--system", metavar="TEXT", help="a system message")
+    add("--speculate", type=_integer(0, bits=5), metavar="N", help="draft up to N tokens from the text so far")
     add("--cache-tokens", type=_integer(1), metavar="N", help="the size of the KV cache; default: up to 16384")
 
     add = parser.add_argument_group(

@@ -32,7 +32,9 @@ def _measure(arguments: Namespace) -> dict[str, Any]:
     prompt = random.Random(0).choices(range(info.vocabulary), k=arguments.prompt_length)
 
     def timed(tokens: int) -> dict[str, float]:
-        return _native.time_decoding(decoder._handle, prompt, {"max_tokens": tokens, "ignore_eos": True})
+        return _native.time_decoding(
+            decoder._handle, prompt, {"max_tokens": tokens, "ignore_eos": True}, setup.cache_format
+        )
 
     timed(min(_WARM_UP_TOKENS, arguments.new_tokens))
     rounds = [timed(arguments.new_tokens)]

@@ -55,6 +55,8 @@ class _Session:
         facts = [generated, prompt]
         if self.settings.options["temperature"] > 0:
             facts.append(f"seed {self.settings.options['seed']}")
+        if answer.drafted > 0:
+            facts.append(f"{answer.accepted} of {answer.drafted} drafted tokens right")
         if answer.interrupted:
             facts.append("interrupted")
         elif answer.cut_short:

@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 
 from everkernel import _native
 from everkernel._buffer import Buffer, borrowed
-from everkernel._model import Model
+from everkernel._model import CacheFormat, Model
 from everkernel._request import Prompt, Request, RequestOptions
 from everkernel._tasks import Graph, require_type
 
@@ -31,6 +31,9 @@ class DecoderOptions(TypedDict, total=False):
     share_prefixes: bool
     final_hidden: bool
     before_sampling: Callable[[Graph, StepLogits], None] | None
+    cache_format: CacheFormat
+    chunk_tokens: int
+    busy_chunk_tokens: int
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class DecoderStatistics:
     requests: int
     pages: int
     free_pages: int
+    drafted: int
+    accepted: int
 
 
 class Decoder:

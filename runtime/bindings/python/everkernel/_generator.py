@@ -22,6 +22,8 @@ class Answer:
     tokens: int = 0
     first_token_seconds: float = 0.0
     seconds: float = 0.0
+    drafted: int = 0
+    accepted: int = 0
     cut_short: bool = False
     interrupted: bool = False
 
@@ -60,6 +62,7 @@ class Generator:
         self._settings.options["max_tokens"] = min(self._settings.max_tokens, self._max_length - len(prompt))
         answer = Answer(prompt_tokens=len(prompt))
         context = prompt if continues_prompt else []
+        before = self._decoder.statistics()
         try:
             pieces = whole_characters(self._tokens(prompt, answer), self._tokenizer.decode, context)
             for piece in until_stop(pieces, self._settings.stops):
@@ -70,6 +73,8 @@ class Generator:
         finally:
             if self._request is not None:
                 self._request.cancel()
+        after = self._decoder.statistics()
+        answer.drafted, answer.accepted = after.drafted - before.drafted, after.accepted - before.accepted
         return answer
 
     def _tokens(self, prompt: list[int], answer: Answer) -> Iterator[int]:

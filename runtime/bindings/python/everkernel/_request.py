@@ -93,6 +93,7 @@ class RequestOptions(TypedDict, total=False):
     keep_hidden: bool
     lock_step: Literal["off", "tokens", "logits"]
     tag: int
+    speculate: int
     on_token: "Callable[[Request, Token], None] | None"
     on_finish: "Callable[[Request, Finish], None] | None"
 
@@ -184,6 +185,10 @@ class Request:
     def resume(self, *, token: int | None = None, allowed: ArrayLike | None = None) -> None:
         """Answers for the next token: with the token itself, with a mask, or by leaving it to the options."""
         self._handle.resume(token, _as_mask(allowed))
+
+    def propose(self, draft: Iterable[int]) -> None:
+        """Guesses the tokens that follow `tokens()`. A step delivers the right ones at once, and no token changes."""
+        self._handle.propose(_as_ids(draft))
 
     def extend(self, more: Prompt, **options: Unpack[RequestOptions]) -> None:
         """Ends what it was generating, appends `more`, and generates again. No option carries over."""

@@ -50,7 +50,9 @@ def choose_settings(folder: Path, arguments: Mapping[str, Any]) -> Settings:
     if not config.get("do_sample") and not given.keys() & _SAMPLING:
         values["temperature"] = 0.0
     values["seed"] = secrets.randbits(32)
-    values |= {name: given[name] for name in (*_SAMPLING, *_PENALTIES, "max_tokens", "seed") if name in given}
+    values |= {
+        name: given[name] for name in (*_SAMPLING, *_PENALTIES, "max_tokens", "seed", "speculate") if name in given
+    }
 
     for name, value in values.items():
         try:

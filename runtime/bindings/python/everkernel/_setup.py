@@ -12,7 +12,7 @@ from everkernel import _native
 from everkernel._checkpoint import Checkpoint
 from everkernel._decoder import Decoder, DecoderOptions
 from everkernel._errors import Error, UserError
-from everkernel._model import Model
+from everkernel._model import CacheFormat, Model
 from everkernel._runtime import Runtime, with_wheels
 from everkernel._tasks import PathLike
 
@@ -32,6 +32,7 @@ class Setup:
 
     def __init__(self, arguments: Namespace, compile_for: int = 0) -> None:
         self._arguments = arguments
+        self.cache_format = CacheFormat(page_tokens=arguments.page_size, type=arguments.kv_dtype)
         if arguments.trace is not None:
             arguments.trace.open("a").close()
         trace_tasks = 0 if arguments.trace is None else _TRACE_TASKS
@@ -63,6 +64,7 @@ class Setup:
                     bar.set_description("Preparing the kernel")
 
             model = Model.load(self.runtime, source, progress=progress, quantize=arguments.quantize)
+            options["cache_format"] = self.cache_format
             return Decoder(model, **options)
 
     def read_bandwidth(self) -> float:

@@ -12,10 +12,13 @@ typedef struct EverkernelDecoder EverkernelDecoder;
 /* One thread at a time may read its tokens. Releasing it cancels the request. */
 typedef struct EverkernelRequest EverkernelRequest;
 
+enum { EVERKERNEL_QUANTIZE_NONE = 0, EVERKERNEL_QUANTIZE_INT4 = 1, EVERKERNEL_QUANTIZE_FP8 = 2 };
+
 typedef struct EverkernelLoadOptions {
   size_t size;
   void (*progress)(void* user, size_t done, size_t total);
   void* user;
+  int64_t quantize; /* EVERKERNEL_QUANTIZE_... */
 } EverkernelLoadOptions;
 
 /* The pointers live as long as the Model's handle. */
@@ -30,6 +33,7 @@ typedef struct EverkernelModelInfo {
   size_t eos_count;
   size_t step_weight_bytes;
   size_t kv_bytes_per_token;
+  size_t weight_bytes;
 } EverkernelModelInfo;
 
 /* `source` is a Hugging Face folder or the name of a preset. */
@@ -46,11 +50,23 @@ typedef struct EverkernelStepLogits {
   EverkernelView hidden;
 } EverkernelStepLogits;
 
+enum {
+  EVERKERNEL_KV_SAME = 0,
+  EVERKERNEL_KV_BF16 = 1,
+  EVERKERNEL_KV_FP16 = 2,
+  EVERKERNEL_KV_FP8 = 3,
+  EVERKERNEL_KV_INT8 = 4
+};
+
 typedef struct EverkernelDecoderOptions {
   size_t size;
   size_t cache_tokens;
   int32_t private_prefixes; /* Not 0 turns `share_prefixes` off. */
   int32_t final_hidden;
+  int32_t page_tokens;
+  int32_t kv_type; /* EVERKERNEL_KV_... */
+  int32_t chunk_tokens;
+  int32_t busy_chunk_tokens;
   /* Adds your tasks to `graph`, which is yours for the call and must not be released. A failure ends the creation. */
   EverkernelStatus (*before_sampling)(void* user, EverkernelGraph* graph, const EverkernelStepLogits* step);
   void* user;
@@ -62,6 +78,21 @@ EverkernelStatus everkernel_decoder_create(EverkernelModel* model, const Everker
 EverkernelStatus everkernel_decoder_step(EverkernelDecoder* decoder, int32_t* busy, EverkernelError** error);
 EverkernelStatus everkernel_decoder_try_step(EverkernelDecoder* decoder, int32_t* busy, EverkernelError** error);
 EverkernelStatus everkernel_decoder_max_length(EverkernelDecoder* decoder, size_t* length, EverkernelError** error);
+
+typedef struct EverkernelDecoderStatistics {
+  size_t size;
+  uint64_t steps;
+  uint64_t rows;
+  uint64_t pages_taken;
+  size_t requests;
+  size_t pages;
+  size_t free_pages;
+  uint64_t drafted;
+  uint64_t accepted;
+} EverkernelDecoderStatistics;
+
+EverkernelStatus everkernel_decoder_statistics(EverkernelDecoder* decoder, EverkernelDecoderStatistics* statistics,
+                                               EverkernelError** error);
 
 enum { EVERKERNEL_LOCK_STEP_OFF = 0, EVERKERNEL_LOCK_STEP_TOKENS = 1, EVERKERNEL_LOCK_STEP_LOGITS = 2 };
 
@@ -90,7 +121,8 @@ typedef struct EverkernelRequestOptions {
   int32_t top_count;
   int32_t keep_logits;
   int32_t keep_hidden;
-  int64_t lock_step; /* EVERKERNEL_LOCK_STEP_... */
+  int32_t lock_step; /* EVERKERNEL_LOCK_STEP_... */
+  int32_t speculate;
   uint64_t tag;
 } EverkernelRequestOptions;
 
@@ -154,6 +186,8 @@ EverkernelStatus everkernel_request_wait(EverkernelRequest* request, int32_t* wa
 EverkernelStatus everkernel_request_resume(EverkernelRequest* request, int32_t token, const uint32_t* allowed,
                                            size_t allowed_words, EverkernelError** error);
 
+EverkernelStatus everkernel_request_propose(EverkernelRequest* request, const int32_t* draft, size_t count,
+                                            EverkernelError** error);
 EverkernelStatus everkernel_request_cancel(EverkernelRequest* request, EverkernelError** error);
 EverkernelStatus everkernel_request_rewind(EverkernelRequest* request, size_t length, EverkernelError** error);
 EverkernelStatus everkernel_request_extend(EverkernelRequest* request, const int32_t* input, size_t count,

@@ -47,6 +47,7 @@ typedef struct EverkernelRuntimeOptions {
   int64_t deadline_us;
   const char* cuda_home;
   void (*on_warning)(void* user, const char* text);
+  void (*on_compile)(void* user, const char* text);
   void* user;
 } EverkernelRuntimeOptions;
 
