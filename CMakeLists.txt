@@ -1,9 +1,13 @@
 cmake_minimum_required(VERSION 3.22)
 project(everkernel VERSION 0.1.0 LANGUAGES CXX)
 
-option(EVERKERNEL_SAMPLES "Build the samples" ${PROJECT_IS_TOP_LEVEL})
-option(EVERKERNEL_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
-option(EVERKERNEL_INSTALL "Install the library, its headers and its CMake package" ${PROJECT_IS_TOP_LEVEL})
+set(builds_all ${PROJECT_IS_TOP_LEVEL})
+if(SKBUILD)
+  set(builds_all OFF)
+endif()
+option(EVERKERNEL_SAMPLES "Build the samples" ${builds_all})
+option(EVERKERNEL_TESTS "Build the tests" ${builds_all})
+option(EVERKERNEL_INSTALL "Install the library, its headers and its CMake package" ${builds_all})
 option(EVERKERNEL_PYTHON "Build the Python extension" OFF)
 set(EVERKERNEL_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 

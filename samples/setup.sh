@@ -144,9 +144,16 @@ run_in_shards() {
     'output=$(GTEST_SHARD_INDEX={} "$@" 2>&1); status=$?; echo "$output"; exit $((status != 0))' - "$@"
 }
 
-# Puts the package into .venv with the extension from build/, where a plain `pip install .` would compile it all again.
+# Makes the wheel in build/, where its objects are compiled already, and installs it into .venv.
 install_everkernel() {
-  SKBUILD_WHEEL_CMAKE=false pip_install --no-index --no-deps --no-build-isolation --force-reinstall .
-  cmake --install build --component python \
-    --prefix "$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')" >/dev/null
+  local status=0
+  rm -rf build/dist
+  cp build/CMakeCache.txt build/CMakeCache.saved
+  SKBUILD_BUILD_DIR=build .venv/bin/python -m pip wheel --quiet --disable-pip-version-check --no-index --no-deps \
+    --no-build-isolation --wheel-dir build/dist . || status=$?
+  # pip's settings must not stay for later builds.
+  mv build/CMakeCache.saved build/CMakeCache.txt
+  rm -f build/.skbuild-info.json
+  cmake -S . -B build --log-level=WARNING >/dev/null
+  ((status == 0)) && pip_install --no-index --no-deps --force-reinstall build/dist/everkernel-*.whl
 }

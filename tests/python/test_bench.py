@@ -3,6 +3,7 @@
 import json
 import re
 
+import everkernel as ek
 import pytest
 
 
@@ -13,9 +14,9 @@ def test_figures_belong_together(command, tiny_model, device):
     assert report["first_token_us"] > 0
     assert report["tokens_per_second"] == pytest.approx(1e6 / report["median_us_per_token"])
     assert report["efficiency"] == pytest.approx(report["floor_us"] / report["median_us_per_token"])
-    # Two layers of 16-bit matrices and the head, the norms' gains, and the keys and values of 24 tokens.
-    step_bytes = 2 * (2 * 64 * (4 * 64 + 3 * 96) + 67 * 64) + 4 * 5 * 64 + 24 * 2 * 2 * 64 * 2
-    assert report["floor_us"] * report["read_gb_per_second"] * 1e3 == pytest.approx(step_bytes, rel=0.02)
+    # The weights, and 16-bit keys and values of two layers for the prompt and half of the answer.
+    step_bytes = ek.Model.inspect(tiny_model).step_weight_bytes + 24 * 2 * 2 * 64 * 2
+    assert report["floor_us"] * report["read_gb_per_second"] * 1e3 == pytest.approx(step_bytes)
 
 
 def test_report_is_readable_and_the_trace_is_written(command, tiny_model, tmp_path):
