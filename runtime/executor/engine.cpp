@@ -46,9 +46,7 @@ std::shared_ptr<Engine> Engine::make(const RuntimeOptions& options, std::uint32_
 void Engine::destroy(Engine* engine) noexcept {
   if (engine->fork_mark_.is_in_child()) return;  // All of it is the parent's.
   try {
-    const std::lock_guard lock(engine->mutex_);
-    engine->queue_.close();
-    engine->park();
+    engine->close();
   } catch (const Timeout&) {
     return;  // A task still runs. Freeing what it uses would wait for it, or pull memory from under it.
   } catch (const Error&) {
@@ -105,6 +103,12 @@ void Engine::park() {
     if (allocation.where == Memory::device) memory_bytes_ -= allocation.bytes;
   }
   released_.clear();
+}
+
+void Engine::close() {
+  const std::lock_guard lock(mutex_);
+  queue_.close();
+  park();
 }
 
 void Engine::copy(void* to, const void* from, std::size_t bytes) {

@@ -20,7 +20,8 @@ def test_figures_belong_together(command, tiny_model, device):
 
 
 def test_report_is_readable_and_the_trace_is_written(command, tiny_model, tmp_path):
-    output, errors = command.run("bench", "--model", tiny_model, "--new-tokens", 4, "--trace", tmp_path / "trace.json")
+    words = ["--model", tiny_model, "--device", "cpu", "--new-tokens", 4]
+    output, errors = command.run("bench", *words, "--trace", tmp_path / "trace.json")
     assert re.search(r"speed +[\d.]+ tokens/s.*\nfirst token +[\d.]+ ms\nefficiency +[\d.]+%", output)
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert "Gemm" in errors
@@ -31,14 +32,16 @@ def test_too_long_a_run_is_refused_before_the_load(command):
 
 
 def test_formats_reach_the_model_and_the_cache(command, tiny_model):
+    model = ["--model", tiny_model, "--device", "cpu"]
+
     def step_bytes(*words):
-        report = json.loads(command.run("bench", "--model", tiny_model, "--new-tokens", 2, "--json", *words)[0])
+        report = json.loads(command.run("bench", *model, "--new-tokens", 2, "--json", *words)[0])
         return report["floor_us"] * report["read_gb_per_second"]
 
     plain = step_bytes()
     assert step_bytes("--kv-dtype", "int8") < 0.98 * plain
     assert step_bytes("--quantize", "int4") < 0.8 * plain
-    words = ["--model", tiny_model, "--cache-tokens", 1, "--page-size", 48, "x" * 100]
+    words = [*model, "--cache-tokens", 1, "--page-size", 48, "x" * 100]
     assert "may have 48" in command.refusal("generate", *words)
 
 

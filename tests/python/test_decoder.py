@@ -15,6 +15,8 @@ import torch
 
 PROMPT = [5, 17, 42, 9]
 SAMPLED = {"max_tokens": 12, "temperature": 1.0, "seed": 3}
+# For what is the same on both executors, and would cost a GPU one more run of the compiler.
+cpu_only = pytest.mark.parametrize("device", ["cpu"])
 
 
 @pytest.fixture
@@ -24,7 +26,7 @@ def model(runtime, saved_tiny_model):
 
 @pytest.fixture
 def decoder(model):
-    return ek.Decoder(model, final_hidden=True)
+    return ek.Decoder(model)
 
 
 def ids(request):
@@ -38,7 +40,9 @@ def mask(*allowed):
     return words
 
 
-def test_tokens_carry_what_was_asked_for(decoder):
+@cpu_only
+def test_tokens_carry_what_was_asked_for(model):
+    decoder = ek.Decoder(model, final_hidden=True)
     request = decoder.generate(np.array(PROMPT), max_tokens=2, top_count=3, keep_logits=True, keep_hidden=True)
     first, second = request
     best = torch.tensor(first.logits).log_softmax(0).topk(3)
@@ -201,6 +205,7 @@ struct Scale {
 };"""
 
 
+@cpu_only
 def test_family_written_in_python_loads_a_checkpoint_and_adds_its_task(runtime, decoder, tiny_model):
     negate = ek.TaskType(
         "Scale",

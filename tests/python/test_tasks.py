@@ -122,6 +122,19 @@ def test_tensors_are_shared_both_ways_without_a_copy(runtime, torch_device):
     assert runtime.download(flags).tolist() == flags.numpy().tolist() == [0, 5]
 
 
+def test_cupys_arrays_and_streams_work_too(gpu):
+    cupy = pytest.importorskip("cupy")
+    runtime = ek.Runtime(device=gpu)
+    axpy = runtime.add_type(make_axpy())
+    y = runtime.allocate(10**6, np.float32)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x = cupy.arange(10**6, dtype=cupy.float32)
+        runtime.submit(axpy(a=1, b=0, x=x, y=y), after=stream, runs=16)
+        shared = cupy.from_dlpack(y)  # It makes the stream wait for the command.
+        assert bool((shared == 16 * x).all())
+    assert shared.data.ptr == y.address
+
+
 @pytest.mark.parametrize(
     ("y", "cause"),
     [
@@ -232,6 +245,41 @@ runtime.submit(own(speak=True))
 def test_exit_waits_for_commands_and_survives_a_daemon_thread():
     result = subprocess.run([sys.executable, "-c", LEAVING], capture_output=True, text=True, timeout=60)
     assert (result.returncode, result.stdout, result.stderr) == (0, "ran\n", "")
+
+
+STUCK = """
+import os, signal, threading, everkernel as ek
+runtime = ek.Runtime(device="cpu", sms=1)
+runtime.submit(runtime.compile(ek.Graph()), runs=2**31)
+timer = threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT])
+timer.daemon = True
+timer.start()
+"""
+
+
+def test_ctrl_c_ends_the_wait_at_exit(default_ctrl_c):
+    assert subprocess.run([sys.executable, "-c", STUCK], timeout=60).returncode == -signal.SIGINT
+
+
+FORKING = """
+import os, everkernel as ek
+runtime = ek.Runtime(device="cpu", sms=1)
+stop = runtime.allocate(1, "u4", memory="host")
+program = runtime.compile(ek.Graph())
+ticket = runtime.submit(program, until=stop)
+if os.fork() == 0:
+    for call in ticket.wait, runtime.park, lambda: runtime.submit(program), lambda: runtime.download(stop):
+        try: call()
+        except ek.DeviceError as error: print("fork" in str(error))
+else:
+    print(os.wait()[1])
+    stop.numpy()[0] = 1
+"""
+
+
+def test_forked_child_is_refused_and_exits_cleanly():
+    result = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, text=True, timeout=60)
+    assert result.stdout.split() == ["True"] * 4 + ["0"], result.stderr
 
 
 def test_trace_counts_the_tasks():

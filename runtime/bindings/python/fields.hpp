@@ -43,10 +43,10 @@ EVERKERNEL_NAMES(sort::KeyKind, "u i f");
 
 EVERKERNEL_FIELDS(RuntimeOptions, device, gpu_index, sms, idle_time, longest_stay, deadline, cuda_home,
                   check_architecture, on_warning, cuda_wheels, on_compile, compile_for, trace_tasks)
-EVERKERNEL_FIELDS(DeviceInfo, kind, name, sms, architecture, memory_bytes)
+EVERKERNEL_FIELDS(DeviceInfo, kind, name, sms, architecture, memory_bytes, display_watchdog)
 EVERKERNEL_FIELDS(KernelReport, registers, stack_bytes, spill_bytes, serialised_wgmma, from_cache, log, compiler,
                   jit_seconds)
-EVERKERNEL_FIELDS(Statistics, launches, commands, kernel_builds, driver_calls)
+EVERKERNEL_FIELDS(Statistics, launches, commands, kernel_builds, driver_calls, peak_memory_bytes)
 EVERKERNEL_FIELDS(TaskTimes, type, tasks, bytes, path_us, waiting_us)
 EVERKERNEL_FIELDS(SubmitOptions, until, runs, after)
 EVERKERNEL_FIELDS(TypeDefinition<const void*>, name, file, source, scope, parameters, defines, include_folders)
@@ -72,7 +72,7 @@ EVERKERNEL_FIELDS(family::OwnTasks::Vector, tensor, size)
 EVERKERNEL_FIELDS(family::OwnTasks, vectors, scratch_bytes_per_row, make)
 EVERKERNEL_FIELDS(family::Layer, attention, after_attention, feed_forward, after_feed_forward)
 EVERKERNEL_FIELDS(family::Architecture, shape, norm_epsilon, embeddings, embedding_scale, positions, layers, final_norm,
-                  head, tied, ignored_tensors)
+                  head, tied, ignored_tensors, prefers_fp16)
 EVERKERNEL_FIELDS(Family, model_type, architectures, describe)
 EVERKERNEL_FIELDS(LoadOptions, progress, quantize, families)
 EVERKERNEL_FIELDS(CacheFormat, page_tokens, type)

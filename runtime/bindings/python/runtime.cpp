@@ -112,6 +112,8 @@ void bind_runtime(nb::module_& module) {
             self->park();
           },
           WithoutGil())
+      .def(
+          "close", [](const OwnedRuntime& self) { Private::engine(*self)->here().close(); }, WithoutGil())
       .def("run_before",
            [](const OwnedRuntime& self, nb::handle given) {
              auto* stream = from_python<Stream>("stream", given);

@@ -33,6 +33,7 @@ class DeviceInfo:
     sms: int
     architecture: int
     memory_bytes: int
+    display_watchdog: bool
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Statistics:
     commands: int
     kernel_builds: int
     driver_calls: int
+    peak_memory_bytes: int
 
 
 @dataclass(frozen=True)

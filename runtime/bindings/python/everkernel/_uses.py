@@ -1,7 +1,8 @@
 """The arrays that a task or a command uses: they are checked when it is made, and live as long as it may run."""
 
+import contextlib
 import ctypes
-import os
+import signal
 import threading
 from collections import deque
 from typing import Any
@@ -77,11 +78,11 @@ class InFlight:
         self._runtime = runtime
         self._held: deque[tuple[int, object]] = deque()
         self._releasing = threading.Lock()
-        self._process = os.getpid()
 
     def hold(self, used: object) -> None:
         """Until the commands submitted so far have completed."""
-        self._held.append((self._runtime.submitted(), used))
+        with contextlib.suppress(DeviceError):  # In a child of `fork`, nothing runs.
+            self._held.append((self._runtime.submitted(), used))
 
     def release(self) -> None:
         if not self._releasing.acquire(blocking=False):
@@ -95,11 +96,18 @@ class InFlight:
 
     def close(self) -> None:
         """When the Runtime goes, or at exit, where no task may outlive the arrays or the interpreter."""
+        if threading.current_thread() is (main := threading.main_thread()) and not main.is_alive():
+            _let_ctrl_c_kill()
         try:
-            if os.getpid() == self._process:
-                self._runtime.park()
-        except (Timeout, KeyboardInterrupt):
+            self._runtime.close()
+        except Timeout:
             # A task still runs, so nothing that it uses can ever be freed.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         except DeviceError:
-            pass  # The device is lost, so nothing runs.
+            pass  # The device is lost, or is the parent process's.
+
+
+def _let_ctrl_c_kill() -> None:
+    """The wait at exit cannot be given up, but the process can."""
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)

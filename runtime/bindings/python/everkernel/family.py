@@ -121,6 +121,7 @@ class Architecture(TypedDict, total=False):
     head: str
     tied: bool
     ignored_tensors: list[str]
+    prefers_fp16: bool
 
 
 @dataclass(frozen=True)
