@@ -27,7 +27,7 @@ def test_torchs_kernels_alternate_with_decoding_and_sorting(gpu, saved_tiny_mode
         return decoder.generate([seed, 7, 9], max_tokens=NEW_TOKENS, temperature=1.0, seed=seed)
 
     runtime.prepare(sort(torch.zeros(KEYS, device="cuda"))[1])
-    decoder = ek.Decoder(ek.Model.load(runtime, saved_tiny_model), share_prefixes=False)
+    decoder = ek.Decoder(ek.Model.load(runtime, saved_tiny_model), share_prefixes=False, chunk_tokens=32)
     expected = [[token.id for token in decode(seed)] for seed in range(STEPS)]
     assert len({tuple(answer) for answer in expected}) > 1
     streams = [torch.cuda.default_stream(), torch.cuda.Stream(), torch.cuda.Stream()]

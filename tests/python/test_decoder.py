@@ -140,7 +140,9 @@ def test_own_task_runs_before_the_sampler(model):
         tiles=lambda on, _: len(on.rows),
         cpu=on_cpu,
     )
-    decoder = ek.Decoder(model, before_sampling=lambda graph, to: graph.add(favour(rows=to.rows, logits=to.logits)))
+    decoder = ek.Decoder(
+        model, chunk_tokens=32, before_sampling=lambda graph, to: graph.add(favour(rows=to.rows, logits=to.logits))
+    )
     requests = [decoder.generate(PROMPT, max_tokens=3, tag=tag) for tag in (11, 22)]
     assert [ids(request) for request in requests] == [[11] * 3, [22] * 3]
 
