@@ -45,8 +45,7 @@ if(EVERKERNEL_INSTALL)
   # The library is static, so only the program's own build knows where the package has been moved to.
   file(CONFIGURE OUTPUT location.cpp CONTENT [[
 // Tells everkernel where its package is.
-extern "C" const char* const everkernel_package_file;
-__attribute__((weak)) const char* const everkernel_package_file = __FILE__;
+extern "C" __attribute__((weak)) const char* const everkernel_package_file = __FILE__;
 ]])
   install(FILES ${PROJECT_BINARY_DIR}/location.cpp DESTINATION ${data_folder})
   target_sources(everkernel INTERFACE $<INSTALL_INTERFACE:${data_folder}/location.cpp>)
