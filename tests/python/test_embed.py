@@ -1,12 +1,16 @@
 """samples/embed, copied away from the checkout, runs on each installed package."""
 
+import json
+import os
 import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import everkernel
 import pytest
+from everkernel._cuda import wheel_folders
 
 ROOT = Path(__file__).parents[2]
 WARNINGS = "-Wall -Wextra -Wpedantic -Wno-missing-field-initializers -Werror"
@@ -55,6 +59,48 @@ def test_project_in_c_alone_needs_nothing_else(project, moved_prefix):
     )
     build = configure(project, f"-DCMAKE_PREFIX_PATH={moved_prefix}", "-DCMAKE_DISABLE_FIND_PACKAGE_fmt=ON")
     run("cmake", "--build", build)
+
+
+# Each prints the compiler's complaint about a header of CCCL, which shows where that header is.
+WRONG_SOURCE = json.dumps("#include <cuda/std/array>\ncuda::std::array<void, 1> nothing;")
+PROBES = {
+    "decode.cpp": """#include <everkernel/runtime.hpp>
+#include <cstdio>
+int main() try {
+  everkernel::Runtime runtime({.device = everkernel::Device::cpu, .check_architecture = 90});
+  runtime.add_type<int>({.name = "T", .source = SOURCE, .cpu = [](int, everkernel::Tile) {}});
+} catch (const std::exception& error) { std::puts(error.what()); }""",
+    "decode.c": """#include <everkernel/everkernel.h>
+#include <stdio.h>
+static void cpu(void* user, const void* at, uint32_t i, uint32_t n) { (void)user, (void)at, (void)i, (void)n; }
+int main(void) {
+  EverkernelRuntimeOptions options = {sizeof options, EVERKERNEL_DEVICE_CPU, .check_architecture = 90};
+  EverkernelTypeDefinition code = {sizeof code, "T", .source = SOURCE, .argument_bytes = 1, .cpu = cpu};
+  EverkernelRuntime* runtime; EverkernelType* type; EverkernelError* error;
+  if (everkernel_runtime_create(&options, &runtime, &error) || everkernel_type_create(&code, &type, &error) ||
+      everkernel_runtime_replace_type(runtime, type, &code, &error)) puts(everkernel_error_text(error));
+}
+""",
+    "decode.py": """import everkernel as ek
+try: ek.Runtime(device="cpu", check_architecture=90).add_type(ek.TaskType("T", source=SOURCE, arguments={}, cpu=print))
+except ek.Error as error: print(error)""",
+}
+
+
+def test_each_package_finds_the_cccl_that_came_with_it(project, moved_prefix):
+    homes = [home for home in wheel_folders() if any(home.glob("*/lib/libnvrtc.so*"))]
+    if not homes or any(homes[0].glob("*/include/**/cuda/atomic")):
+        pytest.skip("This needs an NVRTC without a CCCL, as PyTorch brings it.")
+    for name, text in PROBES.items():
+        (project / name).write_text(text.replace("SOURCE", WRONG_SOURCE))
+    build = configure(project, f"-DCMAKE_PREFIX_PATH={moved_prefix}")
+    run("cmake", "--build", build)
+    environment = os.environ | {"EVERKERNEL_CUDA_HOME": str(homes[0])}
+    for program in build / "decode_cpp", build / "decode_c":
+        assert f"{moved_prefix}/share/everkernel/cccl/cuda" in run(program, env=environment)
+    assert f"{Path(everkernel.__file__).parent}/cccl/cuda" in run(
+        sys.executable, project / "decode.py", env=environment
+    )
 
 
 def test_c_library_exports_exactly_what_its_headers_declare(moved_prefix):
