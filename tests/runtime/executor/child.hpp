@@ -12,6 +12,13 @@
 
 namespace everkernel::test {
 
+/// The new process runs its test again from the start, up to `in_a_new_process`.
+inline bool is_the_new_process() {
+  // GoogleTest's answer depends on the style, which a child does not inherit.
+  ::testing::GTEST_FLAG(death_test_style) = "threadsafe";
+  return ::testing::internal::InDeathTestChild();
+}
+
 /// Runs `body` in a new process, which then exits. The test fails if an expectation does there, or the exit is unclean.
 inline void in_a_new_process(const std::function<void()>& body) {
   ::testing::GTEST_FLAG(death_test_style) = "threadsafe";

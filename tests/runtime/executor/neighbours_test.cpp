@@ -23,6 +23,8 @@ class BusyNeighbour {
 
   [[nodiscard]] std::uint32_t runs() const { return runs_; }
 
+  [[nodiscard]] std::uint64_t launches() const { return probes_.runtime.statistics().launches; }
+
   void stop_and_check() {
     thread_.request_stop();
     thread_.join();
@@ -76,16 +78,17 @@ TEST_P(Neighbours, ARuntimeThatIsNeverIdleLetsAnotherRun) {
 
 TEST_P(Neighbours, AProcessThatNeverParksLetsAnotherRun) {
   RuntimeOptions greedy = options();
-  greedy.idle_time = greedy.longest_stay = 600s;
-  // The child runs this test again from its start.
+  greedy.idle_time = greedy.longest_stay = 30s;
   std::optional<BusyNeighbour> neighbour;
-  if (!::testing::internal::InDeathTestChild()) neighbour.emplace(greedy);
+  if (!is_the_new_process()) neighbour.emplace(greedy);
   const std::uint32_t before = neighbour ? neighbour->runs() : 0;
-  in_a_new_process([] {
+  in_a_new_process([&] {
+    ASSERT_FALSE(neighbour);
     Probes probes(make_runtime());
     expect_progress(probes);
   });
   EXPECT_GT(neighbour->runs(), before);
+  EXPECT_EQ(neighbour->launches(), 1U);
   neighbour->stop_and_check();
 }
 
