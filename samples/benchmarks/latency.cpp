@@ -3,8 +3,10 @@
 
 #include <fmt/core.h>
 
+#include <CLI/CLI.hpp>
 #include <algorithm>
 #include <chrono>
+#include <nlohmann/json.hpp>
 #include <random>
 
 namespace {
@@ -29,9 +31,14 @@ everkernel::TaskType<Nothing> empty_type(everkernel::Scope scope) {
 
 enum class Pace : std::uint8_t { at_once, after_a_pause, parked };
 
-/// Returns the median.
+struct Timing {
+  const char* name;
+  double us;
+  double p99_us;
+};
+
 template <class Command>
-double measure(everkernel::Runtime& runtime, const char* name, const Command& command, Pace pace = Pace::at_once) {
+Timing measure(everkernel::Runtime& runtime, const char* name, const Command& command, Pace pace = Pace::at_once) {
   std::minstd_rand random;
   std::vector<double> times(pace == Pace::parked ? 1000 : 20000);
   for (double& time : times) {
@@ -45,8 +52,7 @@ double measure(everkernel::Runtime& runtime, const char* name, const Command& co
     time = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
   }
   std::ranges::sort(times);
-  fmt::print("{:<36}{:>8.2f}{:>8.2f}\n", name, times[times.size() / 2], times[times.size() * 99 / 100]);
-  return times[times.size() / 2];
+  return {name, times[times.size() / 2], times[times.size() * 99 / 100]};
 }
 
 /// Ten tasks, each waiting for the one before, whose types take turns.
@@ -59,7 +65,12 @@ everkernel::Program chain(everkernel::Runtime& runtime, const everkernel::Task& 
 
 }  // namespace
 
-int main() try {
+int main(int argc, char** argv) try {
+  bool json = false;
+  CLI::App app("Times an empty task from submit to completion.");
+  app.add_flag("--json", json, "Print JSON");
+  CLI11_PARSE(app, argc, argv);
+
   using everkernel::Scope;
   everkernel::Runtime runtime;
   const auto sms = static_cast<std::uint32_t>(runtime.device().sms);
@@ -68,16 +79,24 @@ int main() try {
                                             empty_type(Scope::grid)({}), empty_type(Scope::block)({sms})};
   runtime.prepare(tasks);
 
+  const std::vector<Timing> timings{
+      measure(runtime, "block task, one tile", tasks[0]),
+      measure(runtime, "block task, one tile, after a pause", tasks[0], Pace::after_a_pause),
+      measure(runtime, "block task, a tile on each SM", tasks[1]),
+      measure(runtime, "streaming task, one tile", tasks[2]),
+      measure(runtime, "grid task", tasks[3]),
+      measure(runtime, "chain of ten, one type", chain(runtime, tasks[1], tasks[1])),
+      measure(runtime, "chain of ten, two types", chain(runtime, tasks[1], tasks[4])),
+      measure(runtime, "block task, one tile, when parked", tasks[0], Pace::parked)};
+  if (json) {
+    nlohmann::json results;
+    for (const auto& [name, us, p99_us] : timings) results.push_back({{"name", name}, {"us", us}, {"p99_us", p99_us}});
+    fmt::print("{}\n", nlohmann::json{{"device", runtime.device().name}, {"results", results}}.dump());
+    return 0;
+  }
   fmt::print("{}, {} SMs\n{:<36}{:>8}{:>8}\n", runtime.device().name, sms, "microseconds", "median", "p99");
-  const double resident = measure(runtime, "block task, one tile", tasks[0]);
-  measure(runtime, "block task, one tile, after a pause", tasks[0], Pace::after_a_pause);
-  measure(runtime, "block task, a tile on each SM", tasks[1]);
-  measure(runtime, "streaming task, one tile", tasks[2]);
-  measure(runtime, "grid task", tasks[3]);
-  measure(runtime, "chain of ten, one type", chain(runtime, tasks[1], tasks[1]));
-  measure(runtime, "chain of ten, two types", chain(runtime, tasks[1], tasks[4]));
-  const double parked = measure(runtime, "block task, one tile, when parked", tasks[0], Pace::parked);
-  fmt::print("{:<36}{:>8.2f}\n", "what waking adds", parked - resident);
+  for (const auto& [name, us, p99_us] : timings) fmt::print("{:<36}{:>8.2f}{:>8.2f}\n", name, us, p99_us);
+  fmt::print("{:<36}{:>8.2f}\n", "what waking adds", timings.back().us - timings.front().us);
   return 0;
 } catch (const std::exception& error) {
   fmt::print(stderr, "latency: {}\n", error.what());

@@ -8,6 +8,10 @@ if(EVERKERNEL_PEERS AND CUDAToolkit_FOUND)
   target_link_libraries(benchmarks_sort PRIVATE everkernel_sample_support)
   set_target_properties(benchmarks_sort PROPERTIES OUTPUT_NAME sort
                         RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/benchmarks)
+  add_executable(benchmarks_launch)
+  everkernel_add_nvcc_sources(benchmarks_launch benchmarks/launch.cu)
+  set_target_properties(benchmarks_launch PROPERTIES OUTPUT_NAME launch LINKER_LANGUAGE CXX
+                        RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/benchmarks)
 endif()
 if(EVERKERNEL_PEERS AND TARGET CUDA::cublas)
   add_executable(benchmarks_gemm benchmarks/gemm/main.cpp)

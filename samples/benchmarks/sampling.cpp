@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <nlohmann/json.hpp>
 #include <numeric>
 #include <random>
 
@@ -47,6 +48,28 @@ std::vector<float> make_logits(int rows, int vocabulary, bool peaked) {
   return logits;
 }
 
+constexpr std::uint32_t kMaskWord = 0xF7F7F7F7U;
+
+/// Whether the request may draw this token. The penalty changes from run to run, so there only the mask is checked.
+bool keeps(const SamplingRow& request, std::span<const float> logits, int token) {
+  if (request.use_mask) return (kMaskWord >> token % 32 & 1) != 0;
+  const everkernel::SamplingParameters& wanted = request.parameters;
+  const float own = logits[token];
+  const float best = *std::max_element(logits.begin(), logits.end());
+  if (wanted.temperature == 0) return own == best;
+  int better = 0;
+  double better_weight = 0;
+  double weight = 0;
+  for (const float logit : logits) {
+    const double share = wanted.top_p < 1 ? std::exp((logit - best) / wanted.temperature) : 0;
+    weight += share;
+    better += logit > own ? 1 : 0;
+    better_weight += logit > own ? share : 0;
+  }
+  return (wanted.top_k == 0 || better < wanted.top_k) && better_weight <= (wanted.top_p + 1e-4) * weight &&
+         std::exp((own - best) / wanted.temperature) >= 0.999 * wanted.min_p;
+}
+
 struct Timing {
   double mean;
   double worst;
@@ -62,7 +85,7 @@ class Benchmark {
         results_(runtime_.allocate<everkernel::SamplingResult>(rows)),
         scratch_(runtime_.allocate<void>(everkernel::sampling_scratch_bytes())),
         counts_(runtime_.allocate<std::uint32_t>(static_cast<std::size_t>(rows) * vocabulary)),
-        masks_(runtime_.upload(std::vector(rows * everkernel::mask_words(vocabulary), 0xF7F7F7F7U))) {}
+        masks_(runtime_.upload(std::vector(rows * everkernel::mask_words(vocabulary), kMaskWord))) {}
 
   /// Microseconds per run, over several seeds: the number of rounds that top-p takes depends on the draw.
   Timing time(everkernel::Span<const float> logits, const SamplingRow& request) {
@@ -86,6 +109,7 @@ class Benchmark {
       }
       runtime_.upload(requests_, requests);
       runtime_.submit(task).wait();
+      if (seed == 0 && !request.skip) check_tokens(runtime_.download(logits), request);
 
       const auto start = std::chrono::steady_clock::now();
       runtime_.submit(task, {.runs = runs}).wait();
@@ -99,6 +123,16 @@ class Benchmark {
   void check_results() {
     for (const everkernel::SamplingResult& result : runtime_.download(results_)) {
       if (result.token < 0) throw everkernel::Error(std::string(describe(result.error)));
+    }
+  }
+
+  void check_tokens(std::span<const float> logits, const SamplingRow& request) {
+    check_results();
+    for (const everkernel::SamplingResult& result : runtime_.download(results_)) {
+      if (result.token >= vocabulary_ || !keeps(request, logits.first(vocabulary_), result.token)) {
+        throw everkernel::Error(fmt::format("The task drew token {}, which the request rules out.", result.token));
+      }
+      logits = logits.subspan(vocabulary_);
     }
   }
 
@@ -129,21 +163,49 @@ void report(everkernel::Runtime& runtime, int rows, int vocabulary) {
   }
 }
 
+/// On flat logits. Each result has its request, so that a peer can be given the same.
+void add_results(everkernel::Runtime& runtime, int rows, int vocabulary, nlohmann::json& results) {
+  Benchmark benchmark(runtime, rows, vocabulary);
+  const auto flat = runtime.upload(make_logits(rows, vocabulary, false));
+  for (const auto& [name, request] : kKinds) {
+    if (request.skip) continue;
+    const Timing timing = benchmark.time(flat, request);
+    const everkernel::SamplingParameters& wanted = request.parameters;
+    const nlohmann::json described{{"temperature", wanted.temperature},
+                                   {"top_k", wanted.top_k},
+                                   {"top_p", wanted.top_p},
+                                   {"min_p", wanted.min_p},
+                                   {"repetition_penalty", wanted.repetition_penalty},
+                                   {"masked", request.use_mask},
+                                   {"top_count", request.top_count}};
+    results.push_back(
+        {{"name", name}, {"rows", rows}, {"us", timing.mean}, {"worst_us", timing.worst}, {"request", described}});
+  }
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
   std::vector<int> row_counts{1};
   int vocabulary = 128256;
+  bool json = false;
   CLI::App app("Times the sampling task, on the GPU if there is one.");
   app.add_option("--rows", row_counts, "Row counts, such as 1,8,32")->delimiter(',')->check(CLI::Range(1, 32));
   app.add_option("--vocabulary", vocabulary)->check(CLI::Range(1, everkernel::kMaxVocabulary))->capture_default_str();
+  app.add_flag("--json", json, "Print JSON");
   CLI11_PARSE(app, argc, argv);
 
   everkernel::Runtime runtime;
+  if (json) {
+    nlohmann::json results;
+    for (const int rows : row_counts) add_results(runtime, rows, vocabulary, results);
+    fmt::print("{}\n", nlohmann::json{{"device", runtime.device().name}, {"results", results}}.dump());
+    return 0;
+  }
   fmt::print("{}: microseconds per run; the mean, what it adds to greedy, and the worst seed.\n",
              runtime.device().name);
   for (const int rows : row_counts) report(runtime, rows, vocabulary);
-} catch (const everkernel::Error& error) {
+} catch (const std::exception& error) {
   fmt::print(stderr, "{}\n", error.what());
   return 1;
 }

@@ -1,4 +1,4 @@
-// Times work by the host's clock.
+// Times work by the host's clock. nvcc reads this too, as C++17.
 #pragma once
 
 #include <algorithm>
@@ -15,6 +15,6 @@ inline double median_us(const std::function<void()>& work, int trials) {
     work();
     times.push_back(std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count());
   }
-  std::ranges::sort(times);
+  std::sort(times.begin(), times.end());
   return times[times.size() / 2];
 }

@@ -7,6 +7,7 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <stdexcept>
 
 #include "cub_peer.hpp"
@@ -46,19 +47,22 @@ class Contest {
     const auto cub = capture_cub({keys_.data(), pairs ? values_.data() : nullptr, cub_keys_.data(), cub_values_.data(),
                                   static_cast<std::uint32_t>(count)},
                                  sorts);
-    const double cub_us = median_us(cub, distribution == Distribution::random ? trials_ : 1) / sorts;
+    cub();
 
     everkernel::Graph graph;
     for (int i = 0; i < sorts; ++i) graph.add(task(count, pairs));
     const everkernel::Program program = runtime_.compile(graph);
-    const double task_us = median_us([&] { runtime_.submit(program).wait(); }, trials_) / sorts;
+    const auto ours = [&] { runtime_.submit(program).wait(); };
+    ours();
     runtime_.park();
 
     if (!are_equal(our_keys_.data(), cub_keys_.data(), count) ||
         (pairs && !are_equal(our_values_.data(), cub_values_.data(), count))) {
       throw std::runtime_error(fmt::format("The task and CUB disagree on {} items.", count));
     }
-    return {task_us, cub_us};
+    const double task_us = median_us(ours, trials_) / sorts;
+    runtime_.park();
+    return {task_us, distribution == Distribution::random ? median_us(cub, trials_) / sorts : 0};
   }
 
  private:
@@ -74,15 +78,18 @@ class Contest {
   int trials_;
 };
 
-void print_row(Contest& contest, int bits, bool pairs) {
+nlohmann::json measure(Contest& contest, int bits, bool pairs, bool print) {
   const std::size_t count = std::size_t{1} << bits;
   const auto [task_us, cub_us] = contest.run(count, pairs, Distribution::random);
   std::pair<double, const char*> slowest{0, ""};
   for (const auto& [distribution, name] : kOtherDistributions) {
     slowest = std::max(slowest, {contest.run(count, pairs, distribution).task_us, name});
   }
-  fmt::print("{:5}  2^{:<2} {:9.1f} {:9.1f} {:8.2f}   {:.2f} ({})\n", pairs ? "pairs" : "keys", bits, task_us, cub_us,
-             cub_us / task_us, slowest.first / task_us, slowest.second);
+  if (print) {
+    fmt::print("{:5}  2^{:<2} {:9.1f} {:9.1f} {:8.2f}   {:.2f} ({})\n", pairs ? "pairs" : "keys", bits, task_us, cub_us,
+               cub_us / task_us, slowest.first / task_us, slowest.second);
+  }
+  return {{"bits", bits}, {"pairs", pairs}, {"us", task_us}, {"cub_us", cub_us}, {"slowest_us", slowest.first}};
 }
 
 }  // namespace
@@ -90,19 +97,25 @@ void print_row(Contest& contest, int bits, bool pairs) {
 int main(int argc, char** argv) {
   std::vector<int> sizes{14, 16, 17, 18, 20, 22, 24, 26, 28};
   int trials = 5;
+  bool json = false;
   CLI::App app("Times everkernel's sort against cub::DeviceRadixSort.");
   app.add_option("--sizes", sizes, "Powers of two")->delimiter(',')->check(CLI::Range(1, 30))->capture_default_str();
   app.add_option("--trials", trials, "Timings per median")->check(CLI::Range(1, 1000))->capture_default_str();
+  app.add_flag("--json", json, "Print JSON");
   CLI11_PARSE(app, argc, argv);
 
   try {
     const everkernel::Runtime runtime({.device = everkernel::Device::gpu});
     Contest contest(runtime, std::size_t{1} << std::ranges::max(sizes), trials);
-    fmt::print("{}\n{:5}  {:4} {:>9} {:>9} {:>8}   slowest other distribution / random\n", runtime.device().name, "",
-               "size", "task, us", "CUB, us", "speed-up");
-    for (const bool pairs : {false, true}) {
-      for (const int bits : sizes) print_row(contest, bits, pairs);
+    if (!json) {
+      fmt::print("{}\n{:5}  {:4} {:>9} {:>9} {:>8}   slowest other distribution / random\n", runtime.device().name, "",
+                 "size", "task, us", "CUB, us", "speed-up");
     }
+    nlohmann::json results;
+    for (const bool pairs : {false, true}) {
+      for (const int bits : sizes) results.push_back(measure(contest, bits, pairs, !json));
+    }
+    if (json) fmt::print("{}\n", nlohmann::json{{"device", runtime.device().name}, {"results", results}}.dump());
   } catch (const std::exception& error) {
     fmt::print(stderr, "{}\n", error.what());
     return 1;
