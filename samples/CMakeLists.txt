@@ -29,6 +29,9 @@ foreach(file IN LISTS programs)
                         RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${folder})
 endforeach()
 
-target_sources(decode PRIVATE support/decode_arguments.cpp)
+add_library(everkernel_decode_arguments OBJECT support/decode_arguments.cpp)
+target_link_libraries(everkernel_decode_arguments PRIVATE everkernel_sample_support)
+target_link_libraries(decode PRIVATE everkernel_decode_arguments)
+target_link_libraries(benchmarks_decoding PRIVATE everkernel_decode_arguments)
 
 include(benchmarks/peers.cmake OPTIONAL)

@@ -1,0 +1,178 @@
+// Checks and times many decoding workloads in one process. It reads a JSON list of them, each a list of the decode
+// sample's arguments, and prints a JSON object with the read bandwidth or the results.
+#include <everkernel/decoder.hpp>
+
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cmath>
+#include <fstream>
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <random>
+
+#include "runtime/measure/bandwidth.hpp"
+#include "support/decode_arguments.hpp"
+#include "support/loading.hpp"
+
+namespace {
+
+using everkernel::Decoder;
+using everkernel::detail::DecodeJob;
+using everkernel::detail::DecodeResult;
+using Json = nlohmann::ordered_json;
+
+/// As a share of the logits' own size. Rounding gives a few hundredths, and unrelated logits give 1.4.
+constexpr double kMostDifference = 0.1;
+
+DecodeArguments read_workload(const std::vector<std::string>& words) {
+  std::vector<std::string> line{"decoding"};
+  line.insert(line.end(), words.begin(), words.end());
+  std::vector<char*> pointers(line.size());
+  std::ranges::transform(line, pointers.begin(), [](std::string& word) { return word.data(); });
+  DecodeArguments arguments;
+  if (parse(static_cast<int>(pointers.size()), pointers.data(), arguments)) {
+    throw std::runtime_error("The decode sample does not take these arguments.");
+  }
+  return arguments;
+}
+
+/// The logits of the last of `tokens`, computed with all before it as one prompt.
+std::vector<float> prefill_logits(Decoder& decoder, std::vector<std::int32_t> prompt,
+                                  std::span<const std::int32_t> tokens) {
+  prompt.insert(prompt.end(), tokens.begin(), tokens.end() - 1);
+  std::vector<float> logits;
+  const DecodeJob job{.prompt = std::move(prompt),
+                      .options = {.max_tokens = 1},
+                      .on_logits = [&](std::span<const float> row) { logits.assign(row.begin(), row.end()); }};
+  timed_decode(decoder, job);
+  return logits;
+}
+
+double relative_difference(std::span<const float> logits, std::span<const float> expected) {
+  double difference = 0;
+  double size = 0;
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    difference += std::pow(logits[i] - expected[i], 2);
+    size += std::pow(expected[i], 2);
+  }
+  return std::sqrt(difference / size);
+}
+
+struct Checked {
+  DecodeResult result;
+  double difference;
+};
+
+/// Decoding and prefill take different kernels to the same logits.
+Checked check(Decoder& decoder, DecodeJob job, const std::string& dump_path) {
+  std::ofstream dump;
+  if (!dump_path.empty()) dump.open(dump_path, std::ios::binary);
+  std::vector<float> last;
+  job.on_logits = [&](std::span<const float> row) {
+    last.assign(row.begin(), row.end());
+    if (dump_path.empty()) return;
+    dump.write(reinterpret_cast<const char*>(row.data()), static_cast<std::streamsize>(row.size_bytes()));
+    if (!dump.flush()) throw std::runtime_error(fmt::format("Cannot write the logits to {}.", dump_path));
+  };
+  const DecodeResult result = timed_decode(decoder, job);
+  const double difference = relative_difference(last, prefill_logits(decoder, job.prompt, result.tokens.front()));
+  if (!(difference <= kMostDifference)) {
+    throw std::runtime_error(fmt::format("The last logits differ from prefill's by {:.3f} of their size.", difference));
+  }
+  return {result, difference};
+}
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+Json measure(Decoder& decoder, const DecodeArguments& arguments, const DecodeJob& job, int trials) {
+  const Checked checked = check(decoder, job, arguments.dump_logits);
+  std::vector<double> firsts;
+  DecodeResult all{};
+  for (int trial = 0; trial < trials; ++trial) {
+    const DecodeResult result = timed_decode(decoder, job);
+    if (result.tokens != checked.result.tokens) throw std::runtime_error("A timed run gave other tokens.");
+    firsts.push_back(result.first_token_us);
+    all.gaps_us.insert(all.gaps_us.end(), result.gaps_us.begin(), result.gaps_us.end());
+  }
+  if (all.gaps_us.empty()) throw std::runtime_error("A workload needs at least two new tokens.");
+  if (!job.draft.empty() && decoder.statistics().drafted == 0) throw std::runtime_error("No draft was verified.");
+  std::ranges::sort(all.gaps_us);
+  const everkernel::Model& model = decoder.model();
+  const std::size_t kv_bytes = model.cache_bytes(1, decoder_options(arguments, job).cache_format) / arguments.page_size;
+  return {{"us", *all.gap_us(0.5)},
+          {"p99_us", *all.gap_us(0.99)},
+          {"first_token_us", median(firsts)},
+          {"step_bytes", step_bytes(model.info(), job, checked.result, kv_bytes)},
+          {"difference_from_prefill", checked.difference},
+          {"tokens", checked.result.tokens.front()}};
+}
+
+/// Keeps the last model, for the next workload may use it too.
+class Models {
+ public:
+  explicit Models(everkernel::RuntimeOptions options) : options_(std::move(options)) {}
+
+  const everkernel::Model& load(const DecodeArguments& arguments) {
+    const std::pair wanted{arguments.model, arguments.quantize};
+    if (model_ && wanted == loaded_) return *model_;
+    model_.reset();
+    // A Runtime for each, or the kernel would keep the variants of the models before.
+    everkernel::Runtime runtime(options_);
+    loaded_ = wanted;
+    return model_.emplace(everkernel::Model::load(runtime, arguments.model, load_options(arguments.quantize)));
+  }
+
+ private:
+  everkernel::RuntimeOptions options_;
+  std::pair<std::string, std::string> loaded_;
+  std::optional<everkernel::Model> model_;
+};
+
+Json run(Models& models, const Json& words, int trials) try {
+  const DecodeArguments arguments = read_workload(words.get<std::vector<std::string>>());
+  const everkernel::Model& model = models.load(arguments);
+  DecodeJob job = make_job(arguments, model.info());
+  // Random ids are all but never right, so each token takes a step that verifies them.
+  for (std::mt19937 random(1); std::ssize(job.draft) < arguments.time_draft;) {
+    job.draft.push_back(static_cast<std::int32_t>(random() % model.info().vocabulary));
+  }
+  Decoder decoder(model, decoder_options(arguments, job));
+  return trials == 0 ? Json::object() : measure(decoder, arguments, job, trials);
+} catch (const std::exception& error) {
+  return {{"error", error.what()}};
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  int trials = 1;
+  bool bandwidth = false;
+  CLI::App app("Checks and times the workloads on its input: a JSON list of lists of the decode sample's arguments.");
+  app.add_option("--trials", trials, "Timed runs of each; 0 only compiles the kernels")->check(CLI::Range(0, 1000));
+  app.add_flag("--bandwidth", bandwidth, "Measures how fast the device reads its memory instead");
+  CLI11_PARSE(app, argc, argv);
+
+  const everkernel::RuntimeOptions options;
+  // It also keeps the CUDA context alive from one model to the next.
+  const everkernel::Runtime runtime(options);
+  Json report{{"device", runtime.device().name},
+              {"gpu", runtime.device().kind == everkernel::Device::gpu},
+              {"sms", runtime.device().sms}};
+  if (bandwidth) {
+    report["read_gb_per_second"] = everkernel::detail::measure_read_bandwidth(options) / 1e9;
+  } else {
+    Models models(options);
+    report["results"] = Json::array();
+    for (const Json& words : Json::parse(std::cin)) report["results"].push_back(run(models, words, trials));
+  }
+  fmt::print("{}\n", report.dump(-1, ' ', false, Json::error_handler_t::replace));
+  return 0;
+} catch (const std::exception& error) {
+  fmt::print(stderr, "decoding: {}\n", error.what());
+  return 1;
+}
