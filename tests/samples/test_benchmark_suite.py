@@ -1,0 +1,157 @@
+"""The suite of benchmarks on a tiny model. It shows that the suite works, and nothing about speed."""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "samples/benchmarks"))
+from suite import torch_peers, torch_sampler
+from suite.__main__ import main
+from suite.plan import LLAMA_3_2_1B, Plan, Workload
+from suite.programs import Command, Programs
+from suite.results import BenchmarkError
+
+SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 300}
+CONFIG = LLAMA_3_2_1B | SHAPE | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+COMPILED = "torch.compile in a CUDA graph"
+
+
+@pytest.fixture(scope="module")
+def plan(tmp_path_factory):
+    peers = torch_peers.TorchPeers(CONFIG, tmp_path_factory.mktemp("preset"))
+    peers.save_checkpoint()
+    model = str(peers.checkpoint)
+    options = ["--top-p 0.9", "--lock-step logits", "--batch 3", "--time-draft 4"]
+    workloads = tuple(Workload(each, model, f"--prompt-length 5 --new-tokens 4 {each}") for each in options)
+    return Plan("tiny", CONFIG, model, 6, 5, (6, 40), workloads, (2,))
+
+
+@pytest.fixture(scope="module")
+def probed(decode_sample):
+    return Programs(decode_sample.parents[1]).device()
+
+
+@pytest.fixture
+def run(decode_sample, plan, probed, tmp_path, monkeypatch):
+    """Returns the exit status and the sections."""
+    # torch.compile, doctor's compile and probing the bandwidth for each run would take most of these tests' time.
+    monkeypatch.setattr(Programs, "device", lambda self: probed)
+    monkeypatch.setattr("suite.measure.BANDWIDTH", Command("decoding", ["--trials", "0"], []))
+    monkeypatch.setattr(torch_peers.Compiler, "__call__", lambda self, function: function)
+    monkeypatch.setattr(Programs, "versions", lambda self: {})
+
+    def run(*arguments, build=decode_sample.parents[1], plan=plan):
+        output = tmp_path / "results.json"
+        status = main(["run", "--build", str(build), "--output", str(output), "--sections", *arguments], plan)
+        return status, json.loads(output.read_text())["sections"]
+
+    return run
+
+
+def test_every_side_is_timed_and_drawn(run, plan, tmp_path, capsys):
+    status, sections = run("decode", "first-token", "workloads", "sampling")
+    assert status == 0, capsys.readouterr().err
+    assert [len(section["rows"]) for section in sections.values()] == [1, 2, 4, 9]
+    for section in sections.values():
+        for row in section["rows"]:
+            assert all(side["us"] > 0 for side in [row, *row.get("peers", {}).values()])
+    (decode,) = sections["decode"]["rows"]
+    assert list(decode["peers"]) == [COMPILED, "transformers' generate"]
+    assert 0 < decode["logits_rms_error"] <= 2 * decode["transformers_bf16_rms_error"]
+
+    capsys.readouterr()
+    assert main(["report", str(tmp_path / "results.json"), "--charts", str(tmp_path)], plan) == 0
+    assert f"| {COMPILED} |" in capsys.readouterr().out
+    assert COMPILED in ElementTree.parse(tmp_path / "decode.svg").getroot().itertext()
+    assert "--batch 3" in ElementTree.parse(tmp_path / "efficiency.svg").getroot().itertext()
+
+
+def test_wrong_logits_of_ours_get_no_time(run, monkeypatch, capsys):
+    save = torch_peers.TorchPeers.save_checkpoint
+
+    def save_another(self):
+        save(self)
+        for model in (self.model, self.exact_model):
+            model.model.layers[1].mlp.down_proj.weight.neg_()
+
+    monkeypatch.setattr(torch_peers.TorchPeers, "save_checkpoint", save_another)
+    status, sections = run("decode")
+    (row,) = sections["decode"]["rows"]
+    assert status == 1
+    assert "us" not in row
+    assert "The logits are wrong" in row["error"]
+    assert "us" in row["peers"][COMPILED]
+    assert "| everkernel | refused |" in capsys.readouterr().out
+
+
+def test_a_wrong_peer_gets_no_time(run, monkeypatch):
+    monkeypatch.setattr("suite.torch_llama.silu", torch.relu)
+    status, sections = run("decode")
+    (row,) = sections["decode"]["rows"]
+    assert status == 1
+    assert list(row["peers"][COMPILED]) == ["error"]
+    assert "us" in row
+
+
+def test_a_failing_workload_spares_the_others(run, plan):
+    workloads = (Workload("absent", "no-such-model"), plan.workloads[0])
+    status, sections = run("workloads", plan=dataclasses.replace(plan, workloads=workloads))
+    absent, present = sections["workloads"]["rows"]
+    assert status == 1
+    assert "no-such-model" in absent["error"]
+    assert "us" in present
+
+
+def test_what_is_missing_is_no_failure(run, decode_sample, tmp_path, monkeypatch):
+    folder = tmp_path / "samples/benchmarks"
+    folder.mkdir(parents=True)
+    (folder / "decoding").symlink_to(decode_sample.parent / "benchmarks/decoding")
+    monkeypatch.setitem(sys.modules, "suite.torch_peers", None)
+    status, sections = run("decode", "sort", build=tmp_path)
+    assert status == 0
+    assert "us" in sections["decode"]["rows"][0]
+    assert "missing" in sections["decode"]["rows"][0]["peers"]["PyTorch"]
+    assert "EVERKERNEL_PEERS" in sections["sort"]["rows"][0]["missing"]
+
+
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf, -0.03])
+def test_one_wrong_logit_is_refused(fault):
+    exact = torch.linspace(-3, 3, 1000)[None]
+    logits = exact.clone()
+    assert torch_peers.judge([999], logits, exact, exact + 0.01)["logits_rms_error"] == 0
+    logits[0, 500] += fault
+    with pytest.raises(BenchmarkError, match="logits are wrong"):
+        torch_peers.judge([999], logits, exact, exact + 0.01)
+
+
+@pytest.mark.parametrize("limit", [{"temperature": 0}, {"top_k": 2}, {"top_p": 0.8}, {"min_p": 0.2}, {"masked": True}])
+def test_a_token_that_the_request_rules_out_is_refused(limit):
+    plain = torch_sampler.Request(1, top_k=0, top_p=1, min_p=0, repetition_penalty=1, masked=False, top_count=0)
+    request, logits = dataclasses.replace(plain, **limit), torch.tensor([[0.6, 0.3, 0.1]]).log()
+    banned = torch.tensor([False, False, True])
+    torch_sampler.check(torch.tensor([[0]]), logits, request, banned)
+    with pytest.raises(BenchmarkError):
+        torch_sampler.check(torch.tensor([[2]]), logits, request, banned)
+
+
+def write_gemm(path, card, section, us):
+    row = {"name": "qkv", "rows": 8, "us": us, "peers": {"cuBLAS": {"us": 6.0}}}
+    run = {"date": "", "versions": {}, "read_gb_per_second": 1, "method": "", "rows": [row]}
+    path.write_text(json.dumps({"card": card, "sections": {section: run}}))
+    return str(path)
+
+
+def test_runs_on_one_card_merge_and_others_do_not(tmp_path, capsys):
+    runs = [("A", "gemm", 2.0), ("A", "sampling", 3.0), ("A", "gemm", 4.0), ("B", "gemm", 5.0)]
+    files = [write_gemm(tmp_path / f"{index}.json", *each) for index, each in enumerate(runs)]
+    assert main(["report", *files[:3], "--charts", str(tmp_path)], Plan()) == 0
+    cells = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| qkv")]
+    assert cells == ["| qkv | 4.0 / 6.0 (1.50) |", "| qkv | 3.0 / 6.0 (2.00) |"]
+    assert "qkv" in ElementTree.parse(tmp_path / "speed-ups.svg").getroot().itertext()
+    assert main(["report", *files], Plan()) == 1
+    assert "is from B" in capsys.readouterr().err
