@@ -10,7 +10,7 @@ namespace everkernel::detail {
 template <int kBlocks>
 class FlashQueries {
  public:
-  static constexpr int kHeld = larger(smaller(kBlocks, 4), kBlocks - 6);
+  static constexpr int kHeld = kBlocks <= 4 ? kBlocks : larger(2, kBlocks - 6);
 
   struct Shared {
     uint4 words[larger(1, (kBlocks - kHeld) * kStreamingThreads)];

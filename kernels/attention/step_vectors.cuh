@@ -18,10 +18,10 @@ class StepVectors {
   static constexpr int kFreshStride = kPieceBytes + (kOneRow ? 0 : kPieceStride);
   static constexpr int kQueryStride = (larger(8, power_of_two_from(Plan::kMostColumns)) + 1) * kPieceBytes;
 
-  // A vector gets as many lanes as still let the usual item's vectors be loaded all at once.
+  // A vector gets as many lanes as still let the usual item be loaded at once, or more if registers would run short.
   static constexpr int kUsualVectors = kOneRow ? power_of_two_from(Plan::kBundleHeads + 2) : 32;
   static constexpr int kVectorLanes =
-      smaller(32, larger(kStreamingThreads / kUsualVectors, power_of_two_from(kBlocks)));
+      smaller(32, larger(kStreamingThreads / kUsualVectors, power_of_two_from(2 * kBlocks)));
   static constexpr int kAtOnce = kStreamingThreads / kVectorLanes;
   using Vector = HeadVector<Variant, kVectorLanes, ceil_div(Variant::kHeadDim / 2, kVectorLanes)>;
 
