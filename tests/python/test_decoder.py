@@ -168,6 +168,15 @@ def test_callbacks_get_their_request_and_do_not_keep_it(decoder):
     assert finished.seen == [True, True, "cancelled"]
 
 
+def test_dropped_model_makes_room_for_the_next(runtime, saved_tiny_model):
+    peaks = []
+    for _ in range(3):
+        ek.Decoder(ek.Model.load(runtime, saved_tiny_model)).generate(PROMPT, max_tokens=2).wait()
+        runtime.park()
+        peaks.append(runtime.statistics().peak_memory_bytes)
+    assert peaks[0] == peaks[2]
+
+
 def test_threads_each_read_their_own_request(decoder):
     with ThreadPoolExecutor(4) as pool:
         answers = pool.map(lambda token: ids(decoder.generate(PROMPT, max_tokens=20, allowed=mask(token))), range(8))

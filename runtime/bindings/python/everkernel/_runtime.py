@@ -74,6 +74,7 @@ class Runtime:
         if any(size < 0 for size in sizes):
             raise InvalidArgument(f"The shape {sizes} has a negative size.")
         type_ = element_type(dtype)
+        self._in_flight.release()
         owner, address = self._handle.allocate(math.prod(sizes) * type_.itemsize, memory)
         pinned = memory == "host" and self._place[0] == CUDA
         return Buffer(address, sizes, type_, True, (PINNED, 0) if pinned else self._place, owner, self._handle)
@@ -165,7 +166,6 @@ class Runtime:
         flag = None if until is None else uses.take("until", until, False, "uint32", 4)
         uses.require_reachable(self._place)
         options = {"runs": runs, "until": flag, "after": None if after is None else stream_handle(after)}
-        self._in_flight.release()
         try:
             return Ticket(self._handle.submit(work._handle, replaced, options, uses), self)
         finally:

@@ -83,6 +83,7 @@ class InFlight:
         """Until the commands submitted so far have completed."""
         with contextlib.suppress(DeviceError):  # In a child of `fork`, nothing runs.
             self._held.append((self._runtime.submitted(), used))
+            self.release()
 
     def release(self) -> None:
         if not self._releasing.acquire(blocking=False):
