@@ -110,13 +110,15 @@ std::vector<std::uint32_t> Dependencies::reduce(std::vector<std::uint32_t> tasks
   return kept;
 }
 
+bool Dependencies::stays(const ChangedTask& change, const ViewField& field) const {
+  const void* compiled = Private::arguments(task(change.task)).data();
+  return region_of(field, change.arguments).within(region_of(field, compiled));
+}
+
 void Dependencies::check(std::span<const ChangedTask> changes) const {
   for (const ChangedTask& change : changes) {
-    const void* compiled = Private::arguments(task(change.task)).data();
-    const auto stays = [&](const ViewField& field) {
-      return region_of(field, change.arguments).within(region_of(field, compiled));
-    };
-    if (std::ranges::all_of(views_of(task(change.task)), stays)) continue;
+    const auto& views = views_of(task(change.task));
+    if (std::ranges::all_of(views, [&](const ViewField& field) { return stays(change, field); })) continue;
 
     for (std::uint32_t index = 0; index < size(); ++index) {
       const auto changed = std::ranges::find(changes, index, &ChangedTask::task);
@@ -131,6 +133,8 @@ void Dependencies::check_pair(const ChangedTask& earlier, const ChangedTask& lat
   for (const ViewField& first_field : views_of(task(earlier.task))) {
     const Region first = region_of(first_field, earlier.arguments);
     for (const ViewField& second_field : views_of(task(later.task))) {
+      // These are as they were planned, which for a hand-off is without an order.
+      if (stays(earlier, first_field) && stays(later, second_field)) continue;
       const Region second = region_of(second_field, later.arguments);
       if (!first.overlaps(second) || !(first.written() || second.written())) continue;
       if (first.access == Access::constant) refuse_constant(*this, later.task, earlier.task);

@@ -40,6 +40,7 @@ class Dependencies {
   [[nodiscard]] bool precedes(std::size_t earlier, std::size_t later) const;
   [[nodiscard]] bool precedes_load(std::size_t earlier, std::size_t later) const;
   [[nodiscard]] std::vector<std::uint32_t> reduce(std::vector<std::uint32_t> tasks) const;
+  [[nodiscard]] bool stays(const ChangedTask& change, const ViewField& field) const;
   void check_pair(const ChangedTask& earlier, const ChangedTask& later) const;
 
   std::vector<GraphState::Node> nodes_;

@@ -83,6 +83,20 @@ TEST_F(Planning, APolledViewWaitsOnlyForWhoeverClearedIt) {
   EXPECT_THAT([&] { graph.check({{{2, &unpolled}}}); }, refuses<InvalidArgument>("does not order them"));
 }
 
+TEST_F(Planning, AChangeMayMoveTheOtherViewsOfTasksThatHandOff) {
+  add({.out = bytes(0, 8)});
+  add({.in = bytes(8, 16), .out = bytes(0, 8)});
+  add({.out = bytes(16, 24), .handed = {bytes(0, 8), true}});
+  const Dependencies graph = dependencies();
+  const Touch writer{.in = bytes(32, 40), .out = bytes(0, 8)};
+  const Touch reader{.out = bytes(40, 48), .handed = {bytes(0, 8), true}};
+  EXPECT_NO_THROW(graph.check({{{1, &writer}}}));
+  EXPECT_NO_THROW(graph.check({{{2, &reader}}}));
+
+  const Touch racing{.out = bytes(8, 16), .handed = {bytes(0, 8), true}};
+  EXPECT_THAT([&] { graph.check({{{2, &racing}}}); }, refuses<InvalidArgument>("does not order them"));
+}
+
 TEST_F(Planning, AfterOrdersOnlyALaterTaskOfTheSameGraph) {
   const TaskId first = add({});
   const TaskId second = add({}).after(first);
