@@ -63,7 +63,8 @@ Dependencies::Dependencies(std::vector<GraphState::Node> nodes, bool tasks_poll)
       const Region region = region_of(field, Private::arguments(task).data());
       if (field.access == Access::streamed) load.insert(load.end(), after.begin(), after.end());
       history.for_each(region, [&](History::Stretch& stretch) {
-        const auto& awaited = tasks_poll && region.polled ? stretch.writer_before : stretch.writer;
+        const bool polls = tasks_poll && region.polled && stretch.writer_before;
+        const auto& awaited = polls ? stretch.writer_before : stretch.writer;
         if (awaited) run.push_back(*awaited);
         if (stretch.writer && field.access == Access::streamed) load.push_back(*stretch.writer);
         if (region.written()) run.insert(run.end(), stretch.readers.begin(), stretch.readers.end());

@@ -83,6 +83,12 @@ TEST_F(Planning, APolledViewWaitsOnlyForWhoeverClearedIt) {
   EXPECT_THAT([&] { graph.check({{{2, &unpolled}}}); }, refuses<InvalidArgument>("does not order them"));
 }
 
+TEST_F(Planning, APolledViewThatNoTaskClearedWaitsForItsWriter) {
+  add({.out = bytes(0, 8)});
+  add({.handed = {bytes(0, 8), true}});
+  EXPECT_THAT(dependencies().to_run(1), ElementsAre(0));
+}
+
 TEST_F(Planning, AChangeMayMoveTheOtherViewsOfTasksThatHandOff) {
   add({.out = bytes(0, 8)});
   add({.in = bytes(8, 16), .out = bytes(0, 8)});
