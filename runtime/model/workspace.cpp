@@ -12,6 +12,9 @@ namespace {
 
 constexpr int kHandedRows = 8;
 
+// No attention needs more scratch for kMaxRows rows. With that much, the GEMM's has one place for all models.
+constexpr AttentionShape kRoomiestShape{.heads = 1, .kv_heads = 1, .head_dim = 128};
+
 // For each row. Llama needs none of them.
 struct ExtraWidths {
   std::size_t prepared = 0;
@@ -66,7 +69,8 @@ class Divider {
     const std::size_t qkv = queries + 2 * info_.kv_heads * info_.head_dim;
     const std::size_t row_bytes = sizeof(float) * (qkv + 2 * info_.hidden) + element * (queries + info_.ffn);
     const std::size_t layer_bytes = std::min(rows, kHandedRows) * row_bytes + 5 * Arena::kAlignment;
-    return {.attention_scratch = arena.take(attention_scratch_bytes(shape_, most)),
+    const AttentionShape& shape = rows > kMaxRows ? shape_ : kRoomiestShape;
+    return {.attention_scratch = arena.take(attention_scratch_bytes(shape, most)),
             .gemm_scratch = arena.take(gemm_scratch_bytes(most, std::max({info_.hidden, queries, info_.ffn}))),
             .picked = arena.take<float>(kMaxRows * info_.hidden),
             .qkv = arena.take<float>(count * qkv),

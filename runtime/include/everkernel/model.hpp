@@ -68,8 +68,7 @@ struct ForwardStep {
   /// Model::cache_bytes bytes: all pages of the first layer, then those of the second, and so on.
   Span<void> cache;
   /// Model::workspace_bytes bytes or more, zero before the first use and after a failed command. Steps of any row
-  /// counts may share it, if they have one cache format and those of more than kMaxRows rows are all given the same
-  /// span.
+  /// counts may share it. If any has more than kMaxRows rows, all need one Model, one cache format and the same span.
   Span<void> workspace;
   /// One word, read on the device: only that many of the rows are computed. Optional.
   /// The other rows must have a negative position in `sequences`.

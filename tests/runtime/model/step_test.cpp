@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "runtime/graph/private.hpp"
+#include "runtime/model/workspace.hpp"
 #include "tests/runtime/model/reference.hpp"
 #include "tests/support/executors.hpp"
 
@@ -85,6 +86,15 @@ TEST_P(ModelStep, WideAndNarrowStepsTakeTurnsInOneWorkspaceWithAnyPageSize) {
   EXPECT_TRUE(matches(Bench(model, {.page_tokens = 64}).run({kWidest, 77}), expected.logits));
 }
 
+TEST_P(ModelStep, AFewRowsHandOffTheirValuesOnAnyNumberOfSms) {
+  const TinyCheckpoint checkpoint;
+  const Reference expected = reference(checkpoint, text_of(24), DataType::bf16);
+  for (const int sms : {1, 7, 0}) {
+    Bench bench(Model::load(make_runtime(sms), checkpoint.folder()), {});
+    EXPECT_TRUE(matches(bench.run({2, 8, 1, 5, 8}), expected.logits));
+  }
+}
+
 TEST_P(ModelStep, GivesLogitsAndHiddenStatesOnlyForTheRowsThatAreWanted) {
   const TinyCheckpoint checkpoint;
   Bench bench(Model::load(make_runtime(), checkpoint.folder()), {});
@@ -145,6 +155,21 @@ std::size_t tasks_for_one_row(const std::string& type, int layers) {
 
 TEST(ModelSteps, ALayerOfLlamaOrQwenIsFiveTasksForOneRow) {
   for (const char* type : {"llama", "qwen3"}) EXPECT_EQ(tasks_for_one_row(type, 2) - tasks_for_one_row(type, 1), 5);
+}
+
+TEST(ModelSteps, OfAnyModelsKeepTheirCountersInOnePlaceOfAWorkspace) {
+  const Runtime runtime({.device = Device::cpu, .sms = 1});
+  const TinyCheckpoint checkpoint;
+  const Bench bench(Model::load(runtime, checkpoint.folder()), {});
+  detail::ModelState model = *detail::Private::state(bench.model);
+  const detail::Workspace first = detail::divide_workspace(model, bench.step);
+  for (int size = 2; size <= 256; size += 2) {
+    model.config.info.head_dim = size;
+    const detail::Workspace other = detail::divide_workspace(model, bench.step);
+    ASSERT_EQ(other.gemm_scratch.data(), first.gemm_scratch.data());
+    ASSERT_GE(other.attention_scratch.bytes(),
+              attention_scratch_bytes(detail::attention_shape(model.config.info, {}), kMaxRows));
+  }
 }
 
 TEST(ModelSteps, RefuseByNameWhatDoesNotFitTheirRowsOrCaches) {
