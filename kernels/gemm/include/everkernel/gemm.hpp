@@ -77,7 +77,7 @@ struct Gemm {
 /// One task, for up to kMaxRows rows. It needs no scratch. Throws InvalidArgument.
 Task gemm(const Gemm& description);
 
-/// The tasks to run in this order, for any number of rows; beyond 8 rows they are faster than `gemm`. Input and output
+/// The tasks to run in this order, for any number of rows; beyond 8 they may be faster than `gemm`. Input and output
 /// have fewer than 2^31 elements each. Throws InvalidArgument.
 std::vector<Task> gemm_tasks(const Gemm& description);
 
