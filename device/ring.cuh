@@ -17,15 +17,16 @@ class RingReader {
  public:
   __device__ RingReader(RingCursor at, RingShape shape) : at_(at), shape_(shape) {}
 
-  /// Waits for the next stage and moves past it. Returns whether it came.
+  /// Waits for the next stage and, if it comes, moves past it and returns true.
   __device__ bool acquire(std::uint32_t& stage) {
     stage = at_.stage;
     const auto has_come = [&] { return block_state().full[stage].has_passed(at_.parity()); };
-    bool came = true;
-    if (!has_come()) [[unlikely]]
-      came = spin_until(has_come, Stall::stage);
+    if (!has_come()) [[unlikely]] {
+      // A lap further on, its parity would pass for that of a stage that has come.
+      if (!spin_until(has_come, Stall::stage)) return false;
+    }
     at_.advance(shape_.stages);
-    return came;
+    return true;
   }
 
   __device__ int stages() const { return shape_.stages; }
