@@ -31,7 +31,8 @@ std::vector<std::string> options_of(const NvrtcJob& job, Version version = {}) {
   // NVRTC's own cache drops the report on registers and spills.
   if (version >= Version{12, 9}) options.emplace_back("--no-cache");
   // Tasks that are compiled apart are optimised side by side. The number is fixed, since the code may depend on it.
-  if (version >= Version{12, 4}) options.emplace_back("--split-compile=8");
+  // 12.4 takes the option, but its back end then refuses it.
+  if (version >= Version{12, 8}) options.emplace_back("--split-compile=8");
   return options;
 }
 

@@ -1,11 +1,12 @@
 // Every supported NVRTC, on the library's tasks and on what users write.
 //
 // EVERKERNEL_TEST_NVRTCS names a folder with NVIDIA's wheels in 11.8/, 12.0/ and so on up to newest/, which
-// `.ci/run nvrtc` installs. They have no CCCL, so the library's own is used. Without the variable these are skipped.
+// `.ci/run nvrtc` installs. Without the variable these are skipped.
 #include <everkernel/decoder.hpp>
 #include <everkernel/gemm.hpp>
 #include <everkernel/sort.hpp>
 
+#include <map>
 #include <regex>
 #include <set>
 
@@ -100,20 +101,31 @@ TEST_P(OldNvrtc, AmongNewHeadersIsRefusedInOneSentence) {
               refuses<CompileError>(": NVRTC 11.8 is too old: everkernel needs 12.0 or later.\n"));
 }
 
+/// A compile of all types takes long, so an NVRTC with two architectures may share the types between them.
+enum class Types : std::uint8_t { all, matrices, others };
+
 /// The formats take turns, since each has PTX of its own.
 struct Cell {
   std::string nvrtc;
   int architecture;
   Quantization weights;
+  Types types;
 };
 
 void PrintTo(const Cell& cell, std::ostream* out) { *out << as_name(cell.nvrtc) << "_sm_" << cell.architecture; }
 
 const Cell kCells[] = {
-    {"12.0", 89, Quantization::fp8},   {"12.0", 90, Quantization::int4},  {"12.4", 80, Quantization::fp8},
-    {"12.4", 86, Quantization::none},  {"12.8", 100, Quantization::int4}, {"12.8", 120, Quantization::none},
-    {"12.9", 103, Quantization::none}, {"12.9", 121, Quantization::fp8},  {"13.0", 87, Quantization::int4},
-    {"13.0", 110, Quantization::none}, {"newest", 90, Quantization::fp8}};
+    {"12.0", 89, Quantization::fp8, Types::all},        {"12.0", 90, Quantization::int4, Types::matrices},
+    {"12.4", 80, Quantization::fp8, Types::others},     {"12.4", 86, Quantization::none, Types::matrices},
+    {"12.8", 100, Quantization::int4, Types::matrices}, {"12.8", 120, Quantization::none, Types::others},
+    {"12.9", 103, Quantization::int4, Types::others},   {"12.9", 121, Quantization::fp8, Types::matrices},
+    {"13.0", 87, Quantization::int4, Types::matrices},  {"13.0", 110, Quantization::none, Types::others},
+    {"newest", 90, Quantization::fp8, Types::all}};
+
+bool includes(Types types, const detail::Variant& variant) {
+  const bool of_matrices = variant.type->definition.source.find("kernels/gemm/") != std::string::npos;
+  return types == Types::all || (types == Types::matrices) == of_matrices;
+}
 
 /// The types in the bundled kernels that have a task's `run`.
 std::set<std::string> built_in_types() {
@@ -192,29 +204,37 @@ std::vector<detail::Variant> one_of_each_type(Quantization weights) {
   return variants;
 }
 
+std::vector<detail::Variant> variants_of(const Cell& cell) {
+  std::vector<detail::Variant> variants = one_of_each_type(cell.weights);
+  std::erase_if(variants, [&](const auto& variant) { return !includes(cell.types, variant); });
+  return variants;
+}
+
 TEST(NvrtcMatrix, CoversEveryArchitectureAndEveryBuiltInType) {
   for (const detail::Architecture& architecture : detail::supported_architectures()) {
     EXPECT_GT(std::ranges::count(kCells, architecture.number, &Cell::architecture), 0) << architecture.number;
   }
-  for (const Quantization weights : {Quantization::none, Quantization::int4, Quantization::fp8}) {
-    std::set<std::string> names;
-    for (const detail::Variant& variant : one_of_each_type(weights)) names.insert(variant.type->definition.name);
-    EXPECT_THAT(names, ::testing::ContainerEq(built_in_types()));
+  std::map<std::string, std::set<std::string>> compiled;
+  for (const Cell& cell : kCells) {
+    for (const detail::Variant& variant : variants_of(cell)) compiled[cell.nvrtc].insert(variant.type->definition.name);
   }
+  for (const auto& [nvrtc, names] : compiled) EXPECT_THAT(names, ::testing::ContainerEq(built_in_types())) << nvrtc;
 }
 
 using BuiltInTypes = WithNvrtcs<Cell>;
 INSTANTIATE_TEST_SUITE_P(EveryNvrtc, BuiltInTypes, ::testing::ValuesIn(kCells), ::testing::PrintToStringParamName());
 
 TEST_P(BuiltInTypes, CompileWithinTheArchitecturesResources) {
-  const auto& [nvrtc, architecture, weights] = GetParam();
+  const auto& [nvrtc, architecture, weights, types] = GetParam();
   const detail::Target target = detail::usual_target(architecture);
-  const detail::Kernel kernel = detail::Compiler({target, home_of(nvrtc)}).build(one_of_each_type(weights));
+  const detail::Kernel kernel = detail::Compiler({target, home_of(nvrtc)}).build(variants_of(GetParam()));
   if (nvrtc != "newest") {
     EXPECT_EQ(kernel.compiler.text(), nvrtc);
   }
   EXPECT_THAT(kernel.log, HasSubstr(fmt::format("for 'sm_{}", architecture)));
-  EXPECT_THAT(kernel.log, Not(HasSubstr("warning")));
+  // The front end numbers its warnings. ptxas 12.4 has one of its own for any large kernel that makes calls.
+  EXPECT_THAT(kernel.log, Not(HasSubstr("warning #")));
+  EXPECT_THAT(kernel.log, Not(HasSubstr("Unknown command line argument")));
   EXPECT_LE(kernel.dynamic_shared_bytes + kernel.resources.static_shared_bytes, target.shared_bytes);
   EXPECT_LE(kernel.resources.registers * kBlockThreads, 65536);
   RecordProperty("spill_bytes", kernel.resources.spill_bytes);
