@@ -1,6 +1,6 @@
 # Finds a recent CCCL (libcu++ and CUB), and installs it beside the library for toolkits whose own is old or missing.
 include(GNUInstallDirs)
-set(EVERKERNEL_CCCL_DIR "" CACHE PATH "CCCL 2.7 or later, as the folder with cub/ and cuda/. By default the toolkit's")
+set(EVERKERNEL_CCCL_DIR "" CACHE PATH "CCCL 3.0 or later, as the folder with cub/ and cuda/. By default the toolkit's")
 
 function(everkernel_find_cccl result)
   foreach(folder IN LISTS ARGN)
@@ -11,6 +11,7 @@ function(everkernel_find_cccl result)
         if(version GREATER_EQUAL 2007000)
           get_filename_component(candidate ${candidate} ABSOLUTE)
           set(${result} ${candidate} PARENT_SCOPE)
+          set(${result}_version ${version} PARENT_SCOPE)
           return()
         endif()
       endif()
@@ -27,10 +28,11 @@ endif()
 set(cccl_parts "")
 if(cccl)
   set(cccl_parts ${cccl}/cub ${cccl}/cuda ${cccl}/nv ${cccl}/thrust)
-else()
-  message(WARNING "Found no CCCL 2.7 or later, so this build can use only an NVRTC that has one beside it (12.8 and "
-                  "later). Run `pip install --target cccl nvidia-cuda-cccl`, and set EVERKERNEL_CCCL_DIR to "
-                  "cccl/nvidia/cu13/include/cccl.")
+endif()
+if(NOT cccl OR cccl_version LESS 3000000)
+  message(WARNING "Found no CCCL 3.0 or later. Without it this build cannot use an NVRTC before 12.8, and before 13.0 "
+                  "tasks lack some of CUB. Run `pip install --target cccl nvidia-cuda-cccl`, and set "
+                  "EVERKERNEL_CCCL_DIR to cccl/nvidia/cu13/include/cccl.")
 endif()
 
 # pip builds in a temporary folder. Anyone could later put a library there, so a wheel must not look in it.

@@ -48,11 +48,13 @@ std::vector<Place> usual_places(const Search& search) {
   return places;
 }
 
-Cccl own_cccl(const Search& search) {
+/// The toolkit's, unless that is old and the library has a newer one.
+Cccl better_cccl(Cccl best, const Search& search) {
   for (const fs::path& folder : search.cccl_folders) {
-    if (Cccl cccl = cccl_in(folder); cccl.version >= kOldestCccl) return cccl;
+    if (best.version >= kRecentCccl) break;
+    if (Cccl own = cccl_in(folder); own.version > best.version) best = std::move(own);
   }
-  return {};
+  return best;
 }
 
 std::optional<Cccl> named_cccl() {
@@ -155,7 +157,7 @@ Findings find_compilers(const Search& search) {
         return seen.toolkit.nvrtc == toolkit.nvrtc && seen.toolkit.headers == toolkit.headers;
       };
       if (std::ranges::any_of(findings.candidates, is_it)) continue;
-      if (named || toolkit.cccl.version < kOldestCccl) toolkit.cccl = named ? *named : own_cccl(search);
+      toolkit.cccl = named ? *named : better_cccl(toolkit.cccl, search);
       std::string objection = objection_to(toolkit, search.target);
       findings.candidates.push_back({place.origin, std::move(toolkit), std::move(objection)});
     }

@@ -8,8 +8,9 @@
 
 namespace everkernel::detail {
 
-/// The first whose CUB needs no host headers.
+/// The first that compiles the library's own tasks; and the first whose warp algorithms all compile under NVRTC.
 inline constexpr Version kOldestCccl{2, 7};
+inline constexpr Version kRecentCccl{3, 0};
 
 /// libcu++ and CUB.
 struct Cccl {

@@ -121,6 +121,16 @@ find_cuda() {
   install_wheels "$home" "$(requirements $list | grep '^cuda-toolkit')"
 }
 
+# Prints the folder of a recent CCCL if the toolkit is a CUDA 12, whose own is older.
+recent_cccl() {
+  [[ -z ${EVERKERNEL_CCCL_DIR:-} ]] || return 0
+  ! compgen -G "$EVERKERNEL_CUDA_HOME/include/cccl" >/dev/null || return 0
+  ! compgen -G "$EVERKERNEL_CUDA_HOME/cu*/include/cccl" >/dev/null || return 0
+  # Without a network the toolkit's own has to do, and CMake says what that lacks.
+  (install_wheels "$PWD/.venv/cccl" 'nvidia-cuda-cccl==13.0.*') || return 0
+  echo "$PWD/.venv/cccl/nvidia/cu13/include/cccl"
+}
+
 cores=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 build_folder=build
 # Most of a file's compile time goes to headers, so these builds join files. More cores want more, smaller units.
@@ -130,7 +140,8 @@ unity_options=(-DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=$((cores > 
 # Configures $build_folder with these options.
 configure() {
   CMAKE_GENERATOR=Ninja cmake -S . -B "$build_folder" --log-level=WARNING "${unity_options[@]}" \
-    -DEVERKERNEL_CUDA_HOME="$EVERKERNEL_CUDA_HOME" -DEVERKERNEL_SAMPLES=ON -DPython_EXECUTABLE="$PWD/.venv/bin/python" "$@"
+    -DEVERKERNEL_CUDA_HOME="$EVERKERNEL_CUDA_HOME" -DEVERKERNEL_CCCL_DIR="$(recent_cccl)" -DEVERKERNEL_SAMPLES=ON \
+    -DPython_EXECUTABLE="$PWD/.venv/bin/python" "$@"
 }
 
 build() { cmake --build "$build_folder" --parallel "$cores" "$@"; }

@@ -148,6 +148,10 @@ TEST_F(NvrtcSearch, UsesTheLibrarysOwnCcclWhereTheToolkitsIsOld) {
   search.cccl_folders.clear();
   EXPECT_THAT(objections(), ElementsAre(HasSubstr("needs CCCL 2.7 or later")));
   pretend_cccl(root, "opt/cuda/include", {2, 7});
+  EXPECT_THAT(objections(), ElementsAre(""));
+  search.cccl_folders = {root.path / "own"};
+  EXPECT_EQ(cccl(), root.path / "own");
+  pretend_cccl(root, "opt/cuda/include", {3, 0});
   EXPECT_EQ(cccl(), root.path / "opt/cuda/include");
 
   set("EVERKERNEL_CCCL_DIR", root.path / "own");
