@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kMaxNormRows = 1 << 24;
 constexpr int kMaxNormColumns = 1 << 24;
-// A row takes a whole SM about a sixth of the time that it takes a warp.
+// With fewer rows, too few SMs would have any.
 constexpr int kRowsWorthAWarpEach = 512;
 
 void normalise(const NormArguments& arguments, std::vector<float>& values) {
@@ -56,6 +56,7 @@ struct NormOnCpu {
 NormArguments arguments_of(const Norm& norm) {
   require_range("Norm::rows", norm.rows, 1, kMaxNormRows);
   require_range("Norm::columns", norm.columns, 1, kMaxNormColumns);
+  if (norm.add && !norm.order.empty()) throw InvalidArgument("Norm::add and Norm::order exclude each other.");
   if (norm.gains.empty() && !norm.bias.empty()) throw InvalidArgument("Norm::bias needs Norm::gains.");
 
   const std::size_t columns = norm.columns, input_size = size_of(norm.input.type);
@@ -83,7 +84,7 @@ NormArguments arguments_of(const Norm& norm) {
           .rows = norm.rows,
           .input_rows = static_cast<int>(input_rows),
           .columns = norm.columns,
-          .rows_per_tile = norm.rows < kRowsWorthAWarpEach ? 1 : kStreamingThreads / 32,
+          .rows_per_tile = norm.rows < kRowsWorthAWarpEach || !norm.order.empty() ? 1 : kStreamingThreads / 32,
           .epsilon = norm.epsilon};
 }
 

@@ -1,4 +1,4 @@
-// Each row has a team of threads: all of them if rows are few, and else one warp.
+// Each row has a team of threads: all of them if rows are few or columns change their order, and else one warp.
 #pragma once
 
 #include <everkernel/numbers.hpp>
@@ -12,8 +12,12 @@ template <class Input, class Output, bool kNorm, bool kCentre, bool kReorder, bo
 struct NormRows {
   using Arguments = NormArguments;
 
+  /// Columns change their order in shared memory, where a scattered read does not cost a whole sector.
+  static constexpr int kStaged = kReorder ? kStageBytes / sizeof(Output) : 1;
+
   struct Shared {
     float2 warp_sums[kStreamingThreads / 32];
+    Output staged[kStaged];
   };
 
   /// How many values a thread asks for before it uses one.
@@ -73,6 +77,46 @@ struct NormRows {
     if constexpr (kCentre) prefetch_to_l2(&arguments.bias[column]);
   }
 
+  /// Normalises `count` columns from `begin` on.
+  static __device__ void write(const Arguments& arguments, const Input* input, Statistics statistics, Team team,
+                               int begin, int count, Output* output) {
+#pragma unroll 1
+    for (int first = team.member; first < count; first += kBatch * team.size) {
+      float values[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        // A thread's own first column stands in for those past the end, since no other thread writes it.
+        const int to = first + i * team.size < count ? first + i * team.size : first, from = begin + to;
+        values[i] = static_cast<float>(input[from]);
+        if constexpr (kNorm) values[i] = (values[i] - statistics.mean) * statistics.scale * arguments.gains[from];
+        if constexpr (kCentre) values[i] += arguments.bias[from];
+        if constexpr (kAdd) values[i] += static_cast<float>(output[to]);
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i * team.size < count) output[first + i * team.size] = Output(values[i]);
+      }
+    }
+  }
+
+  /// Writes the outputs that come from the staged columns.
+  static __device__ void deal_out(const Arguments& arguments, const Shared& shared, int begin, int thread,
+                                  Output* output) {
+    const int columns = arguments.columns;
+#pragma unroll 1
+    for (int first = thread; first < columns; first += 2 * kBatch * kStreamingThreads) {
+      std::uint32_t from[2 * kBatch];
+#pragma unroll
+      for (int i = 0; i < 2 * kBatch; ++i)
+        from[i] = arguments.order[min(first + i * kStreamingThreads, columns - 1)] - begin;
+#pragma unroll
+      for (int i = 0; i < 2 * kBatch; ++i) {
+        const int to = first + i * kStreamingThreads;
+        if (to < columns && from[i] < kStaged) output[to] = shared.staged[from[i]];
+      }
+    }
+  }
+
   static __device__ void run(const Arguments& arguments, StreamingTile& tile, Shared& shared) {
     const int thread = tile.thread, columns = arguments.columns;
     const bool alone = arguments.rows_per_tile == 1;
@@ -87,23 +131,16 @@ struct NormRows {
       if (alone) prefetch_weights(arguments, thread);
       statistics = measure(arguments, input, team, tile, shared);
     }
+    if constexpr (kReorder) {
 #pragma unroll 1
-    for (int first = team.member; first < columns; first += kBatch * team.size) {
-      float values[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        // A thread's own first column stands in for those past the end, since no other thread writes it.
-        const int to = first + i * team.size < columns ? first + i * team.size : first;
-        const int from = kReorder ? arguments.order[to] : to;
-        values[i] = static_cast<float>(input[from]);
-        if constexpr (kNorm) values[i] = (values[i] - statistics.mean) * statistics.scale * arguments.gains[from];
-        if constexpr (kCentre) values[i] += arguments.bias[from];
-        if constexpr (kAdd) values[i] += static_cast<float>(output[to]);
+      for (int begin = 0; begin < columns; begin += kStaged) {
+        if (begin > 0) tile.sync();
+        write(arguments, input, statistics, team, begin, min(columns - begin, kStaged), shared.staged);
+        tile.sync();
+        deal_out(arguments, shared, begin, thread, output);
       }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i * team.size < columns) output[first + i * team.size] = Output(values[i]);
-      }
+    } else {
+      write(arguments, input, statistics, team, 0, columns, output);
     }
   }
 };

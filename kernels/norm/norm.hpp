@@ -15,7 +15,7 @@ struct Norm {
   Span<const float> gains{};  ///< [columns]: makes it an RMSNorm.
   Span<const float> bias{};   ///< [columns]: makes that a LayerNorm.
   float epsilon = 1e-5F;
-  bool add = false;  ///< Adds to the output instead of replacing it.
+  bool add = false;  ///< Adds to the output instead of replacing it. Not with `order`.
   /// [rows], read on the device. An index outside the input is taken for the nearest one inside.
   Span<const std::int32_t> picked_rows{};
   Span<const std::int32_t> order{};  ///< [columns], each below `columns`.

@@ -91,7 +91,7 @@ void check(Runtime& runtime, const Trial& trial, int input_rows, int columns) {
 // With few SMs, one runs several rows through the same shared memory. The last two shapes give each row a warp.
 void check_shapes(Runtime runtime, const std::vector<Trial>& trials) {
   for (const Trial& trial : trials) {
-    for (const auto& [rows, columns] : {std::pair(1, 1), {3, 40}, {32, 257}, {3, 4104}, {515, 9}, {512, 520}}) {
+    for (const auto& [rows, columns] : {std::pair(1, 1), {3, 40}, {32, 257}, {2, 16400}, {515, 9}, {512, 520}}) {
       check(runtime, trial, rows, columns);
     }
   }
