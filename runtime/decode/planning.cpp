@@ -88,20 +88,25 @@ void Scheduler::plan_step(Flight& flight) {
   // Each sequence with a slot is owed one row and one choice. Prompts and drafts get the rest.
   auto owed = static_cast<int>(
       std::ranges::count_if(slots_, [](const Sequence* holder) { return holder && holder->needs_rows(); }));
+  // A draft is only a guess, so it also leaves room for those in line.
+  auto in_line = static_cast<int>(
+      std::ranges::count_if(running_, [](const auto& each) { return each->slot < 0 && each->needs_rows(); }));
   bool out_of_slots = false;
 
   for (std::size_t rank = 0; rank < running_.size(); ++rank) {
     Sequence& sequence = *running_[rank];
     if (!sequence.needs_rows()) continue;
     if (sequence.slot >= 0) owed = std::max(owed - 1, 0);
-    const Room room{.rows = most_rows - flight.rows - owed, .choices = kMaxChoices - flight.choices - owed};
-    const bool has_room = room.rows > 0 && room.choices > 0;
+    if (sequence.slot < 0) --in_line;
+    const int rows = most_rows - flight.rows - owed;
+    const int choices = std::min(rows, kMaxChoices - flight.choices - owed);
+    const bool has_room = choices > 0;
     if (sequence.slot < 0) {
       out_of_slots = out_of_slots || !has_room || !claim_slot(sequence);
       if (out_of_slots) continue;
     }
     if (!has_room || !cache_.prepare(sequence, step)) continue;
-    const bool had_pages = plan_run(flight, rank, room);
+    const bool had_pages = plan_run(flight, rank, {.rows = rows, .drafted = std::max(choices - 1 - in_line, 0)});
     cache_.publish(sequence, step);
     // Younger sequences have no page left then, so none of them could go on either.
     if (!had_pages) return;
@@ -127,7 +132,7 @@ bool Scheduler::plan_run(Flight& flight, std::size_t rank, Room room) {
     run.role = Role::last;
   } else if (computed == sequence.planned_length()) {
     sequence.choices = {.step = counts_.steps + 1};
-    if (run.rows == 1 && !follows) plan_draft(flight, run, std::min(room.rows, room.choices) - 1);
+    if (run.rows == 1 && !follows) plan_draft(flight, run, room.drafted);
     plan_choices(run);
   }
   flight.rows += run.rows;

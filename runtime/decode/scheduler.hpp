@@ -54,7 +54,7 @@ class Scheduler {
   /// What one run may take of a step.
   struct Room {
     int rows;
-    int choices;
+    int drafted;
   };
 
   Flight& queued(int index) { return flights_[(oldest_ + index) % kMaxFlights]; }

@@ -1,6 +1,8 @@
 // Drafts: the caller's and the looked-up ones save steps, and change nothing else.
 #include "runtime/decode/draft.hpp"
 
+#include <array>
+
 #include "tests/runtime/decode/fixture.hpp"
 
 namespace everkernel::test {
@@ -134,6 +136,19 @@ TEST_P(Drafts, EveryRequestAdvancesInEveryStepBesideOneThatSpeculates) {
     ASSERT_EQ(speculating.length(), 3 + 1 + (steps - 1) * 6);
     ASSERT_EQ(plain.length(), 1 + steps);
   }
+}
+
+TEST_P(Drafts, TheyKeepNoRequestWaitingInLine) {
+  Decoder decoder = make_decoder();
+  RequestOptions options = sevens(200);
+  options.speculate = kMaxDraftTokens;
+  const Request speculating = decoder.generate({7, 7, 7}, options);
+  decoder.step();
+  const std::array later{decoder.generate({2}), decoder.generate({3})};
+  decoder.step();
+  decoder.step();
+  for (const Request& request : later) EXPECT_GT(request.length(), 1);
+  EXPECT_GT(decoder.statistics().accepted, kMaxDraftTokens);
 }
 
 TEST_P(Drafts, BadOnesAreRefusedByName) {
