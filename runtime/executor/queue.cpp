@@ -91,8 +91,9 @@ Byte* Queue::reserve() {
 
 std::uint64_t Queue::submit(Command command, TaskNames names, const std::optional<Stream>& after) {
   if (after) executor_.run_after(*after);
+  const bool new_launch = std::exchange(stream_waits_, false) || after.has_value();
   // An earlier launch that stops at this stamp loses nothing, since the one named is already on its way.
-  command.launch = launch_.number + (after ? 1 : 0);
+  command.launch = launch_.number + (new_launch ? 1 : 0);
   command.settled = completed() == tail_ ? 1 : 0;
   if (command.settled != 0) quiet_since_.store(now_ns(), std::memory_order_relaxed);
 
@@ -102,7 +103,7 @@ std::uint64_t Queue::submit(Command command, TaskNames names, const std::optiona
   names_[number % kQueueSlots] = std::move(names);
   if (after) last_after_stream_ = number;
   const std::uint32_t leaving = store_then_load(host.tail, static_cast<std::uint32_t>(number), host.leaving);
-  if (after || leaving == launch_.number) launch();
+  if (new_launch || leaving == launch_.number) launch();
   return number;
 }
 
@@ -152,6 +153,7 @@ void Queue::close() {
 
 void Queue::run_before(Stream stream) {
   executor_.run_before(stream);
+  stream_waits_ = true;
   store_relaxed<kSystem>(launch_.host->park, launch_.number);
 }
 

@@ -86,6 +86,7 @@ class Queue {
   std::array<TaskNames, kQueueSlots> names_;
   std::uint64_t last_after_stream_ = 0;  // The last command that waits for a stream.
   bool closing_ = false;
+  bool stream_waits_ = false;  // For the end of the latest launch, which must therefore take no more commands.
 
   std::atomic<std::uint64_t> seen_completed_ = 0;
   std::atomic<std::uint64_t> quiet_since_ = 0;

@@ -1,6 +1,7 @@
 // The host's side of the protocol, against a device that does what no real one does on request.
 #include <thread>
 
+#include "device/protocol/slot.hpp"
 #include "runtime/executor/queue.hpp"
 #include "tests/support/executors.hpp"
 
@@ -88,6 +89,20 @@ TEST(ABusyGpu, TimesACommandOutUnlessItWaitsForTheCallersStream) {
   scene.submit({"Cull"});
   EXPECT_FALSE(is_aborted(scene.gpu.last_launch));
   EXPECT_EQ(scene.gpu.last_launch.host->park, scene.gpu.last_launch.number - 1);
+}
+
+TEST(ABusyGpu, KeepsLaterCommandsOutOfTheLaunchThatAStreamWaitsFor) {
+  Scene scene;
+  scene.submit({"Cull"});
+  const Launch awaited = scene.gpu.last_launch;
+  scene.queue->run_before({});
+  for (int later = 0; later < 2; ++later) {
+    const auto number = static_cast<std::uint32_t>(scene.submit({"Shade"}));
+    Command command{};
+    ASSERT_EQ(read_head<kSystem>(awaited.host->slots[number].head, number, command), Found::whole);
+    EXPECT_EQ(command.launch, awaited.number + 1);
+    EXPECT_EQ(scene.gpu.last_launch.number, awaited.number + 1);
+  }
 }
 
 TEST(ALostGpu, NamesEachOfTheUsersTypesOnceAndKeepsSayingSo) {
