@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "runtime/executor/compiling.hpp"
 
@@ -73,12 +74,12 @@ std::vector<Variant> Engine::variants() {
 std::shared_ptr<void> Engine::allocate(std::size_t bytes, Memory where) {
   if (bytes == 0) return nullptr;
   const std::lock_guard lock(mutex_);
-  if (!released_.empty() && queue_.is_empty()) park();
+  if (has_released() && queue_.is_empty()) park();
   Allocation allocation{};
   try {
     allocation = executor_->allocate(bytes, where);
   } catch (const OutOfMemory&) {
-    if (released_.empty()) throw;
+    if (!has_released()) throw;
     park();
     allocation = executor_->allocate(bytes, where);
   }
@@ -88,21 +89,32 @@ std::shared_ptr<void> Engine::allocate(std::size_t bytes, Memory where) {
 
 void Engine::release(const Allocation& allocation) noexcept try {
   if (fork_mark_.is_in_child()) return;
-  const std::lock_guard lock(mutex_);
+  std::unique_lock listing(released_mutex_);
   released_.push_back(allocation);
+  listing.unlock();
+  // Whoever holds the mutex may be waiting for this thread: to end a repeat, or to return from a CPU version.
+  if (queue_.completed() != queue_.tail()) return;
+  const std::lock_guard lock(mutex_);
   if (queue_.is_empty()) park();
 } catch (const std::exception&) {
   // The memory stays until the next park. The failure shows at the next submit.
 }
 
+bool Engine::has_released() {
+  const std::lock_guard listing(released_mutex_);
+  return !released_.empty();
+}
+
 void Engine::park() {
   const std::lock_guard lock(mutex_);
   queue_.park();
-  for (const Allocation& allocation : released_) {
+  std::unique_lock listing(released_mutex_);
+  const std::vector<Allocation> unused = std::exchange(released_, {});
+  listing.unlock();
+  for (const Allocation& allocation : unused) {
     executor_->free(allocation);
     if (allocation.where == Memory::device) memory_bytes_ -= allocation.bytes;
   }
-  released_.clear();
 }
 
 void Engine::close() {

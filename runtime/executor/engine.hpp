@@ -51,6 +51,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Engine(const RuntimeOptions& options, std::uint32_t origin);
   static void destroy(Engine* engine) noexcept;
   void release(const Allocation& allocation) noexcept;
+  bool has_released();
   void rebuild(VariantTable table);
   /// Brings a Program up to date after a failure or a change of kernel, when no queued command uses it.
   void refresh(ProgramState& program);
@@ -69,12 +70,13 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::recursive_mutex mutex_;
   TraceBuffer trace_;
   Queue queue_;
-  std::vector<Allocation> released_;  // Commands may still use these.
+  std::vector<Allocation> released_;  // Commands may still use these. Under `released_mutex_`.
   VariantTable variants_;             // Changed under both mutexes.
   KernelReport report_;
   std::uint64_t kernel_builds_ = 0;
   std::size_t memory_bytes_ = 0;
   std::size_t peak_memory_bytes_ = 0;
+  std::mutex released_mutex_;  // Taken last, and never held through a wait.
 };
 
 }  // namespace everkernel::detail

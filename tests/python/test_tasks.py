@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import weakref
 
 import everkernel as ek
@@ -194,6 +195,20 @@ def test_array_lives_until_its_command_has_completed_and_no_longer(cpu):
     go.set()
     ticket.wait()
     assert (alive_while_queued, ready, watched()) == (True, False, None)
+
+
+def test_cpu_version_may_drop_a_buffer_while_the_runtime_closes():
+    runtime = ek.Runtime(device="cpu", sms=1, deadline=1)
+    garbage, dropped = [runtime.allocate(1)], threading.Event()
+
+    def drop(_):  # As the garbage collector may, in any Python code.
+        time.sleep(0.1)
+        garbage.clear()
+        dropped.set()
+
+    ticket = runtime.submit(runtime.add_type(cpu_task(drop))())._handle
+    del runtime
+    assert (dropped.is_set(), ticket.ready()) == (True, True)
 
 
 def test_exception_of_a_cpu_version_fails_only_its_command(cpu):
