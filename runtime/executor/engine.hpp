@@ -40,6 +40,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // engine_types.cpp
   void install(const std::shared_ptr<const TypeRecord>& type, std::shared_ptr<const TypeRecord> code);
   void prepare(std::span<const Task> tasks);
+  /// Whether `prepare` would compile for it, and so wait for the commands.
+  bool lacks(const Task& task);
 
   // engine_commands.cpp
   /// Its types must have been prepared.

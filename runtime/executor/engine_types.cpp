@@ -66,6 +66,11 @@ void Engine::prepare(std::span<const Task> tasks) {
   if (table.all().size() > variants_.all().size() || kernel_builds_ == 0) rebuild(std::move(table));
 }
 
+bool Engine::lacks(const Task& task) {
+  const std::lock_guard lock(mutex_);
+  return !variants_.find(*Private::type(task));
+}
+
 void Engine::rebuild(VariantTable table) {
   std::optional<Kernel> kernel;
   KernelReport report;

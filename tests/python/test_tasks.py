@@ -40,6 +40,12 @@ def cpu_task(function, **fields):
     )
 
 
+def graph_of(task):
+    graph = ek.Graph()
+    graph.add(task)
+    return graph
+
+
 @pytest.fixture
 def cpu():
     return ek.Runtime(device="cpu", sms=2)
@@ -226,6 +232,8 @@ def test_exception_of_a_cpu_version_fails_only_its_command(cpu):
         lambda runtime, ticket, task: runtime.park(),
         lambda runtime, ticket, task: runtime.copy(np.zeros(1), np.zeros(1)),
         lambda runtime, ticket, task: [runtime.submit(task) for _ in range(100)],
+        lambda runtime, ticket, task: runtime.prepare(make_axpy(-1)(a=0, b=0, x=None, y=None)),
+        lambda runtime, ticket, task: runtime.compile(graph_of(make_axpy(-1)(a=0, b=0, x=None, y=None))),
     ],
 )
 def test_waits_release_the_gil_and_answer_ctrl_c(runtime, wait, default_ctrl_c):

@@ -25,6 +25,26 @@ void drain(const Runtime& runtime, std::uint64_t left = 0) {
   if (tail > left) await(runtime, [&] { return queue.has_ended(tail - left); });
 }
 
+void drain_if_new(const Runtime& runtime, const Task& task) {
+  if (Private::engine(runtime)->here().lacks(task)) drain(runtime);
+}
+
+void prepare(const OwnedRuntime& self, const nb::list& given) {
+  const auto tasks = from_python<std::vector<Task>>("tasks", given);
+  const GilReleased released;
+  for (const Task& task : tasks) drain_if_new(*self, task);
+  self->prepare(tasks);
+}
+
+Owned<Program> compile(const OwnedRuntime& self, const Owned<Graph>& graph) {
+  return Owned(without_gil([&] {
+    if (const auto& state = Private::state(*graph)) {
+      for (const auto& node : state->nodes) drain_if_new(*self, node.task);
+    }
+    return self->compile(*graph);
+  }));
+}
+
 Owned<Ticket> submit(const OwnedRuntime& self, nb::handle work, const nb::list& changed, const nb::dict& given,
                      nb::handle uses) {
   const auto options = from_python<SubmitOptions>("the options", given, uses);
@@ -93,15 +113,8 @@ void bind_runtime(nb::module_& module) {
             install_type(*self, *type, *code);
           },
           WithoutGil())
-      .def("prepare",
-           [](const OwnedRuntime& self, const nb::list& given) {
-             const auto tasks = from_python<std::vector<Task>>("tasks", given);
-             without_gil([&] { self->prepare(tasks); });
-           })
-      .def("compile",
-           [](const OwnedRuntime& self, const Owned<Graph>& graph) {
-             return Owned(without_gil([&] { return self->compile(*graph); }));
-           })
+      .def("prepare", &prepare)
+      .def("compile", &compile)
       .def("submit", &submit)
       .def("submitted", [](const OwnedRuntime& self) { return queue_of(*self).tail(); })
       .def("completed", [](const OwnedRuntime& self) { return queue_of(*self).completed(); })
