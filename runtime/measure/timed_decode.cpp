@@ -64,6 +64,7 @@ DecodeResult timed_decode(Decoder& decoder, const DecodeJob& job) {
       read_tokens(i);
       if (!job.draft.empty()) requests[i].propose(job.draft);
     }
+    if (job.before_step) job.before_step();
   } while (decoder.step());
   result.total_us = microseconds(Clock::now() - start);
 

@@ -20,6 +20,8 @@ struct DecodeJob {
   std::function<void(std::span<const float>)> on_logits{};
   /// Is proposed before every step. If it is wrong, each token takes one step that verifies it.
   std::vector<std::int32_t> draft{};
+  /// Is called before every step, and may throw to give up.
+  std::function<void()> before_step{};
 };
 
 struct DecodeResult {

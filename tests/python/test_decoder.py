@@ -192,6 +192,20 @@ def test_ctrl_c_ends_a_wait_and_loses_nothing(decoder, default_ctrl_c):
     assert [request.next().id for _ in range(3)] == request.tokens()[len(PROMPT) :][:3]
 
 
+def test_ctrl_c_ends_the_timing_of_the_bench_command(decoder, default_ctrl_c):
+    tokens, before = decoder.max_length() - 1, decoder.statistics().steps
+
+    def interrupt():
+        while decoder.statistics().steps == before:
+            pass
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=interrupt, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        ek._native.time_decoding(decoder._handle, [1], {"max_tokens": tokens, "ignore_eos": True}, {})
+    assert decoder.statistics().steps - before < tokens
+
+
 def test_mistakes_are_named(decoder, tmp_path):
     with pytest.raises(ek.InvalidArgument, match="token ids, not str"):
         decoder.generate("Hello")

@@ -119,7 +119,8 @@ nb::dict time_decoding(const OwnedDecoder& decoder, const nb::list& prompt, cons
   const auto format = from_python<CacheFormat>("cache_format", cache_format);
   const Model& model = decoder->model();
   const DecodeJob job{.prompt = from_python<Ids>("prompt", prompt),
-                      .options = from_python<RequestOptions>("the options", options)};
+                      .options = from_python<RequestOptions>("the options", options),
+                      .before_step = [signals = SignalWatch()]() mutable { signals.look(); }};
   const DecodeResult result = without_gil([&] { return timed_decode(*decoder, job); });
   Writer times;
   times("first_token_us", result.first_token_us);
