@@ -49,6 +49,14 @@ LAYOUTS = {
         "tokenizer_config.json": {"bos_token": "<s>", "eos_token": "</s>", "chat_template": RICH_TEMPLATE}
         | {"extra_special_tokens": {"image_token": "<image>"}}
     },
+    "null_token": {
+        "tokenizer_config.json": TOKENS | {"bos_token": None, "chat_template": RICH_TEMPLATE},
+        "config.json": {"bos_token_id": 256},
+    },
+    "class_without_tokens": {
+        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": RICH_TEMPLATE},
+        "config.json": {"bos_token_id": 256},
+    },
     "tokens_in_map": {
         "tokenizer_config.json": {"chat_template": RICH_TEMPLATE, "bos_token": "</s>"},
         "special_tokens_map.json": {"bos_token": {"content": "<s>"}, "eos_token": "</s>"},

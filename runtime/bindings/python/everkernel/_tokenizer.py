@@ -14,7 +14,9 @@ from everkernel._template import ChatTemplate, Message, find_template
 TRANSCRIPT_STOP = "\nUser:"
 
 
-def _special_tokens(folder: Path, config: dict[str, Any]) -> dict[str, str]:
+def _special_tokens(folder: Path, config: dict[str, Any], defaults: dict[str, str]) -> dict[str, str]:
+    # A token that is null stays so: Qwen has no first token, though its config.json has an id for one.
+    config = defaults | config
     # Only in checkpoints from before `added_tokens_decoder` does the separate map count.
     if "added_tokens_decoder" not in config:
         config = config | read_json(folder / "special_tokens_map.json")
@@ -41,7 +43,8 @@ class Tokenizer:
         self._tokenizer.no_padding()
 
         config = read_json(folder / "tokenizer_config.json")
-        special_tokens = self._tokens_of_model(folder) | _special_tokens(folder, config)
+        defaults = {} if config.get("tokenizer_class") else self._tokens_of_model(folder)
+        special_tokens = _special_tokens(folder, config, defaults)
         source = find_template(folder, config) if use_template else None
         self._template = ChatTemplate(source, special_tokens) if source else None
         self.has_template = self._template is not None
@@ -61,7 +64,7 @@ class Tokenizer:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
 
     def _tokens_of_model(self, folder: Path) -> dict[str, str]:
-        """For a tokenizer that, like GPT-2's, leaves its first and last token to the defaults of its class."""
+        """For a tokenizer that, like GPT-2's, leaves its class and so its first and last token to the model."""
         config = read_json(folder / "config.json")
         ids = {name: config.get(f"{name}_id") for name in ("bos_token", "eos_token")}
         added = self._tokenizer.get_added_tokens_decoder()
