@@ -51,3 +51,22 @@ def test_whole_entry_of_the_hub_cache_leads_to_its_main_snapshot(tmp_path):
     (tmp_path / "refs/main").write_text("abc\n")
     (tmp_path / "snapshots/abc").mkdir(parents=True)
     assert Checkpoint(str(tmp_path)).folder == tmp_path / "snapshots/abc"
+
+
+def test_weights_that_the_config_names_are_the_ones_downloaded(tmp_path, monkeypatch):
+    config = json.dumps({"transformers_weights": "tuned.safetensors"})
+    hub = {"config.json": config, "tokenizer.json": "", "model.safetensors": "", "tuned.safetensors": ""}
+
+    def download(name, files, revision=None):
+        for file in hub.keys() & files:
+            (tmp_path / file).write_text(hub[file])
+        return tmp_path
+
+    monkeypatch.setattr("everkernel._checkpoint._download", download)
+    Checkpoint("owner/model").fetch_weights()
+    assert [file.name for file in tmp_path.glob("*.safetensors")] == ["tuned.safetensors"]
+
+    del hub["tuned.safetensors"]
+    (tmp_path / "tuned.safetensors").unlink()
+    with pytest.raises(UserError, match=r"lacks all or part of tuned\.safetensors"):
+        Checkpoint("owner/model").fetch_weights()

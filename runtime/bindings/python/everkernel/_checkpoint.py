@@ -90,6 +90,14 @@ class Checkpoint:
         """Leaves other formats, and other copies of the weights, on the Hub."""
         if not self._on_hub:
             return
+        named = read_json(self.folder / "config.json").get("transformers_weights")
+        if isinstance(named, str):
+            if self._fetch(named):
+                return
+            raise UserError(
+                f"{self._name} lacks all or part of {named}, which its config.json gives as transformers_weights. "
+                "Get the model with `hf download`, correct that setting and give its folder."
+            )
         # Usually there is no need to ask what the Hub has, and so none for a network once the files are here.
         if self._fetch(_choose_weights([file.name for file in self.folder.iterdir()]) or _WEIGHTS):
             return
