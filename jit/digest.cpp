@@ -11,7 +11,6 @@
 
 #include "jit/bundled_headers.hpp"
 #include "jit/os/system.hpp"
-#include "jit/type_source.hpp"
 
 namespace everkernel::detail {
 namespace {
@@ -41,9 +40,7 @@ void add_mentions(std::string_view text, const fs::path& folder, std::vector<Men
 /// Empty if there is none.
 fs::path file_named(const Mention& mention, std::span<const fs::path> folders) {
   std::error_code error;
-  const auto has_it = [&](const fs::path& folder) {
-    return fs::file_size(folder / mention.name, error) <= kMaxSourceBytes;
-  };
+  const auto has_it = [&](const fs::path& folder) { return fs::is_regular_file(folder / mention.name, error); };
   if (!mention.beside.empty() && has_it(mention.beside)) return mention.beside / mention.name;
   const auto folder = std::ranges::find_if(folders, has_it);
   return folder == folders.end() ? fs::path() : *folder / mention.name;

@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "jit/type_source.hpp"
 #include "tests/jit/toolkits.hpp"
 #include "tests/support/executors.hpp"
 
@@ -134,6 +135,11 @@ TEST(CacheKeys, ChangeWithEachThingThatTheKernelDependsOnAndWithNothingElse) {
       root.write(file, contents);
       EXPECT_TRUE(changed()) << file;
     }
+  }
+  // The limit on a type's own source does not hold for its libraries.
+  for (const char* end : {"one", "two"}) {
+    root.write("user/optional.h", std::string(detail::kMaxSourceBytes, ' ') + end);
+    EXPECT_TRUE(changed());
   }
   job.source += ' ';
   EXPECT_TRUE(changed());
