@@ -23,6 +23,10 @@ def compile_ahead(arguments: Namespace) -> int:
     setups = [Setup(arguments, compile_for=number) for number in _native.parse_architectures(arguments.architectures)]
     source = arguments.model if is_preset(arguments.model) else setups[0].fetch()
     for setup in setups:
+        architecture = setup.runtime.device.architecture
         setup.load(source)
-        tell(f"sm_{setup.runtime.device.architecture} is compiled, by {setup.runtime.kernel_report().compiler}.")
+        if arguments.trace is not None:
+            # A trace's summary measures the bandwidth, with a kernel of its own.
+            _native.read_bandwidth(with_wheels({"compile_for": architecture}))
+        tell(f"sm_{architecture} is compiled, by {setup.runtime.kernel_report().compiler}.")
     return 0
