@@ -77,18 +77,12 @@ void DecodeLoop::call_back(Lock& lock) {
   const AtExit relock([&] { lock.lock(); });
   Sequence& sequence = *scheduler_.news().front();
   const std::shared_ptr<RequestState> state = sequence.listener.lock();
-  std::shared_ptr<const Callbacks> callbacks = state ? state->callbacks : nullptr;
+  const std::shared_ptr<const Callbacks> callbacks = state ? state->callbacks : nullptr;
 
   std::optional<Token> token;
   std::optional<Finish> finish;
-  if (state && !state->untold.empty()) {
-    callbacks = state->untold.front().callbacks;
-    finish = state->untold.front().finish;
-    state->untold.erase(state->untold.begin());
-  } else if (callbacks && callbacks->on_token) {
-    token = sequence.unread.pop();
-  }
-  if (!token && !finish) {
+  if (callbacks && callbacks->on_token) token = sequence.unread.pop();
+  if (!token) {
     if (sequence.finish && !std::exchange(sequence.finish_told, true)) finish = sequence.finish;
     sequence.has_news = false;
     scheduler_.news().erase(scheduler_.news().begin());

@@ -62,13 +62,6 @@ struct RequestState {
   std::shared_ptr<DecodeLoop> loop;
   std::shared_ptr<Sequence> sequence = std::make_shared<Sequence>();
   std::shared_ptr<const Callbacks> callbacks;
-
-  /// An end that `extend` came after, before a step had told of it.
-  struct Untold {
-    std::shared_ptr<const Callbacks> callbacks;
-    Finish finish;
-  };
-  std::vector<Untold> untold;
 };
 
 }  // namespace everkernel::detail

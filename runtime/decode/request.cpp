@@ -25,12 +25,8 @@ void start(const std::shared_ptr<RequestState>& state, const Sequence* original,
   const std::size_t length = (original ? *original : sequence).items.ids().size() + items.ids().size();
   Settings settings(options, length, loop.capacity());
   if (original) loop.scheduler().clone(*original, sequence);
-  const bool owes_call = state->callbacks && state->callbacks->on_finish && !sequence.finish_told;
-  const std::optional<Finish> untold = owes_call ? sequence.finish : std::nullopt;
-  if (untold) make_room(state->untold, state->untold.size() + 1);
   loop.scheduler().start(sequence, items, std::move(settings));
-  if (untold) state->untold.push_back({state->callbacks, *untold});
-  sequence.listener = callbacks || !state->untold.empty() ? state : nullptr;
+  sequence.listener = callbacks ? state : nullptr;
   state->callbacks.swap(callbacks);
 }
 

@@ -146,7 +146,7 @@ TEST_P(Generate, ExtendingKeepsUnreadTokensAndReplacesTheCallbacks) {
   EXPECT_EQ(read_all(fork).size(), 1);
 }
 
-TEST_P(Generate, AnEndIsToldEvenIfExtendComesBeforeTheNextStep) {
+TEST_P(Generate, NoOldCallbackIsCalledAfterExtend) {
   Decoder decoder = make_decoder();
   std::vector<std::pair<int, Finish>> told;
   const auto turn = [&](int number) {
@@ -156,13 +156,8 @@ TEST_P(Generate, AnEndIsToldEvenIfExtendComesBeforeTheNextStep) {
   Request request = decoder.generate({1}, turn(1));
   request.cancel();
   request.extend({2}, turn(2));
-  request.rewind(1);
-  RequestOptions third = turn(3);
-  third.on_token = [](Request& self, const Token&) { self.extend({3}, {.max_tokens = 2}); };
-  request.extend({}, third);
-  EXPECT_EQ(read_all(request).size(), 2);
-  EXPECT_THAT(told, ElementsAre(std::pair(1, Finish::cancelled), std::pair(2, Finish::cancelled),
-                                std::pair(3, Finish::length)));
+  EXPECT_EQ(read_all(request).size(), 1);
+  EXPECT_THAT(told, ElementsAre(std::pair(2, Finish::length)));
 }
 
 TEST_P(Generate, ABadRowFailsItsRequestAndNoOther) {
