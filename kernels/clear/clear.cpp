@@ -14,7 +14,9 @@ Task clear(Span<void> memory) {
     std::memset(arguments.memory.as<char>() + begin, 0, end - begin);
   };
   // Half of the SMs, so that the tasks beside it find others free.
-  const auto tiles = [](const ClearArguments& /*arguments*/, int sms) { return std::max(1, sms / 2); };
+  const auto tiles = [](const ClearArguments& arguments, int sms) {
+    return arguments.memory.empty() ? 0 : std::max(1, sms / 2);
+  };
   return built_in<ClearArguments>(
       "kernels/clear/clear.cuh", {.name = "Clear", .scope = Scope::streaming, .tiles = tiles, .cpu = on_cpu})({memory});
 }
