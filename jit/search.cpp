@@ -25,6 +25,7 @@ std::vector<Place> usual_places(const Search& search) {
   const auto add_variable = [&](const char* name) {
     if (const auto home = environment(name)) places.push_back({name, *home, true});
   };
+  if (!search.cuda_home.empty()) places.push_back({"the option cuda_home", search.cuda_home, true});
   const std::string wheels = "NVIDIA's wheels";
   for (const fs::path& folder : search.wheels) places.push_back({wheels, folder});
   for (const char* name : {"VIRTUAL_ENV", "CONDA_PREFIX"}) {
@@ -139,8 +140,8 @@ std::string Findings::complaint() const {
 Findings find_compilers(const Search& search) {
   Findings findings{search.target};
   const fs::path only =
-      search.cuda_home.empty() ? fs::path(environment("EVERKERNEL_CUDA_HOME").value_or("")) : search.cuda_home;
-  if (!only.empty()) findings.setting = search.cuda_home.empty() ? "EVERKERNEL_CUDA_HOME" : "the option cuda_home";
+      search.nvrtc_home.empty() ? fs::path(environment("EVERKERNEL_CUDA_HOME").value_or("")) : search.nvrtc_home;
+  if (!only.empty()) findings.setting = search.nvrtc_home.empty() ? "EVERKERNEL_CUDA_HOME" : "the option nvrtc_home";
   findings.forbidden = only == "none";
   if (findings.forbidden) return findings;
 

@@ -10,7 +10,7 @@ int main(int argc, char** argv) try {
   everkernel::RuntimeOptions options;
   std::string list;
   app.add_option("--gpu", options.gpu_index, "The GPU's number");
-  app.add_option("--cuda-home", options.cuda_home, "The only place to take NVRTC from");
+  app.add_option("--nvrtc-home", options.nvrtc_home, "The only place to take NVRTC from");
   const CLI::Option* listed =
       app.add_option("--architectures", list, "Compile for these, as 80,86,90, and not for the GPU");
   CLI11_PARSE(app, argc, argv);

@@ -32,7 +32,7 @@ class WithOwnCache : public ::testing::Test {
 };
 
 TEST_F(WithOwnCache, AKernelCompiledAheadServesAnyCardOfItsArchitectureWithoutNvrtc) {
-  detail::Search there{.target = detail::usual_target(90), .cuda_home = "none"};
+  detail::Search there{.target = detail::usual_target(90), .nvrtc_home = "none"};
   EXPECT_THAT([&] { build(there); }, refuses<CompileError>("`everkernel compile`"));
   const detail::Kernel ahead = build({.target = detail::usual_target(90)}, true);
 
@@ -48,7 +48,7 @@ TEST_F(WithOwnCache, AKernelCompiledAheadServesAnyCardOfItsArchitectureWithoutNv
   EXPECT_THAT([&] { build(there); }, refuses<CompileError>("not among those that were compiled ahead of time"));
   there.target = detail::usual_target(89);
   EXPECT_THAT([&] { build(there); }, refuses<CompileError>("nothing can be compiled for sm_89"));
-  EXPECT_THAT([&] { build({.target = detail::usual_target(90), .cuda_home = folder.path}); },
+  EXPECT_THAT([&] { build({.target = detail::usual_target(90), .nvrtc_home = folder.path}); },
               refuses<CompileError>("has no NVRTC"));
 }
 
@@ -89,7 +89,7 @@ TEST_F(WithOwnCache, AColdStartSaysThatItCompilesAndAWarmOneLoadsNoNvrtc) {
       fs::create_symlink(file, home / "include" / file.filename(), exists);
   }
 
-  const detail::Search search{.target = detail::usual_target(80), .cuda_home = home};
+  const detail::Search search{.target = detail::usual_target(80), .nvrtc_home = home};
   EXPECT_FALSE(build(search).from_cache);
   EXPECT_THAT(notices, ElementsAre(AllOf(StartsWith("Compiling the kernel for sm_80 with NVRTC " + real.version.text()),
                                          HasSubstr(folder.path / "cache"))));
@@ -98,7 +98,7 @@ TEST_F(WithOwnCache, AColdStartSaysThatItCompilesAndAWarmOneLoadsNoNvrtc) {
   fs::rename(home, folder.path / "moved");
   fs::copy_file(real.nvrtc, folder.path / "copy");
   fs::rename(folder.path / "copy", folder.path / "moved/lib64" / library.filename());
-  EXPECT_TRUE(build({.target = search.target, .cuda_home = folder.path / "moved"}).from_cache);
+  EXPECT_TRUE(build({.target = search.target, .nvrtc_home = folder.path / "moved"}).from_cache);
   EXPECT_EQ(notices.size(), 1U);
   const std::string mapped = detail::read_file("/proc/self/maps").value();
   const std::string line_end = (folder.path / "moved/lib64" / library.filename()).string();

@@ -18,13 +18,13 @@ TEST(Doctor, ListsEachNvrtcWithItsHeadersItsFaultAndTheFix) {
   pretend_headers(home, "cu13/include", {13, 0});
   pretend_cccl(home, "cu13/include/cccl", {3, 1});
   pretend_nvrtc(home, "cuda_nvrtc/lib", {12, 4});
-  const DoctorReport report = doctor({.cuda_home = home.path, .compile_for = 120});
+  const DoctorReport report = doctor({.nvrtc_home = home.path, .compile_for = 120});
   EXPECT_FALSE(report.can_compile);
   EXPECT_THAT(report.text,
               AllOf(HasSubstr(home.path / "cu13/lib/libnvrtc.so.13"), HasSubstr("headers of CUDA 13.0"),
                     HasSubstr("CCCL 3.1"), HasSubstr("passed over: It cannot be loaded"),
                     HasSubstr("passed over: NVRTC 12.4 cannot compile for sm_120"), HasSubstr("It cannot be written"),
-                    HasSubstr("Correct the option cuda_home"), EndsWith("The JIT cannot compile.\n")));
+                    HasSubstr("Correct the option nvrtc_home"), EndsWith("The JIT cannot compile.\n")));
 }
 
 TEST(Doctor, FindsDamagedHeadersByItsTestCompile) {

@@ -88,18 +88,27 @@ TEST_F(NvrtcSearch, FollowsTheDocumentedOrderThroughEveryLayout) {
   EXPECT_THAT(found, ElementsAreArray(installed));
 }
 
+TEST_F(NvrtcSearch, TheOptionCudaHomeIsOnlyTheFirstPlaceToTry) {
+  pretend_toolkit(root, "usr/local/cuda", {13, 0});
+  pretend_toolkit(root, "hint", {12, 8});
+  search.cuda_home = root.path / "hint";
+  EXPECT_EQ(detail::find_compilers(search).best()->toolkit.version, (Version{12, 8}));
+  search.cuda_home = root.path / "typo";
+  EXPECT_EQ(detail::find_compilers(search).best()->toolkit.version, (Version{13, 0}));
+}
+
 TEST_F(NvrtcSearch, TakesTheOptionThenTheVariableAndThenLooksNowhereElse) {
   pretend_toolkit(root, "usr/local/cuda", {13, 0});
   pretend_toolkit(root, "variable", {12, 4});
   pretend_toolkit(root, "option", {12, 8});
   set("EVERKERNEL_CUDA_HOME", root.path / "variable");
   EXPECT_EQ(detail::find_compilers(search).best()->toolkit.version, (Version{12, 4}));
-  search.cuda_home = root.path / "option";
+  search.nvrtc_home = root.path / "option";
   EXPECT_EQ(detail::find_compilers(search).best()->toolkit.version, (Version{12, 8}));
 
-  search.cuda_home = root.path / "typo";
-  EXPECT_THAT(start(), refuses<CompileError>("typo is no folder.\nCorrect the option cuda_home"));
-  search.cuda_home = "";
+  search.nvrtc_home = root.path / "typo";
+  EXPECT_THAT(start(), refuses<CompileError>("typo is no folder.\nCorrect the option nvrtc_home"));
+  search.nvrtc_home = "";
   search.target = detail::usual_target(120);
   EXPECT_THAT(start(), refuses<CompileError>("12.8 is the first that can.\nCorrect EVERKERNEL_CUDA_HOME"));
 }

@@ -13,7 +13,7 @@ namespace everkernel::test {
 
 /// The one that a search of `home`, or of the usual places, takes. Throws CompileError.
 inline detail::Toolkit best_toolkit(const std::filesystem::path& home = {}, int architecture = 90) {
-  const auto findings = detail::find_compilers({.target = detail::usual_target(architecture), .cuda_home = home});
+  const auto findings = detail::find_compilers({.target = detail::usual_target(architecture), .nvrtc_home = home});
   if (findings.best() == nullptr) throw CompileError(findings.complaint());
   return findings.best()->toolkit;
 }

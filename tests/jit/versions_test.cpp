@@ -97,7 +97,7 @@ TEST_P(OldNvrtc, AmongNewHeadersIsRefusedInOneSentence) {
   const Folder mixed;
   std::filesystem::create_symlink(home_of(GetParam()) / "cuda_nvrtc", mixed.path / "cuda_nvrtc");
   std::filesystem::create_symlink(home_of("12.4") / "cuda_runtime", mixed.path / "cuda_runtime");
-  EXPECT_THAT([&] { Runtime({.device = Device::cpu, .cuda_home = mixed.path, .check_architecture = 80}); },
+  EXPECT_THAT([&] { Runtime({.device = Device::cpu, .check_architecture = 80, .nvrtc_home = mixed.path}); },
               refuses<CompileError>(": NVRTC 11.8 is too old: everkernel needs 12.0 or later.\n"));
 }
 

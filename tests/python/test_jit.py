@@ -28,9 +28,9 @@ def test_kernels_compiled_ahead_serve_a_decoder_without_nvrtc(command, tiny_mode
 
     monkeypatch.setenv("EVERKERNEL_CACHE_DIR", str((tmp_path / "made").rename(tmp_path / "carried")))
     # Another number of SMs and another size of cache than it was compiled with.
-    runtime = everkernel.Runtime(compile_for=86, sms=84, cuda_home="none", trace_tasks=1)
+    runtime = everkernel.Runtime(compile_for=86, sms=84, nvrtc_home="none", trace_tasks=1)
     everkernel.Decoder(everkernel.Model.load(runtime, tiny_model), cache_tokens=64)
     assert runtime.kernel_report().from_cache
-    assert everkernel._native.read_bandwidth({"compile_for": 86, "cuda_home": "none"}) > 0
+    assert everkernel._native.read_bandwidth({"compile_for": 86, "nvrtc_home": "none"}) > 0
     with pytest.raises(everkernel.CompileError, match="not among those that were compiled ahead of time"):
         everkernel.Model.load(runtime, tiny_model, quantize="int4")

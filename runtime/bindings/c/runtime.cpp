@@ -18,8 +18,8 @@ RuntimeOptions runtime_options(const EverkernelRuntimeOptions& from) {
                          .idle_time = time(from.idle_time_us),
                          .longest_stay = time(from.longest_stay_us),
                          .deadline = time(from.deadline_us),
-                         .cuda_home = from.cuda_home != nullptr ? from.cuda_home : "",
-                         .check_architecture = from.check_architecture};
+                         .check_architecture = from.check_architecture,
+                         .nvrtc_home = from.nvrtc_home != nullptr ? from.nvrtc_home : ""};
   if (from.on_warning != nullptr) {
     options.on_warning = [from](const std::string& text) { from.on_warning(from.user, text.c_str()); };
   }

@@ -29,13 +29,15 @@ struct RuntimeOptions {
   std::optional<std::chrono::microseconds> longest_stay{};
   /// Commands fail when no tile ends anywhere for this long. By default 10 s on the GPU and 10 minutes on the CPU.
   std::optional<std::chrono::microseconds> deadline{};
-  /// The only place to take NVRTC from: a toolkit, a conda environment, or the `nvidia` folder of NVIDIA's wheels.
+  /// A toolkit, or the `nvidia` folder of NVIDIA's wheels, to try first for NVRTC, unless a place is the only one.
   std::filesystem::path cuda_home{};
   /// Makes the CPU executor compile the device code too, for this architecture (90 for sm_90a), to check it.
   int check_architecture = 0;
   /// Told of spills and serialised wgmma in a new kernel. By default they go to standard error.
   std::function<void(const std::string&)> on_warning{};
-  /// `nvidia` folders in which NVIDIA's wheels may be. They are tried first, unless a place is named as the only one.
+  /// The only place to take NVRTC from: a toolkit, a conda environment, or the `nvidia` folder of NVIDIA's wheels.
+  std::filesystem::path nvrtc_home{};
+  /// `nvidia` folders in which NVIDIA's wheels may be. They are tried after `cuda_home`.
   std::vector<std::filesystem::path> cuda_wheels{};
   /// Told when a kernel is not in the cache, before the wait for the compiler. By default it goes to standard error.
   std::function<void(const std::string&)> on_compile{};

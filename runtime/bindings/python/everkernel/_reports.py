@@ -18,6 +18,7 @@ class RuntimeOptions(TypedDict, total=False):
     longest_stay: float | None
     deadline: float | None
     cuda_home: PathLike | None
+    nvrtc_home: PathLike | None
     cuda_wheels: Sequence[PathLike]
     check_architecture: int
     compile_for: int

@@ -45,7 +45,7 @@ typedef struct EverkernelRuntimeOptions {
   int64_t idle_time_us;
   int64_t longest_stay_us;
   int64_t deadline_us;
-  const char* cuda_home;
+  const char* nvrtc_home;
   void (*on_warning)(void* user, const char* text);
   void (*on_compile)(void* user, const char* text);
   void* user;
