@@ -31,8 +31,10 @@ std::vector<std::string> options_of(const NvrtcJob& job, Version version = {}) {
   // NVRTC's own cache drops the report on registers and spills.
   if (version >= Version{12, 9}) options.emplace_back("--no-cache");
   // Tasks that are compiled apart are optimised side by side. The number is fixed, since the code may depend on it.
-  // 12.4 takes the option, but its back end then refuses it.
+  // 12.4 takes the option, but its back end then refuses it. ptxas gains nothing, and its threads would print
+  // their warnings past the log.
   if (version >= Version{12, 8}) options.emplace_back("--split-compile=8");
+  if (version >= Version{12, 8}) options.emplace_back("--ptxas-options=--split-compile=1");
   return options;
 }
 
@@ -132,6 +134,12 @@ NvrtcResult Nvrtc::compile(const NvrtcJob& job) const {
   };
   NvrtcResult result{"", fetch(NVRTC(nvrtcGetProgramLogSize), NVRTC(nvrtcGetProgramLog)), version()};
   std::erase(result.log, '\0');
+  // Our own options bring this line about.
+  if (const std::size_t at = result.log.find("incompatible redefinition for option 'split-compile'");
+      at != std::string::npos) {
+    const std::size_t line = result.log.rfind('\n', at) + 1;
+    result.log.erase(line, result.log.find('\n', at) + 1 - line);
+  }
   if (status == NVRTC_SUCCESS) result.cubin = fetch(NVRTC(nvrtcGetCUBINSize), NVRTC(nvrtcGetCUBIN));
   if (status != NVRTC_SUCCESS && result.log.empty()) result.log = NVRTC(nvrtcGetErrorString)(status);
   return result;
