@@ -74,7 +74,8 @@ std::vector<Variant> Engine::variants() {
 std::shared_ptr<void> Engine::allocate(std::size_t bytes, Memory where) {
   if (bytes == 0) return nullptr;
   const std::lock_guard lock(mutex_);
-  if (has_released() && queue_.is_empty()) park();
+  // The driver may zero device memory with a kernel, which would wait out the idle time of ours.
+  if ((where == Memory::device || has_released()) && queue_.is_empty()) park();
   Allocation allocation{};
   try {
     allocation = executor_->allocate(bytes, where);

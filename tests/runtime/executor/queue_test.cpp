@@ -41,6 +41,17 @@ TEST_P(Queue, ManyCommandsTakeOneLaunchAndParkEndsIt) {
   EXPECT_EQ(probes.runtime.download(log), log_in_order(101));
 }
 
+TEST_P(Queue, AnAllocationParksAnIdleKernelInsteadOfWaitingForIt) {
+  RuntimeOptions patient = options();
+  patient.idle_time = patient.longest_stay = 60s;
+  Probes probes{Runtime(patient)};
+  const auto log = probes.words(3);
+  probes.runtime.submit(probes.append({log, 1})).wait();
+  const auto more = probes.runtime.allocate<std::uint32_t>(1);
+  probes.runtime.submit(probes.append({log, 2})).wait();
+  EXPECT_EQ(probes.runtime.statistics().launches, 2U);
+}
+
 TEST_P(Queue, SubmitWhileParkingIsNotLost) {
   RuntimeOptions restless = options();
   restless.idle_time = 2us;
