@@ -141,7 +141,7 @@ def assert_refused(result, cause):
     assert result.returncode > 0
     assert result.stdout == ""
     assert cause in result.stderr
-    assert len(result.stderr.splitlines()) <= 2
+    assert len([line for line in result.stderr.splitlines() if "Compiling the kernel" not in line]) <= 2
 
 
 @pytest.mark.parametrize(

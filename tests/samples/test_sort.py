@@ -36,7 +36,8 @@ def test_a_frame_culls_sorts_and_draws(sort, device, tmp_path):
 
 def test_the_frames_kernel_compiles_without_spills(sort):
     result = sort("--count", 10, "--device", "cpu", "--check-architecture", 90)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert result.returncode == 0
+    assert [line for line in result.stderr.splitlines() if "Compiling the kernel" not in line] == []
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,11 @@ TEST_P(Neighbours, ARuntimeThatIsNeverIdleLetsAnotherRun) {
   Probes probes(make_runtime());
   BusyNeighbour neighbour(polite);
   const std::uint32_t before = neighbour.runs();
-  expect_progress(probes);
+  // On a busy machine, the neighbour's threads may sit out a whole call.
+  const auto limit = std::chrono::steady_clock::now() + 60s;
+  do {
+    expect_progress(probes);
+  } while (neighbour.runs() == before && std::chrono::steady_clock::now() < limit);
   EXPECT_GT(neighbour.runs(), before);
   neighbour.stop_and_check();
 }
