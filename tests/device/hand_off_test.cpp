@@ -10,47 +10,47 @@ namespace everkernel::test {
 namespace {
 
 // clang-format off
-EVERKERNEL_BOTH_SIDES(kArguments,
-  struct MixArguments {
+EVERKERNEL_BOTH_SIDES(kChainArguments,
+  struct ChainArguments {
     everkernel::Constant<std::uint32_t> table;
     everkernel::Handed<std::uint32_t> from;
     everkernel::Out<std::uint32_t> to;
     bool clears;
   };
-  inline constexpr std::uint32_t kWords = 1024;
-  inline constexpr std::uint32_t kPiece = 256;
-  inline constexpr std::uint32_t kPieces = 18;  // More than kStageBytes.
+  inline constexpr std::uint32_t kChainWords = 1024;
+  inline constexpr std::uint32_t kTileWords = 256;
+  inline constexpr std::uint32_t kTablePieces = 18;  // More than kStageBytes.
 );
 // clang-format on
 
 // Each word becomes one of another tile's words, weighed against the table read forwards in pairs and backwards.
-constexpr const char* kMix = R"(
+constexpr const char* kChain = R"(
 #include <cuda/atomic>
-struct Mix {
-  using Arguments = MixArguments;
-  static constexpr int kStageCapacity = 4 * kPiece * kPieces;
+struct Chain {
+  using Arguments = ChainArguments;
+  static constexpr int kStageCapacity = 4 * kTileWords * kTablePieces;
   static constexpr bool kCompiledApart = true;
   static constexpr bool kMoreRegisters = true;
 
   static __device__ void load(const Arguments& a, everkernel::LoadingTile& tile) {
     tile.reserve(2);
-    tile.copy<kPieces / 2>(&a.table[0], 4 * kPiece, 8 * kPiece);
+    tile.copy<kTablePieces / 2>(&a.table[0], 4 * kTileWords, 8 * kTileWords);
     tile.commit();
-    tile.gather(&a.table[(kPieces - 1 - tile.lane % kPieces) * kPiece], 4 * kPiece, kPieces);
+    tile.gather(&a.table[(kTablePieces - 1 - tile.lane % kTablePieces) * kTileWords], 4 * kTileWords, kTablePieces);
     tile.commit();
   }
 
   static __device__ void run(const Arguments& a, everkernel::StreamingTile& tile) {
-    const std::uint32_t at = tile.index * kPiece + tile.thread;
+    const std::uint32_t at = tile.index * kTileWords + tile.thread;
     std::uint32_t value = 0;
     if (!a.clears) {
-      cuda::atomic_ref<std::uint32_t, cuda::thread_scope_device> word(const_cast<std::uint32_t&>(a.from[kWords - 1 - at]));
+      cuda::atomic_ref<std::uint32_t, cuda::thread_scope_device> word(const_cast<std::uint32_t&>(a.from[kChainWords - 1 - at]));
       tile.wait_until([&] { return (value = word.load(cuda::memory_order_relaxed)) != 0; });
     }
     const everkernel::Stage even = tile.acquire(), backwards = tile.acquire();
-    for (std::uint32_t i = 0; i < kPieces; ++i) {
-      value = value * 3 + static_cast<std::uint32_t*>(even.data)[i / 2 * kPiece + tile.thread] * 5 +
-              static_cast<std::uint32_t*>(backwards.data)[i * kPiece + tile.thread];
+    for (std::uint32_t i = 0; i < kTablePieces; ++i) {
+      value = value * 3 + static_cast<std::uint32_t*>(even.data)[i / 2 * kTileWords + tile.thread] * 5 +
+              static_cast<std::uint32_t*>(backwards.data)[i * kTileWords + tile.thread];
     }
     tile.release(backwards), tile.release(even);
     cuda::atomic_ref<std::uint32_t, cuda::thread_scope_device>(a.to[at]).store(a.clears ? 0 : value | 1, cuda::memory_order_relaxed);
@@ -58,44 +58,47 @@ struct Mix {
 };
 )";
 
-void mix_on_cpu(const MixArguments& a, Tile tile) {
-  for (std::uint32_t thread = 0, at = tile.index * kPiece; thread < kPiece; ++thread, ++at) {
-    std::uint32_t value = a.clears ? 0 : a.from[kWords - 1 - at];
-    for (std::uint32_t i = 0; i < kPieces; ++i) {
-      value = value * 3 + a.table[i / 2 * 2 * kPiece + thread] * 5 + a.table[(kPieces - 1 - i) * kPiece + thread];
+void chain_on_cpu(const ChainArguments& a, Tile tile) {
+  for (std::uint32_t thread = 0, at = tile.index * kTileWords; thread < kTileWords; ++thread, ++at) {
+    std::uint32_t value = a.clears ? 0 : a.from[kChainWords - 1 - at];
+    for (std::uint32_t i = 0; i < kTablePieces; ++i) {
+      value = value * 3 + a.table[i / 2 * 2 * kTileWords + thread] * 5 +
+              a.table[(kTablePieces - 1 - i) * kTileWords + thread];
     }
     a.to[at] = a.clears ? 0 : value | 1;
   }
 }
 
-TaskType<MixArguments> mix_type() {
-  return TaskType<MixArguments>({.name = "Mix",
-                                 .source = std::string(kArguments) + kMix,
-                                 .scope = Scope::streaming,
-                                 .tiles = [](const MixArguments& a, int) { return a.to.size() / kPiece; },
-                                 .cpu = mix_on_cpu});
+TaskType<ChainArguments> chain_type() {
+  return TaskType<ChainArguments>({.name = "Chain",
+                                   .source = std::string(kChainArguments) + kChain,
+                                   .scope = Scope::streaming,
+                                   .tiles = [](const ChainArguments& a, int) { return a.to.size() / kTileWords; },
+                                   .cpu = chain_on_cpu});
 }
 
 EVERKERNEL_SUITE(HandOffs);
 
 TEST(HandOffTypes, Compile) {
   Runtime runtime = compiling_runtime();
-  runtime.prepare(mix_type()({}));
+  runtime.prepare(chain_type()({}));
   EXPECT_EQ(runtime.kernel_report().spill_bytes, 0);
 }
 
 TEST_P(HandOffs, AChainGetsEachRunsOwnValues) {
   constexpr std::size_t kLinks = 20;
   constexpr std::uint32_t kRuns = 50;
-  std::vector<std::uint32_t> table(std::size_t{kPiece} * kPieces), expected(kWords), next(kWords);
+  std::vector<std::uint32_t> table(std::size_t{kTileWords} * kTablePieces), expected(kChainWords), next(kChainWords);
   std::iota(table.begin(), table.end(), 7);
   std::iota(expected.begin(), expected.end(), 1);
 
   Runtime runtime = make_runtime();
   const auto device_table = runtime.upload(table), values = runtime.upload(expected);
-  const auto links = runtime.allocate<std::uint32_t>(kLinks * kWords);
-  const auto link = [&](std::size_t i) { return i < kLinks ? links.slice(i * kWords, kWords) : values.slice(0); };
-  const auto mix = mix_type();
+  const auto links = runtime.allocate<std::uint32_t>(kLinks * kChainWords);
+  const auto link = [&](std::size_t i) {
+    return i < kLinks ? links.slice(i * kChainWords, kChainWords) : values.slice(0);
+  };
+  const auto mix = chain_type();
   Graph graph;
   graph.add(mix({.table = device_table, .to = links, .clears = true}));
   graph.add(mix({.table = device_table, .from = values, .to = link(0)}));
@@ -105,8 +108,8 @@ TEST_P(HandOffs, AChainGetsEachRunsOwnValues) {
 
   const auto on_host = [](std::vector<std::uint32_t>& words) { return Span(words.data(), words.size()); };
   for (std::size_t step = 0; step < kRuns * (kLinks + 1); ++step, expected.swap(next)) {
-    for (std::uint32_t tile = 0; tile < kWords / kPiece; ++tile)
-      mix_on_cpu({on_host(table), on_host(expected), on_host(next)}, {tile, 0});
+    for (std::uint32_t tile = 0; tile < kChainWords / kTileWords; ++tile)
+      chain_on_cpu({on_host(table), on_host(expected), on_host(next)}, {tile, 0});
   }
   EXPECT_EQ(runtime.download(values), expected);
 }
