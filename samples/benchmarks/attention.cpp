@@ -74,8 +74,8 @@ class Layer {
 
   /// In microseconds: a step of `each` new tokens for each of `requests`, in a chain of dependent ones.
   double time_step(int requests, int each) {
-    std::vector<AttentionRow> rows;
-    for (int row = 0; row < requests * each; ++row) rows.push_back({context_ + row % each, row / each * pages_});
+    std::vector<AttentionRow> rows(requests * each);
+    for (int row = 0; row < requests * each; ++row) rows[row] = {context_ + row % each, row / each * pages_};
     const auto device_rows = runtime_.upload(rows);
     Graph graph;
     for (int step = 0; step < kCopies; ++step) {

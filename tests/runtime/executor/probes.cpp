@@ -113,7 +113,7 @@ std::uint32_t await_flag(std::uint32_t& word) {
 
 void meet_on_cpu(const MeetArguments& a, Tile /*tile*/) {
   std::atomic_ref(*a.raise).store(1);
-  a.met[0] += await_flag(*a.await);
+  std::atomic_ref(a.met[0]) += await_flag(*a.await);
 }
 
 }  // namespace
