@@ -146,15 +146,6 @@ configure() {
 
 build() { cmake --build "$build_folder" --parallel "$cores" "$@"; }
 
-# Runs a GoogleTest program in parts, on all cores; or whole where there is a GPU, which its tests want to themselves.
-run_in_shards() {
-  local shards=12
-  ! has nvidia-smi || shards=1
-  # shellcheck disable=SC2016
-  seq 0 $((shards - 1)) | GTEST_TOTAL_SHARDS=$shards GTEST_BRIEF=1 xargs -P "$cores" -I '{}' bash -c \
-    'output=$(GTEST_SHARD_INDEX={} "$@" 2>&1); status=$?; echo "$output"; exit $((status != 0))' - "$@"
-}
-
 # Makes the wheel in build/, where its objects are compiled already, and installs it into .venv.
 install_everkernel() {
   local status=0
