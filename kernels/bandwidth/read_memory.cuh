@@ -11,7 +11,7 @@ namespace everkernel::detail {
 
 struct ReadArguments {
   Constant<std::uint64_t> words;  // A whole number of stages.
-  Out<std::uint64_t> sums;        // One per tile.
+  Out<std::uint64_t> sums;        // One per tile, for the host to check.
 };
 
 struct FillProbeArguments {

@@ -24,6 +24,13 @@ void fill_on_cpu(const FillProbeArguments& arguments, Tile tile) {
   for (std::size_t i = begin; i < end; ++i) arguments.words[i] = noise_word(i);
 }
 
+/// The CPU adds up all words. On a GPU the loader fetches whole stages, and the sum has the first word of each.
+std::uint64_t expected_sum(std::size_t words, bool on_gpu) {
+  std::uint64_t sum = 0;
+  for (std::size_t i = 0; i < words; i += on_gpu ? kProbeWords : 1) sum += noise_word(i);
+  return sum;
+}
+
 Buffer<std::uint64_t> allocate_up_to(Runtime& runtime, std::size_t bytes) {
   constexpr std::size_t kLeast = std::size_t{128} << 20;  // Less would measure the caches.
   for (;; bytes /= 2) {
@@ -41,19 +48,19 @@ double measure_read_bandwidth(const RuntimeOptions& options) {
   Runtime runtime(options);
   const bool on_gpu = runtime.device().kind == Device::gpu;
   const auto words = allocate_up_to(runtime, std::size_t{on_gpu ? 4096U : 256U} << 20);
-  const auto sums = runtime.allocate<std::uint64_t>(runtime.device().sms);
+  std::vector<Buffer<std::uint64_t>> sums;
 
   const auto fill = built_in<FillProbeArguments>(kProbeHeader, {.name = "FillProbe", .cpu = fill_on_cpu});
   std::vector<Task> tasks{fill({.words = words})};
   for (const char* stages_in_flight : {"3", "12"}) {
-    const auto read = built_in<ReadArguments>(kProbeHeader, {.name = "ReadMemory",
-
-                                                             .scope = Scope::streaming,
-                                                             .parameters = {stages_in_flight},
-                                                             .cpu = read_on_cpu});
-    tasks.push_back(read({.words = words, .sums = sums}));
+    const auto read = built_in<ReadArguments>(
+        kProbeHeader,
+        {.name = "ReadMemory", .scope = Scope::streaming, .parameters = {stages_in_flight}, .cpu = read_on_cpu});
+    sums.push_back(runtime.allocate<std::uint64_t>(runtime.device().sms));
+    tasks.push_back(read({.words = words, .sums = sums.back()}));
   }
   runtime.prepare(tasks);
+  if (options.compile_for != 0) return 0;
   runtime.submit(tasks.front()).wait();
 
   const std::uint32_t runs = on_gpu ? 4 : 1;
@@ -64,6 +71,15 @@ double measure_read_bandwidth(const RuntimeOptions& options) {
       runtime.submit(read, {.runs = runs}).wait();
       const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
       best = std::max(best, static_cast<double>(runs * words.bytes()) / seconds.count());
+    }
+  }
+
+  // Only now, since a pause between the runs would let the kernel park.
+  const std::uint64_t expected = expected_sum(words.size(), on_gpu);
+  for (const Buffer<std::uint64_t>& of_tiles : sums) {
+    const std::vector<std::uint64_t> found = runtime.download(of_tiles);
+    if (std::accumulate(found.begin(), found.end(), std::uint64_t{0}) != expected) {
+      throw DeviceError("The bandwidth probe did not read what was written, so its time means nothing.");
     }
   }
   return best;
