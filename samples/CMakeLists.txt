@@ -1,4 +1,4 @@
-# Each source file here and in benchmarks/ is a program. It uses only the public headers and runtime/measure/.
+# Each source file here and in benchmarks/ is a program. They use the public headers, and runtime/measure/ for timing.
 find_package(CLI11 REQUIRED)
 
 # What they time is in the library. Optimising their own code fully would mostly go to CLI11.
@@ -34,4 +34,4 @@ target_link_libraries(everkernel_decode_arguments PRIVATE everkernel_sample_supp
 target_link_libraries(decode PRIVATE everkernel_decode_arguments)
 target_link_libraries(benchmarks_decoding PRIVATE everkernel_decode_arguments)
 
-include(benchmarks/peers.cmake OPTIONAL)
+include(benchmarks/peers.cmake)

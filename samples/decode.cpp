@@ -6,21 +6,23 @@
 #include <nlohmann/json.hpp>
 
 #include <chrono>
-#include <cstring>
 #include <fstream>
-#include <random>
 
 #include "runtime/measure/bandwidth.hpp"
 #include "runtime/measure/timed_decode.hpp"
 #include "support/decode_arguments.hpp"
+#include "support/files.hpp"
 #include "support/loading.hpp"
 
 namespace {
 
-using everkernel::InvalidArgument;
 using everkernel::detail::DecodeJob;
 using everkernel::detail::DecodeResult;
 using Json = nlohmann::ordered_json;
+
+double seconds_since(std::chrono::steady_clock::time_point start) {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
 
 void warm_up(everkernel::Decoder& decoder, DecodeJob job) {
   const bool on_gpu = decoder.model().runtime().device().kind == everkernel::Device::gpu;
@@ -30,26 +32,11 @@ void warm_up(everkernel::Decoder& decoder, DecodeJob job) {
   timed_decode(decoder, job);
 }
 
-void require_written(const std::ostream& file, const std::string& path, const char* what = "logits") {
-  if (!file) throw InvalidArgument(fmt::format("Cannot write the {} to {}: {}.", what, path, std::strerror(errno)));
-}
-
 /// A run of its own, which keeps the copies out of the timed one. The same input gives the same bits.
 DecodeResult dump_logits(everkernel::Decoder& decoder, DecodeJob job, const std::string& path) {
-  std::ofstream file(path, std::ios::binary);
-  job.on_logits = [&](std::span<const float> row) {
-    file.write(reinterpret_cast<const char*>(row.data()), static_cast<std::streamsize>(row.size_bytes()));
-    require_written(file.flush(), path);
-  };
+  LogitsFile file(path);
+  job.on_logits = [&](std::span<const float> row) { file.write(row); };
   return timed_decode(decoder, job);
-}
-
-/// Random ids are all but never right, so each token takes a step that verifies them.
-std::optional<double> verifying_step_us(everkernel::Decoder& decoder, DecodeJob job, int draft) {
-  for (std::mt19937 random(1); std::ssize(job.draft) < draft;) {
-    job.draft.push_back(static_cast<std::int32_t>(random() % decoder.model().info().vocabulary));
-  }
-  return timed_decode(decoder, job).gap_us(0.5);
 }
 
 Json number_or_null(std::optional<double> value) { return value ? Json(*value) : Json(); }
@@ -75,21 +62,18 @@ Json run(const DecodeArguments& arguments) {
   // All that can be checked quickly comes before the slow parts.
   const DecodeJob job = make_job(arguments, everkernel::Model::inspect(arguments.model, loading));
   const bool dumps = !arguments.dump_logits.empty();
-  if (dumps) require_written(std::ofstream(arguments.dump_logits, std::ios::app), arguments.dump_logits);
+  if (dumps) require_written(std::ofstream(arguments.dump_logits, std::ios::app), arguments.dump_logits, "logits");
   const bool traces = !arguments.trace.empty();
   if (traces) require_written(std::ofstream(arguments.trace, std::ios::app), arguments.trace, "trace");
 
-  everkernel::RuntimeOptions options;
-  if (arguments.device == "gpu") options.device = everkernel::Device::gpu;
-  if (arguments.device == "cpu") options.device = everkernel::Device::cpu;
+  everkernel::RuntimeOptions options{.device = kDevices.at(arguments.device)};
   const double bytes_per_second = everkernel::detail::measure_read_bandwidth(options);
   if (traces) options.trace_tasks = arguments.trace_tasks;
   everkernel::Runtime runtime(options);
-  const everkernel::DecoderOptions decoding = decoder_options(arguments, job);
   const auto start = std::chrono::steady_clock::now();
   const auto model = everkernel::Model::load(runtime, arguments.model, loading);
   const double load_seconds = seconds_since(start);
-  everkernel::Decoder decoder(model, decoding);
+  everkernel::Decoder decoder(model, decoder_options(arguments, job));
   const double ready_seconds = seconds_since(start);
 
   std::optional<DecodeResult> dumped;
@@ -108,7 +92,7 @@ Json run(const DecodeArguments& arguments) {
   }
 
   const std::optional<double> median_us = result.gap_us(0.5);
-  const std::size_t kv_bytes = model.cache_bytes(1, decoding.cache_format) / arguments.page_size;
+  const std::size_t kv_bytes = kv_bytes_per_token(arguments, model);
   const double floor_us = 1e6 * step_bytes(model.info(), job, result, kv_bytes) / bytes_per_second;
   Json report{{"model", model.info().name},
               {"random_weights", model.info().random_weights},
@@ -145,7 +129,9 @@ Json run(const DecodeArguments& arguments) {
     report["trace_summary"] = trace.summary(bytes_per_second);
   }
   if (arguments.time_draft > 0) {
-    const std::optional<double> verify_us = verifying_step_us(decoder, job, arguments.time_draft);
+    DecodeJob verifying = job;
+    verifying.draft = wrong_draft(arguments, model.info());
+    const std::optional<double> verify_us = timed_decode(decoder, verifying).gap_us(0.5);
     report["verify_us"] = number_or_null(verify_us);
     report["verify_steps"] = verify_us && median_us ? Json(*verify_us / *median_us) : Json();
   }

@@ -8,16 +8,15 @@
 #include <algorithm>
 #include <cmath>
 #include <fstream>
-#include <map>
 #include <numeric>
 
+#include "support/files.hpp"
 #include "support/loading.hpp"
 
 namespace {
 
 using everkernel::Buffer;
 using everkernel::InvalidArgument;
-using everkernel::KvType;
 using Tokens = std::span<const std::int32_t>;
 
 struct Arguments {
@@ -26,18 +25,16 @@ struct Arguments {
   std::string device = "auto";
   int context = 2048;
   std::vector<int> rows{128};
-  everkernel::LoadOptions load = load_options("none");
-  everkernel::CacheFormat cache;
+  std::string kv_dtype = "auto";
+  std::string quantize = "none";
   std::string dump_logits;
   bool json = false;
 };
 
 void declare(CLI::App& app, Arguments& to) {
-  const std::map<std::string, KvType> kv_types{
-      {"bf16", KvType::bf16}, {"fp16", KvType::fp16}, {"fp8", KvType::fp8}, {"int8", KvType::int8}};
   app.add_option("--model", to.model, "A Hugging Face folder")->required();
   app.add_option("--tokens", to.tokens, "A file with the text's token ids, as a JSON list")->required();
-  app.add_option("--device", to.device)->check(CLI::IsMember({"auto", "gpu", "cpu"}))->capture_default_str();
+  app.add_option("--device", to.device)->check(CLI::IsMember(kDevices))->capture_default_str();
   app.add_option("--context", to.context, "Cuts the text into passages of at most so many tokens")
       ->check(CLI::Range(2, 1 << 24))
       ->capture_default_str();
@@ -45,23 +42,20 @@ void declare(CLI::App& app, Arguments& to) {
       ->delimiter(',')
       ->check(CLI::Range(1, 4096))
       ->capture_default_str();
-  app.add_option_function<std::string>(
-         "--kv-dtype", [&to, kv_types](const std::string& name) { to.cache.type = kv_types.at(name); },
-         "Of the KV cache; by default the weights'")
-      ->check(CLI::IsMember(kv_types));
-  app.add_option_function<std::string>(
-         "--quantize", [&to](const std::string& name) { to.load = load_options(name); },
-         "Rounds the layers' weights to this format while loading")
+  app.add_option("--kv-dtype", to.kv_dtype, "Of the KV cache; by default the weights'")->check(CLI::IsMember(kKvTypes));
+  app.add_option("--quantize", to.quantize, "Rounds the layers' weights to this format while loading")
       ->check(CLI::IsMember(kQuantizations));
   app.add_option("--dump-logits", to.dump_logits, "Writes the logits here: float32, one row per predicted token");
   app.add_flag("--json", to.json, "Prints one JSON object");
 }
 
-std::vector<std::int32_t> read_tokens(const std::string& path, int vocabulary) {
+std::vector<std::int32_t> read_tokens(const std::string& path, std::uint64_t vocabulary) {
   std::ifstream file(path);
   if (!file) throw InvalidArgument(fmt::format("Cannot read the token ids in {}.", path));
   const auto list = nlohmann::json::parse(file, nullptr, /*allow_exceptions=*/false);
-  const auto is_id = [&](const nlohmann::json& id) { return id.is_number_unsigned() && id < vocabulary; };
+  const auto is_id = [&](const nlohmann::json& id) {
+    return id.is_number_unsigned() && id.get<std::uint64_t>() < vocabulary;
+  };
   if (!list.is_array() || list.size() < 2 || !std::all_of(list.begin(), list.end(), is_id)) {
     throw InvalidArgument(
         fmt::format("{} must hold a JSON list of two or more token ids, each from 0 to {}.", path, vocabulary - 1));
@@ -74,8 +68,9 @@ class Reader {
  public:
   Reader(const everkernel::Model& model, const Arguments& arguments, int context)
       : runtime_(model.runtime()), vocabulary_(model.info().vocabulary) {
+    const everkernel::CacheFormat format{.type = kKvTypes.at(arguments.kv_dtype)};
     const int widest = std::ranges::max(arguments.rows);
-    std::vector<std::int32_t> pages(context / arguments.cache.page_tokens + 1);
+    std::vector<std::int32_t> pages(context / format.page_tokens + 1);
     std::iota(pages.begin(), pages.end(), 0);
     page_table_ = runtime_.upload(pages);
     tokens_ = runtime_.allocate<std::int32_t>(widest);
@@ -83,8 +78,8 @@ class Reader {
     sequences_ = runtime_.allocate<everkernel::AttentionRow>(widest);
     hidden_ = runtime_.allocate<float>(std::size_t{1} * widest * model.info().hidden);
     logits_ = runtime_.allocate<float>(widest * vocabulary_);
-    cache_ = runtime_.allocate<std::byte>(model.cache_bytes(pages.size(), arguments.cache));
-    workspace_ = runtime_.allocate<std::byte>(model.workspace_bytes(widest, arguments.cache));
+    cache_ = runtime_.allocate<std::byte>(model.cache_bytes(pages.size(), format));
+    workspace_ = runtime_.allocate<std::byte>(model.workspace_bytes(widest, format));
 
     std::vector<everkernel::Graph> graphs;
     for (const int rows : arguments.rows) {
@@ -97,7 +92,7 @@ class Reader {
                                     .workspace = workspace_,
                                     .live_rows = live_rows_.slice(0, rows == 1 ? 0 : 1),
                                     .logits = logits_,
-                                    .cache_format = arguments.cache});
+                                    .cache_format = format});
     }
     programs_ = runtime_.compile(graphs);
   }
@@ -132,21 +127,14 @@ double surprise(const float* logits, std::size_t vocabulary, std::int32_t token)
 }
 
 nlohmann::ordered_json measure(const Arguments& arguments) {
-  const everkernel::ModelInfo info = everkernel::Model::inspect(arguments.model, arguments.load);
+  const everkernel::LoadOptions loading = load_options(arguments.quantize);
+  const everkernel::ModelInfo info = everkernel::Model::inspect(arguments.model, loading);
   const std::vector<std::int32_t> text = read_tokens(arguments.tokens, info.vocabulary);
   const std::size_t context = std::min<std::size_t>(std::min(arguments.context, info.context), text.size());
-  std::ofstream dump;
-  if (!arguments.dump_logits.empty()) dump.open(arguments.dump_logits, std::ios::binary);
-  const auto require_written = [&] {
-    if (!dump) throw InvalidArgument(fmt::format("Cannot write the logits to {}.", arguments.dump_logits));
-  };
-  require_written();
+  LogitsFile dump(arguments.dump_logits);
 
-  everkernel::RuntimeOptions options;
-  if (arguments.device == "gpu") options.device = everkernel::Device::gpu;
-  if (arguments.device == "cpu") options.device = everkernel::Device::cpu;
-  const everkernel::Runtime runtime(options);
-  const auto model = everkernel::Model::load(runtime, arguments.model, arguments.load);
+  const everkernel::Runtime runtime({.device = kDevices.at(arguments.device)});
+  const auto model = everkernel::Model::load(runtime, arguments.model, loading);
   Reader reader(model, arguments, static_cast<int>(context));
 
   double sum = 0;
@@ -160,8 +148,7 @@ nlohmann::ordered_json measure(const Arguments& arguments) {
       for (std::size_t row = 0; row < count; ++row, ++predicted) {
         sum += surprise(&logits[row * info.vocabulary], info.vocabulary, passage[++at]);
       }
-      if (dump.is_open()) dump.write(reinterpret_cast<const char*>(logits.data()), std::ssize(logits) * 4).flush();
-      require_written();
+      dump.write(logits);
     }
   }
   const double perplexity = std::exp(sum / static_cast<double>(predicted));

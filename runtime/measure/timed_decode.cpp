@@ -20,8 +20,8 @@ std::vector<Request> start_requests(Decoder& decoder, const DecodeJob& job) {
   prompt.wait();
   std::vector<Request> requests;
   for (int i = 0; i < job.batch; ++i, ++options.seed) {
+    options.keep_logits = job.on_logits != nullptr && i == job.watched;
     requests.push_back(prompt.fork({}, options));
-    options.keep_logits = false;
   }
   return requests;
 }
@@ -75,7 +75,7 @@ DecodeResult timed_decode(Decoder& decoder, const DecodeJob& job) {
 }
 
 double step_bytes(const ModelInfo& model, const DecodeJob& job, const DecodeResult& result,
-                  std::optional<std::size_t> kv_bytes_per_token) {
+                  std::size_t kv_bytes_per_token) {
   const std::size_t running = std::min(job.batch, Decoder::kMaxRunning);
   const std::size_t generated = result.tokens.front().size() / 2;
   std::size_t tokens = 0;  // Over all layers. The requests share their prompt.
@@ -84,7 +84,7 @@ double step_bytes(const ModelInfo& model, const DecodeJob& job, const DecodeResu
     const std::size_t own = std::min(generated, seen);
     tokens += std::min(job.prompt.size(), seen - own) + running * own;
   }
-  const std::size_t kv_bytes = tokens * kv_bytes_per_token.value_or(model.kv_bytes_per_token) / model.layers;
+  const std::size_t kv_bytes = tokens * kv_bytes_per_token / model.layers;
   return static_cast<double>(model.step_weight_bytes + kv_bytes);
 }
 

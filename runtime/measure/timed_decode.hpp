@@ -11,17 +11,18 @@ namespace everkernel::detail {
 
 struct DecodeJob {
   std::vector<std::int32_t> prompt;
-  RequestOptions options;
+  RequestOptions options;  ///< Must have `max_tokens`.
   /// So many continuations of the prompt. Each has the seed of the one before, plus one.
   int batch = 1;
   /// What a request in lock-step is answered with, at once.
   std::vector<std::uint32_t> answer_mask{};
-  /// Is given the logits of each token of the first request.
+  /// Is given the logits of each token of the `watched` request.
   std::function<void(std::span<const float>)> on_logits{};
   /// Is proposed before every step. If it is wrong, each token takes one step that verifies it.
   std::vector<std::int32_t> draft{};
   /// Is called before every step, and may throw to give up.
   std::function<void()> before_step{};
+  int watched = 0;
 };
 
 struct DecodeResult {
@@ -40,8 +41,8 @@ struct DecodeResult {
 DecodeResult timed_decode(Decoder& decoder, const DecodeJob& job);
 
 /// What a step halfway through the job must read: each weight once, and the live KV cache. That takes
-/// `kv_bytes_per_token` over all layers, by default the model's figure.
+/// `kv_bytes_per_token` over all layers.
 double step_bytes(const ModelInfo& model, const DecodeJob& job, const DecodeResult& result,
-                  std::optional<std::size_t> kv_bytes_per_token = {});
+                  std::size_t kv_bytes_per_token);
 
 }  // namespace everkernel::detail

@@ -6,15 +6,16 @@
 #include <CLI/CLI.hpp>
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <cstdint>
-#include <map>
 #include <numeric>
 #include <random>
 #include <stdexcept>
 #include <string>
 #include <vector>
+
+#include "support/median.hpp"
+#include "support/names.hpp"
 
 namespace {
 
@@ -48,8 +49,8 @@ class Layer {
     page_table_ = runtime_.upload(table);
   }
 
-  /// The tasks of the three kinds of step.
-  std::vector<Task> samples() {
+  /// A task of each kind that is timed, for the compiler.
+  std::vector<Task> variants() {
     const auto rows = runtime_.allocate<AttentionRow>(chunk_);
     std::vector<Task> all;
     for (const int count : {1, 2, chunk_}) {
@@ -129,9 +130,7 @@ class Layer {
   double check_and_time(const Graph& graph, int row, int position) {
     const Program program = runtime_.compile(graph);
     const auto time = [&](std::uint32_t runs) {
-      const auto start = std::chrono::steady_clock::now();
-      runtime_.submit(program, {.runs = runs}).wait();
-      return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count() / runs;
+      return time_us([&] { runtime_.submit(program, {.runs = runs}).wait(); }) / runs;
     };
     const double first = time(1);
     check(row, position);
@@ -156,24 +155,22 @@ int main(int argc, char** argv) try {
   int chunk = 2048;
   std::vector<int> contexts;
   std::string kv_type = "bf16";
-  const std::map<std::string, KvType> kv_types{
-      {"bf16", KvType::bf16}, {"fp16", KvType::fp16}, {"fp8", KvType::fp8}, {"int8", KvType::int8}};
   CLI::App app("Times one layer's attention. The default shape is Llama 3.2 1B's.");
   app.add_option("--heads", shape.heads);
   app.add_option("--kv-heads", shape.kv_heads);
   app.add_option("--head-dim", shape.head_dim);
   app.add_option("--page-size", shape.page_tokens);
-  app.add_option("--kv-dtype", kv_type)->check(CLI::IsMember(kv_types));
+  app.add_option("--kv-dtype", kv_type)->check(CLI::IsMember(kKvTypes));
   app.add_option("--chunk", chunk, "The rows of a prompt that are taken at once")->check(CLI::Range(64, 16384));
-  app.add_option("--contexts", contexts)->delimiter(',')->check(CLI::Range(1, 1 << 20));
+  app.add_option("--contexts", contexts, "The lengths of the prompts")->delimiter(',')->check(CLI::Range(1, 1 << 20));
   CLI11_PARSE(app, argc, argv);
-  shape.kv_type = kv_types.at(kv_type);
+  shape.kv_type = kKvTypes.at(kv_type);
   const double token_bytes = static_cast<double>(page_bytes(shape)) / shape.page_tokens;
 
   Runtime runtime;
   if (contexts.empty())
     contexts = runtime.device().kind == Device::gpu ? std::vector{32, 128, 2048, 4096, 32768} : std::vector{32, 128};
-  runtime.prepare(Layer(runtime, shape, 64, 1).samples());
+  runtime.prepare(Layer(runtime, shape, 64, 1).variants());
   fmt::print("{}, {} SMs, times in us\n{:>8}{:>12}{:>8}{:>10}{:>8}{:>10}{:>12}\n", runtime.device().name,
              runtime.device().sms, "context", "prompt", "TFLOPS", "1 row", "GB/s", "5 rows", "8 requests");
   for (const int context : contexts) {

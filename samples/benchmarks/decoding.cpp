@@ -7,14 +7,14 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cmath>
-#include <fstream>
 #include <iostream>
 #include <nlohmann/json.hpp>
-#include <random>
 
 #include "runtime/measure/bandwidth.hpp"
 #include "support/decode_arguments.hpp"
+#include "support/files.hpp"
 #include "support/loading.hpp"
+#include "support/median.hpp"
 
 namespace {
 
@@ -65,32 +65,31 @@ struct Checked {
   double difference;
 };
 
-/// Decoding and prefill take different kernels to the same logits.
-Checked check(Decoder& decoder, DecodeJob job, const std::string& dump_path) {
-  std::ofstream dump;
-  if (!dump_path.empty()) dump.open(dump_path, std::ios::binary);
+/// Of one request of the batch. Decoding and prefill take different kernels to the same logits.
+Checked check(Decoder& decoder, DecodeJob job, int request, const std::string& dump_path) {
+  LogitsFile dump(dump_path);
   std::vector<float> last;
+  std::vector<std::int32_t> best;
+  job.watched = request;
   job.on_logits = [&](std::span<const float> row) {
     last.assign(row.begin(), row.end());
-    if (dump_path.empty()) return;
-    dump.write(reinterpret_cast<const char*>(row.data()), static_cast<std::streamsize>(row.size_bytes()));
-    if (!dump.flush()) throw std::runtime_error(fmt::format("Cannot write the logits to {}.", dump_path));
+    best.push_back(static_cast<std::int32_t>(std::ranges::max_element(row) - row.begin()));
+    dump.write(row);
   };
   const DecodeResult result = timed_decode(decoder, job);
-  const double difference = relative_difference(last, prefill_logits(decoder, job.prompt, result.tokens.front()));
+  const std::vector<std::int32_t>& tokens = result.tokens[request];
+  const bool greedy = job.options.temperature == 0 && job.options.repetition_penalty == 1;
+  if (greedy && tokens != best) throw std::runtime_error("A greedy token is not the best of its logits.");
+  const double difference = relative_difference(last, prefill_logits(decoder, job.prompt, tokens));
   if (!(difference <= kMostDifference)) {
     throw std::runtime_error(fmt::format("The last logits differ from prefill's by {:.3f} of their size.", difference));
   }
   return {result, difference};
 }
 
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
-}
-
 Json measure(Decoder& decoder, const DecodeArguments& arguments, const DecodeJob& job, int trials) {
-  const Checked checked = check(decoder, job, arguments.dump_logits);
+  const Checked checked = check(decoder, job, 0, arguments.dump_logits);
+  if (job.batch > 1) check(decoder, job, job.batch - 1, "");
   std::vector<double> firsts;
   DecodeResult all{};
   for (int trial = 0; trial < trials; ++trial) {
@@ -103,10 +102,10 @@ Json measure(Decoder& decoder, const DecodeArguments& arguments, const DecodeJob
   if (!job.draft.empty() && decoder.statistics().drafted == 0) throw std::runtime_error("No draft was verified.");
   std::ranges::sort(all.gaps_us);
   const everkernel::Model& model = decoder.model();
-  const std::size_t kv_bytes = model.cache_bytes(1, decoder_options(arguments, job).cache_format) / arguments.page_size;
+  const std::size_t kv_bytes = kv_bytes_per_token(arguments, model);
   return {{"us", *all.gap_us(0.5)},
           {"p99_us", *all.gap_us(0.99)},
-          {"first_token_us", median(firsts)},
+          {"first_token_us", percentile(firsts, 50)},
           {"step_bytes", step_bytes(model.info(), job, checked.result, kv_bytes)},
           {"difference_from_prefill", checked.difference},
           {"tokens", checked.result.tokens.front()}};
@@ -137,10 +136,7 @@ Json run(Models& models, const Json& words, int trials) try {
   const DecodeArguments arguments = read_workload(words.get<std::vector<std::string>>());
   const everkernel::Model& model = models.load(arguments);
   DecodeJob job = make_job(arguments, model.info());
-  // Random ids are all but never right, so each token takes a step that verifies them.
-  for (std::mt19937 random(1); std::ssize(job.draft) < arguments.time_draft;) {
-    job.draft.push_back(static_cast<std::int32_t>(random() % model.info().vocabulary));
-  }
+  job.draft = wrong_draft(arguments, model.info());
   Decoder decoder(model, decoder_options(arguments, job));
   return trials == 0 ? Json::object() : measure(decoder, arguments, job, trials);
 } catch (const std::exception& error) {

@@ -4,10 +4,11 @@
 #include <fmt/core.h>
 
 #include <CLI/CLI.hpp>
-#include <algorithm>
 #include <chrono>
 #include <nlohmann/json.hpp>
 #include <random>
+
+#include "support/median.hpp"
 
 namespace {
 
@@ -47,12 +48,9 @@ Timing measure(everkernel::Runtime& runtime, const char* name, const Command& co
     const auto pause = std::chrono::nanoseconds(pace == Pace::after_a_pause ? 2000 + random() % 10000 : 0);
     for (const auto until = std::chrono::steady_clock::now() + pause; std::chrono::steady_clock::now() < until;) {
     }
-    const auto start = std::chrono::steady_clock::now();
-    runtime.submit(command).wait();
-    time = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
+    time = time_us([&] { runtime.submit(command).wait(); });
   }
-  std::ranges::sort(times);
-  return {name, times[times.size() / 2], times[times.size() * 99 / 100]};
+  return {name, percentile(times, 50), percentile(times, 99)};
 }
 
 /// Ten tasks, each waiting for the one before, whose types take turns.

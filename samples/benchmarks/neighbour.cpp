@@ -4,12 +4,12 @@
 #include <fmt/core.h>
 #include <CLI/CLI.hpp>
 
-#include <algorithm>
 #include <chrono>
 #include <future>
 
 #include "runtime/measure/other_stream.hpp"
 #include "runtime/measure/timed_decode.hpp"
+#include "support/median.hpp"
 
 namespace {
 
@@ -21,9 +21,7 @@ using Times = std::vector<double>;
 Times time_other_kernels(OtherStream& other, Clock::time_point until) {
   Times times;
   do {
-    const auto start = Clock::now();
-    other.run_kernel();
-    times.push_back(std::chrono::duration<double, std::micro>(Clock::now() - start).count());
+    times.push_back(time_us([&] { other.run_kernel(); }));
   } while (Clock::now() < until);
   return times;
 }
@@ -42,10 +40,9 @@ Times time_tokens(everkernel::Decoder& decoder, Clock::time_point until, std::ve
   return times;
 }
 
-void print(const char* name, Times times) {
-  std::ranges::sort(times);
-  fmt::print("{:<36}{:>10}{:>10.1f}{:>10.1f}{:>10.1f}\n", name, times.size(), times[times.size() / 2],
-             times[times.size() * 99 / 100], times.back());
+void print(const char* name, const Times& times) {
+  fmt::print("{:<36}{:>10}{:>10.1f}{:>10.1f}{:>10.1f}\n", name, times.size(), percentile(times, 50),
+             percentile(times, 99), percentile(times, 100));
 }
 
 void run(const std::string& source, int free_sms, double seconds) {

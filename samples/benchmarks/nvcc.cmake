@@ -5,7 +5,7 @@ set(peers_can_run OFF)
 if(EVERKERNEL_NVIDIA_SMI)
   set(peers_can_run ON)
 endif()
-option(EVERKERNEL_PEERS "Build the comparisons with CUB, if there is a CUDA toolkit" ${peers_can_run})
+option(EVERKERNEL_PEERS "Build the comparisons with CUB, cuBLAS and a launch, if there is a CUDA toolkit" ${peers_can_run})
 set(EVERKERNEL_PEERS_ARCHITECTURE native CACHE STRING "What to build the peers for, as for nvcc -arch=")
 
 # Adds C++17 CUDA files to `target`. Needs find_package(CUDAToolkit).

@@ -6,11 +6,12 @@
 #include <CLI/CLI.hpp>
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <numeric>
 #include <random>
+
+#include "support/median.hpp"
 
 namespace {
 
@@ -50,7 +51,7 @@ std::vector<float> make_logits(int rows, int vocabulary, bool peaked) {
 
 constexpr std::uint32_t kMaskWord = 0xF7F7F7F7U;
 
-/// Whether the request may draw this token. The penalty changes from run to run, so there only the mask is checked.
+/// Whether the request may draw this token. Of the one with a mask and a penalty, only the mask is checked here.
 bool keeps(const SamplingRow& request, std::span<const float> logits, int token) {
   if (request.use_mask) return (kMaskWord >> token % 32 & 1) != 0;
   const everkernel::SamplingParameters& wanted = request.parameters;
@@ -70,92 +71,114 @@ bool keeps(const SamplingRow& request, std::span<const float> logits, int token)
          std::exp((own - best) / wanted.temperature) >= 0.999 * wanted.min_p;
 }
 
-struct Timing {
-  double mean;
-  double worst;
-};
-
-class Benchmark {
+/// The task with buffers of its own, in which nothing is left from another request.
+class Problem {
  public:
-  Benchmark(const everkernel::Runtime& runtime, int rows, int vocabulary)
+  Problem(const everkernel::Runtime& runtime, const std::vector<float>& logits, int rows)
       : runtime_(runtime),
-        rows_(rows),
-        vocabulary_(vocabulary),
+        vocabulary_(static_cast<int>(logits.size() / rows)),
+        logits_(runtime_.upload(logits)),
         requests_(runtime_.allocate<SamplingRow>(rows)),
         results_(runtime_.allocate<everkernel::SamplingResult>(rows)),
         scratch_(runtime_.allocate<void>(everkernel::sampling_scratch_bytes())),
-        counts_(runtime_.allocate<std::uint32_t>(static_cast<std::size_t>(rows) * vocabulary)),
-        masks_(runtime_.upload(std::vector(rows * everkernel::mask_words(vocabulary), kMaskWord))) {}
-
-  /// Microseconds per run, over several seeds: the number of rounds that top-p takes depends on the draw.
-  Timing time(everkernel::Span<const float> logits, const SamplingRow& request) {
-    const bool on_gpu = runtime_.device().kind == everkernel::Device::gpu;
-    const std::uint32_t runs = on_gpu ? 100 : 1;
-    const everkernel::Task task = everkernel::sample({.rows = rows_,
-                                                      .vocabulary = vocabulary_,
-                                                      .logits = logits,
-                                                      .requests = requests_,
-                                                      .results = results_,
-                                                      .scratch = scratch_,
-                                                      .counts = counts_,
-                                                      .masks = masks_});
-    runtime_.prepare(task);
-    std::vector<double> times(on_gpu ? 20 : 2);
-    for (std::size_t seed = 0; seed < times.size(); ++seed) {
-      std::vector<SamplingRow> requests(rows_, request);
-      for (int row = 0; row < rows_; ++row) {
-        requests[row].seed = seed;
-        requests[row].position = requests[row].slot = row;
-      }
-      runtime_.upload(requests_, requests);
-      runtime_.submit(task).wait();
-      if (seed == 0 && !request.skip) check_tokens(runtime_.download(logits), request);
-
-      const auto start = std::chrono::steady_clock::now();
-      runtime_.submit(task, {.runs = runs}).wait();
-      times[seed] = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count() / runs;
-      if (!request.skip) check_results();
-    }
-    return {std::reduce(times.begin(), times.end()) / static_cast<double>(times.size()), std::ranges::max(times)};
+        counts_(runtime_.allocate<std::uint32_t>(logits.size())),
+        masks_(runtime_.upload(std::vector(rows * everkernel::mask_words(vocabulary_), kMaskWord))),
+        task_(everkernel::sample({.rows = rows,
+                                  .vocabulary = vocabulary_,
+                                  .logits = logits_,
+                                  .requests = requests_,
+                                  .results = results_,
+                                  .scratch = scratch_,
+                                  .counts = counts_,
+                                  .masks = masks_})) {
+    runtime_.prepare(task_);
   }
 
- private:
-  void check_results() {
-    for (const everkernel::SamplingResult& result : runtime_.download(results_)) {
+  void ask(SamplingRow request, std::uint64_t seed) {
+    request.seed = seed;
+    std::vector<SamplingRow> requests(requests_.size(), request);
+    for (int row = 0; row < std::ssize(requests); ++row) requests[row].position = requests[row].slot = row;
+    runtime_.upload(requests_, requests);
+  }
+
+  void run(std::uint32_t runs) { runtime_.submit(task_, {.runs = runs}).wait(); }
+
+  /// Throws the error of a row that failed.
+  std::vector<everkernel::SamplingResult> results() {
+    std::vector<everkernel::SamplingResult> results = runtime_.download(results_);
+    for (const everkernel::SamplingResult& result : results) {
       if (result.token < 0) throw everkernel::Error(std::string(describe(result.error)));
     }
+    return results;
   }
 
-  void check_tokens(std::span<const float> logits, const SamplingRow& request) {
-    check_results();
-    for (const everkernel::SamplingResult& result : runtime_.download(results_)) {
-      if (result.token >= vocabulary_ || !keeps(request, logits.first(vocabulary_), result.token)) {
-        throw everkernel::Error(fmt::format("The task drew token {}, which the request rules out.", result.token));
-      }
-      logits = logits.subspan(vocabulary_);
-    }
-  }
+  std::vector<std::uint32_t> result_bits() { return runtime_.download(results_.as<std::uint32_t>()); }
 
+ private:
   everkernel::Runtime runtime_;
-  int rows_;
   int vocabulary_;
+  everkernel::Buffer<float> logits_;
   everkernel::Buffer<SamplingRow> requests_;
   everkernel::Buffer<everkernel::SamplingResult> results_;
   everkernel::Buffer<void> scratch_;
   everkernel::Buffer<std::uint32_t> counts_;
   everkernel::Buffer<std::uint32_t> masks_;
+  everkernel::Task task_;
 };
 
-void report(everkernel::Runtime& runtime, int rows, int vocabulary) {
-  Benchmark benchmark(runtime, rows, vocabulary);
-  const auto flat = runtime.upload(make_logits(rows, vocabulary, false));
-  const auto peaked = runtime.upload(make_logits(rows, vocabulary, true));
+/// Every request keeps the best token, so `keeps` alone would pass a sampler that is always greedy. But a GPU must
+/// also give the CPU executor's bits, log-probabilities included.
+void check(Problem& problem, const std::vector<float>& logits, int rows, const SamplingRow& request) {
+  Problem on_cpu(everkernel::Runtime({.device = everkernel::Device::cpu}), logits, rows);
+  for (Problem* each : {&problem, &on_cpu}) {
+    each->ask(request, 0);
+    each->run(3);  // The penalty applies to what the earlier runs drew.
+  }
+  const std::size_t vocabulary = logits.size() / rows;
+  std::span<const float> rest = logits;
+  for (const everkernel::SamplingResult& result : problem.results()) {
+    if (static_cast<std::size_t>(result.token) >= vocabulary || !keeps(request, rest.first(vocabulary), result.token)) {
+      throw everkernel::Error(fmt::format("The task drew token {}, which the request rules out.", result.token));
+    }
+    rest = rest.subspan(vocabulary);
+  }
+  if (problem.result_bits() != on_cpu.result_bits()) {
+    throw everkernel::Error("The task's results differ from those of the CPU executor.");
+  }
+}
+
+struct Timing {
+  double mean;
+  double worst;
+};
+
+/// Microseconds per run, over several seeds: the number of rounds that top-p takes depends on the draw.
+Timing check_and_time(const everkernel::Runtime& runtime, const std::vector<float>& logits, int rows,
+                      const SamplingRow& request) {
+  Problem problem(runtime, logits, rows);
+  if (!request.skip) check(problem, logits, rows, request);
+
+  const bool on_gpu = runtime.device().kind == everkernel::Device::gpu;
+  const std::uint32_t runs = on_gpu ? 100 : 1;
+  std::vector<double> times(on_gpu ? 20 : 2);
+  for (std::size_t seed = 0; seed < times.size(); ++seed) {
+    problem.ask(request, seed);
+    problem.run(1);  // Wakes the kernel.
+    times[seed] = time_us([&] { problem.run(runs); }) / runs;
+    problem.results();
+  }
+  return {std::reduce(times.begin(), times.end()) / static_cast<double>(times.size()), std::ranges::max(times)};
+}
+
+void report(const everkernel::Runtime& runtime, int rows, int vocabulary) {
+  const std::vector<float> flat = make_logits(rows, vocabulary, false);
+  const std::vector<float> peaked = make_logits(rows, vocabulary, true);
   fmt::print("\n{:<32}{:>8}{:>8}{:>8}{:>10}{:>8}{:>8}\n", fmt::format("{} x {}", rows, vocabulary), "flat", "added",
              "worst", "peaked", "added", "worst");
   std::optional<std::pair<Timing, Timing>> greedy;
   for (const auto& [name, request] : kKinds) {
-    const Timing on_flat = benchmark.time(flat, request);
-    const Timing on_peaked = benchmark.time(peaked, request);
+    const Timing on_flat = check_and_time(runtime, flat, rows, request);
+    const Timing on_peaked = check_and_time(runtime, peaked, rows, request);
     if (!greedy) greedy = {on_flat, on_peaked};
     fmt::print("{:<32}{:>8.1f}{:>8.1f}{:>8.1f}{:>10.1f}{:>8.1f}{:>8.1f}\n", name, on_flat.mean,
                on_flat.mean - greedy->first.mean, on_flat.worst, on_peaked.mean, on_peaked.mean - greedy->second.mean,
@@ -164,12 +187,11 @@ void report(everkernel::Runtime& runtime, int rows, int vocabulary) {
 }
 
 /// On flat logits. Each result has its request, so that a peer can be given the same.
-void add_results(everkernel::Runtime& runtime, int rows, int vocabulary, nlohmann::json& results) {
-  Benchmark benchmark(runtime, rows, vocabulary);
-  const auto flat = runtime.upload(make_logits(rows, vocabulary, false));
+void add_results(const everkernel::Runtime& runtime, int rows, int vocabulary, nlohmann::json& results) {
+  const std::vector<float> flat = make_logits(rows, vocabulary, false);
   for (const auto& [name, request] : kKinds) {
     if (request.skip) continue;
-    const Timing timing = benchmark.time(flat, request);
+    const Timing timing = check_and_time(runtime, flat, rows, request);
     const everkernel::SamplingParameters& wanted = request.parameters;
     const nlohmann::json described{{"temperature", wanted.temperature},
                                    {"top_k", wanted.top_k},
@@ -195,7 +217,7 @@ int main(int argc, char** argv) try {
   app.add_flag("--json", json, "Print JSON");
   CLI11_PARSE(app, argc, argv);
 
-  everkernel::Runtime runtime;
+  const everkernel::Runtime runtime;
   if (json) {
     nlohmann::json results;
     for (const int rows : row_counts) add_results(runtime, rows, vocabulary, results);
@@ -206,6 +228,6 @@ int main(int argc, char** argv) try {
              runtime.device().name);
   for (const int rows : row_counts) report(runtime, rows, vocabulary);
 } catch (const std::exception& error) {
-  fmt::print(stderr, "{}\n", error.what());
+  fmt::print(stderr, "sampling: {}\n", error.what());
   return 1;
 }

@@ -6,22 +6,15 @@
 #include <CLI/CLI.hpp>
 
 #include <charconv>
-#include <map>
 #include <random>
 #include <sstream>
 
-#include "support/loading.hpp"
+#include "support/names.hpp"
 
 using everkernel::InvalidArgument;
 using everkernel::detail::DecodeJob;
 
 namespace {
-
-const std::map<std::string, everkernel::KvType> kKvTypes{{"auto", everkernel::KvType::same},
-                                                         {"bf16", everkernel::KvType::bf16},
-                                                         {"fp16", everkernel::KvType::fp16},
-                                                         {"fp8", everkernel::KvType::fp8},
-                                                         {"int8", everkernel::KvType::int8}};
 
 void declare(CLI::App& app, DecodeArguments& to) {
   const CLI::Range positive(1, std::numeric_limits<int>::max());
@@ -32,7 +25,7 @@ void declare(CLI::App& app, DecodeArguments& to) {
                              fmt::join(everkernel::Model::presets(), ", ")));
   app.add_option("--quantize", to.quantize, "Rounds the layers' weights to this format while loading")
       ->check(CLI::IsMember(kQuantizations));
-  app.add_option("--device", to.device)->check(CLI::IsMember({"auto", "gpu", "cpu"}));
+  app.add_option("--device", to.device)->check(CLI::IsMember(kDevices));
   auto* ids = app.add_option_function<std::string>(
       "--prompt-ids", [&](const std::string& list) { to.prompt_ids = list; }, "The prompt, as in 1,2,3");
   app.add_option("--prompt-length", to.prompt_length, "A prompt of so many random ids")->check(positive)->excludes(ids);
@@ -81,6 +74,12 @@ std::vector<std::int32_t> parse_ids(const std::string& list) {
   return ids;
 }
 
+std::vector<std::int32_t> random_ids(std::size_t count, const everkernel::ModelInfo& model, std::mt19937 random) {
+  std::vector<std::int32_t> ids(count);
+  for (std::int32_t& id : ids) id = static_cast<std::int32_t>(random() % model.vocabulary);
+  return ids;
+}
+
 std::vector<std::int32_t> make_prompt(const DecodeArguments& arguments, const everkernel::ModelInfo& model) {
   std::vector<std::int32_t> prompt;
   if (arguments.prompt_ids) prompt = parse_ids(*arguments.prompt_ids);
@@ -98,8 +97,11 @@ std::vector<std::int32_t> make_prompt(const DecodeArguments& arguments, const ev
         fmt::format("Token id {} in --prompt-ids is out of range: the vocabulary of {} has the ids 0 to {}.", id,
                     model.name, model.vocabulary - 1));
   }
-  for (std::mt19937 random; prompt.size() < length;) prompt.push_back(random() % model.vocabulary);
-  return prompt;
+  return prompt.empty() ? random_ids(length, model, std::mt19937()) : prompt;
+}
+
+everkernel::CacheFormat cache_format(const DecodeArguments& arguments) {
+  return {arguments.page_size, kKvTypes.at(arguments.kv_dtype)};
 }
 
 }  // namespace
@@ -141,6 +143,14 @@ everkernel::DecoderOptions decoder_options(const DecodeArguments& arguments, con
   // With shared prefixes, the timed run would find its prompt computed already.
   return {.cache_tokens = tokens,
           .share_prefixes = false,
-          .cache_format = {arguments.page_size, kKvTypes.at(arguments.kv_dtype)},
+          .cache_format = cache_format(arguments),
           .chunk_tokens = arguments.chunk_size};
+}
+
+std::vector<std::int32_t> wrong_draft(const DecodeArguments& arguments, const everkernel::ModelInfo& model) {
+  return random_ids(arguments.time_draft, model, std::mt19937(1));
+}
+
+std::size_t kv_bytes_per_token(const DecodeArguments& arguments, const everkernel::Model& model) {
+  return model.cache_bytes(1, cache_format(arguments)) / arguments.page_size;
 }

@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "runtime/measure/timed_decode.hpp"
 
@@ -38,3 +39,9 @@ std::optional<int> parse(int argc, char** argv, DecodeArguments& to);
 everkernel::detail::DecodeJob make_job(const DecodeArguments& arguments, const everkernel::ModelInfo& model);
 
 everkernel::DecoderOptions decoder_options(const DecodeArguments& arguments, const everkernel::detail::DecodeJob& job);
+
+/// For --time-draft. Random ids are all but never right, so each token takes a step that verifies them.
+std::vector<std::int32_t> wrong_draft(const DecodeArguments& arguments, const everkernel::ModelInfo& model);
+
+/// Over all layers, with the cache that the arguments ask for.
+std::size_t kv_bytes_per_token(const DecodeArguments& arguments, const everkernel::Model& model);

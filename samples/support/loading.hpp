@@ -1,4 +1,4 @@
-// What the samples that load a model share: the names of --quantize, and a line of progress.
+// How the samples load a model: quantised as --quantize says, and with a line of progress.
 #pragma once
 
 #include <everkernel/model.hpp>
@@ -7,14 +7,9 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
 #include <string>
-#include <vector>
 
-/// In the order of everkernel::Quantization.
-inline const std::vector<std::string> kQuantizations{"none", "int4", "fp8"};
-
-inline std::string name_of(everkernel::Quantization kind) { return kQuantizations.at(static_cast<std::size_t>(kind)); }
+#include "support/names.hpp"
 
 /// `quantize` is one of kQuantizations. Progress is shown on a terminal only.
 inline everkernel::LoadOptions load_options(const std::string& quantize) {
@@ -27,8 +22,4 @@ inline everkernel::LoadOptions load_options(const std::string& quantize) {
     };
   }
   return options;
-}
-
-inline double seconds_since(std::chrono::steady_clock::time_point start) {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }

@@ -3,18 +3,26 @@
 
 #include <algorithm>
 #include <chrono>
-#include <functional>
 #include <vector>
 
-/// After one run that does not count.
-inline double median_us(const std::function<void()>& work, int trials) {
+template <class Work>
+double time_us(const Work& work) {
+  const auto start = std::chrono::steady_clock::now();
   work();
-  std::vector<double> times;
-  for (int trial = 0; trial < trials; ++trial) {
-    const auto start = std::chrono::steady_clock::now();
-    work();
-    times.push_back(std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count());
-  }
-  std::sort(times.begin(), times.end());
-  return times[times.size() / 2];
+  return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
+}
+
+/// Of one value or more. 50 gives the median, and 100 the greatest.
+inline double percentile(std::vector<double> values, std::size_t percent) {
+  std::sort(values.begin(), values.end());
+  return values[std::min(values.size() * percent / 100, values.size() - 1)];
+}
+
+/// After one run that does not count.
+template <class Work>
+double median_us(const Work& work, int trials) {
+  work();
+  std::vector<double> times(trials);
+  for (double& time : times) time = time_us(work);
+  return percentile(times, 50);
 }

@@ -129,14 +129,25 @@ def test_one_wrong_logit_is_refused(fault):
         torch_peers.judge([999], logits, exact, exact + 0.01)
 
 
-@pytest.mark.parametrize("limit", [{"temperature": 0}, {"top_k": 2}, {"top_p": 0.8}, {"min_p": 0.2}, {"masked": True}])
-def test_a_token_that_the_request_rules_out_is_refused(limit):
+@pytest.mark.parametrize(
+    ("limit", "token"),
+    [
+        ({"temperature": 0}, 1),
+        ({"top_k": 2}, 2),
+        ({"top_p": 0.8}, 2),
+        ({"top_k": 2, "top_p": 0.65}, 1),
+        ({"min_p": 0.2}, 2),
+        ({"masked": True}, 2),
+        ({"masked": True, "top_k": 1}, 1),
+    ],
+)
+def test_a_token_that_the_request_rules_out_is_refused(limit, token):
     plain = torch_sampler.Request(1, top_k=0, top_p=1, min_p=0, repetition_penalty=1, masked=False, top_count=0)
     request, logits = dataclasses.replace(plain, **limit), torch.tensor([[0.6, 0.3, 0.1]]).log()
     banned = torch.tensor([False, False, True])
     torch_sampler.check(torch.tensor([[0]]), logits, request, banned)
     with pytest.raises(BenchmarkError):
-        torch_sampler.check(torch.tensor([[2]]), logits, request, banned)
+        torch_sampler.check(torch.tensor([[token]]), logits, request, banned)
 
 
 def write_gemm(path, card, section, us):
@@ -155,3 +166,16 @@ def test_runs_on_one_card_merge_and_others_do_not(tmp_path, capsys):
     assert "qkv" in ElementTree.parse(tmp_path / "speed-ups.svg").getroot().itertext()
     assert main(["report", *files], Plan()) == 1
     assert "is from B" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("card", ["h100", "h200"])
+def test_the_published_results_are_readable(card, capsys):
+    assert main(["report", str(Path(__file__).parents[2] / f"docs/results/{card}.json")], Plan()) == 0
+    assert "| Qwen3-8B |" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("sections", [[], {"sort": 1}, {"sort": {"rows": []}}])
+def test_another_file_gets_a_message(sections, tmp_path, capsys):
+    (tmp_path / "other.json").write_text(json.dumps({"card": "A", "sections": sections}))
+    assert main(["report", str(tmp_path / "other.json")], Plan()) == 1
+    assert "other.json is no file of results" in capsys.readouterr().err

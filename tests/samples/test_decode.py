@@ -1,4 +1,4 @@
-"""The decode sample, run as a user would run it."""
+"""The decode sample, and the other programs that load a model, run as a user would run them."""
 
 import json
 import math
@@ -186,6 +186,12 @@ def test_too_little_memory_gets_one_message(decode_sample):
     limited = ["sh", "-c", 'ulimit -v 2000000 && exec "$@"', "sh", decode_sample]
     command = [*limited, "--model", "llama-3.1-8b", "--device", "cpu"]
     assert_refused(subprocess.run(command, capture_output=True, text=True, timeout=300, check=False), "memory")
+
+
+@pytest.mark.parametrize("ids", [[1], [1, VOCABULARY], [1, -1], [1, 2**64 - 1], [1, 2.5]])
+def test_perplexity_refuses_what_is_no_list_of_token_ids(perplexity_sample, checkpoint, ids, tmp_path):
+    (tmp_path / "ids.json").write_text(json.dumps(ids))
+    assert_refused(run(perplexity_sample, checkpoint, "--tokens", tmp_path / "ids.json"), "two or more token ids")
 
 
 def test_a_trace_has_a_track_for_each_sm_and_changes_no_token(report, tmp_path):

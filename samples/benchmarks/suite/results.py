@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 Json = dict[str, Any]
+SECTION_KEYS = {"rows", "method", "date", "versions", "read_gb_per_second"}
 
 
 class BenchmarkError(Exception):
@@ -52,7 +53,10 @@ def read(paths: list[Path]) -> Json:
         try:
             results = json.loads(path.read_text())
             card, sections = results["card"], results["sections"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
+            for name, section in sections.items():
+                if not (section.keys() >= SECTION_KEYS and section["rows"]):
+                    raise ValueError(f"its section {name} is incomplete.")
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise BenchmarkError(f"{path} is no file of results: {error}") from error
         if merged.setdefault("card", card) != card:
             raise BenchmarkError(f"{path} is from {card}, and {paths[0]} from {merged['card']}. Keep them apart.")

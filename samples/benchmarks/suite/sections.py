@@ -157,10 +157,10 @@ METHODS = {
     "first-token": "The median time from a prompt on the host to its first token there. The peer uses cuBLAS, fused "
     "attention and fused matrices without torch.compile, and computes logits for the last row only. " + ON_CHECKPOINT,
     "workloads": "The median time of a step, on presets with random weights. The floor is the bytes that a step must "
-    "read over the read bandwidth. The first request's last logits must be within 0.1 of their size of those that "
-    "prefill gives, and the timed run must repeat the tokens of the checked one.",
-    "sampling": "The time of a task among many that are queued, on flat fp32 logits. On both sides the tokens must be "
-    "among those that the request keeps.",
+    "read over the read bandwidth. For the first and the last request, the last logits must be within 0.1 of their "
+    "size of those that prefill gives, and greedy tokens the best of theirs. The timed run must repeat the tokens.",
+    "sampling": "The time of a task among many that are queued, on flat fp32 logits; ours is a mean over seeds. On "
+    "both sides the tokens must be among those that the request keeps, and our results must be the CPU executor's.",
     "sort": "Random 32-bit keys, alone or with 32-bit values. The output must equal that of cub::DeviceRadixSort, "
     "which is replayed in a CUDA graph.",
     "gemm": "bf16 products over more weights than L2 holds. Three rows must agree with those of cuBLAS, which is "

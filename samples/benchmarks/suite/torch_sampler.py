@@ -27,16 +27,21 @@ def draw(probabilities: Tensor) -> Tensor:
     return (probabilities / torch.empty_like(probabilities).exponential_()).argmax(-1, keepdim=True)
 
 
-def sample(logits: Tensor, request: Request, banned: Tensor, seen: Tensor) -> Tensor:
-    if request.top_count:
-        return logits.log_softmax(-1).topk(request.top_count).indices[:, :1]
-    if request.temperature == 0:
-        return logits.argmax(-1, keepdim=True)
+def adjust(logits: Tensor, request: Request, banned: Tensor, seen: Tensor) -> Tensor:
     if request.masked:
         logits = logits.masked_fill(banned, -torch.inf)
     if (penalty := request.repetition_penalty) != 1:
         before = logits.gather(-1, seen)
         logits = logits.scatter(-1, seen, torch.where(before > 0, before / penalty, before * penalty))
+    return logits
+
+
+def sample(logits: Tensor, request: Request, banned: Tensor, seen: Tensor) -> Tensor:
+    if request.top_count:
+        return logits.log_softmax(-1).topk(request.top_count).indices[:, :1]
+    if request.temperature == 0:
+        return logits.argmax(-1, keepdim=True)
+    logits = adjust(logits, request, banned, seen)
     if request.temperature != 1:
         logits = logits / request.temperature
     # With top-k, only the k best need sorting.
@@ -55,16 +60,17 @@ def sample(logits: Tensor, request: Request, banned: Tensor, seen: Tensor) -> Te
 
 
 def check(tokens: Tensor, logits: Tensor, request: Request, banned: Tensor) -> None:
-    """Each token must be one that the request keeps. As in sampling.cpp, only the mask is checked if there is one."""
+    """Each token must be one that the request keeps of these adjusted logits."""
+    top_k = 1 if request.temperature == 0 else min(request.top_k or logits.shape[-1], logits.shape[-1])
     shares = (logits.double() / (request.temperature or 1)).softmax(-1)
     own = shares.gather(-1, tokens)
     better = shares > own
     kept = (
-        (better.sum(-1) < (1 if request.temperature == 0 else request.top_k or logits.shape[-1]))
-        & ((shares * better).sum(-1) < request.top_p + 1e-4)
+        (better.sum(-1) < top_k)
+        & ((shares * better).sum(-1) < (request.top_p + 1e-4) * shares.topk(top_k).values.sum(-1))
         & (own[:, 0] >= 0.999 * request.min_p * shares.amax(-1))
     )
-    if not (~banned[tokens] if request.masked else kept).all():
+    if not kept.all() or (request.masked and banned[tokens].any()):
         raise BenchmarkError("It drew a token that the request rules out.")
 
 
@@ -86,5 +92,5 @@ def measure(request: Json, rows: int, vocabulary: int, device: torch.device) -> 
         wait(device)
 
     run()
-    check(drawn[-1], logits, parsed, banned)
+    check(drawn[-1], adjust(logits, parsed, banned, seen), parsed, banned)
     return {"us": median_us(run, 5) / (2 * RUNS_IN_A_GRAPH)}

@@ -1,0 +1,22 @@
+// The words that --device, --kv-dtype and --quantize take.
+#pragma once
+
+#include <everkernel/model.hpp>
+
+#include <map>
+#include <string>
+#include <vector>
+
+inline const std::map<std::string, everkernel::Device> kDevices{
+    {"auto", everkernel::Device::automatic}, {"gpu", everkernel::Device::gpu}, {"cpu", everkernel::Device::cpu}};
+
+inline const std::map<std::string, everkernel::KvType> kKvTypes{{"auto", everkernel::KvType::same},
+                                                                {"bf16", everkernel::KvType::bf16},
+                                                                {"fp16", everkernel::KvType::fp16},
+                                                                {"fp8", everkernel::KvType::fp8},
+                                                                {"int8", everkernel::KvType::int8}};
+
+/// In the order of everkernel::Quantization.
+inline const std::vector<std::string> kQuantizations{"none", "int4", "fp8"};
+
+inline std::string name_of(everkernel::Quantization kind) { return kQuantizations.at(static_cast<std::size_t>(kind)); }
