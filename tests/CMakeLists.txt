@@ -39,4 +39,4 @@ file(GLOB built_elsewhere CONFIGURE_DEPENDS fuzz/*.cpp ../samples/embed/*.cpp)
 add_library(everkernel_built_elsewhere OBJECT EXCLUDE_FROM_ALL ${built_elsewhere})
 target_link_libraries(everkernel_built_elsewhere PRIVATE everkernel everkernel_private)
 
-include(peers/peers.cmake OPTIONAL)
+include(peers/peers.cmake)

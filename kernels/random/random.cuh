@@ -1,3 +1,4 @@
+// Fills a buffer from a random sequence.
 #pragma once
 
 #include <everkernel/tile.hpp>

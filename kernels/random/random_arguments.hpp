@@ -11,8 +11,8 @@ struct RandomSequence {
   std::uint32_t seed;
   float limit;
 
-  /// SplitMix64, in which each seed has its own 2^40 steps. Only the last product rounds, so there is nothing that a
-  /// compiler could fuse and all executors agree.
+  /// SplitMix64, in which the seed's low 24 bits select a stretch of 2^40 steps. Only the last product rounds, so there
+  /// is nothing that a compiler could fuse and all executors agree.
   EVERKERNEL_PORTABLE float operator[](std::uint64_t index) const {
     std::uint64_t bits = ((std::uint64_t{seed} << 40) + index + 1) * 0x9E3779B97F4A7C15;
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;

@@ -1,6 +1,5 @@
 #include <everkernel/sort.hpp>
 
-#include <bit>
 #include <limits>
 
 #include "tests/support/executors.hpp"
