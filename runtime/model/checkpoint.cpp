@@ -30,10 +30,20 @@ void settle_tie(family::Architecture& model, Tensors& tensors) {
   }
 }
 
-std::vector<MatrixSource> read_tensors(const fs::path& folder, const Config& config, const Tensors& tensors,
-                                       QuantizationConfig quantization) {
-  TensorReader reader(folder, tensors, std::move(quantization));
+bool has_plain_weights(const Tensors& tensors, const Layout& layout) {
+  return std::ranges::all_of(layout.matrices, [&](const MatrixSlot& slot) {
+    const auto weight = tensors.find(slot.module + ".weight");
+    return weight != tensors.end() && weight->second.type().has_value();
+  });
+}
+
+std::vector<MatrixSource> read_tensors(const fs::path& folder, const Field& file, const Config& config,
+                                       const MappedTensors& mapped) {
   const Layout layout = lay_out(config);
+  // A quantiser's own file says nothing about plain weights that were saved over its output.
+  TensorReader reader(folder, mapped.tensors,
+                      has_plain_weights(mapped.tensors, layout) ? parse_quantization_config(file, std::nullopt)
+                                                                : read_quantization_config(file, folder));
   std::vector<MatrixSource> matrices;
   matrices.reserve(layout.matrices.size());
   for (const MatrixSlot& slot : layout.matrices) {
@@ -42,8 +52,8 @@ std::vector<MatrixSource> read_tensors(const fs::path& folder, const Config& con
   for (const VectorSlot& slot : layout.vectors) reader.vector(slot.tensor, slot.size);
 
   // A bias, norm, scale or layer that the config is silent about would be left out of the sums without a word.
-  for (const auto& [name, tensor] : tensors) {
-    if (reader.has_used(name) || !belongs_to_model(config, name)) continue;
+  for (const auto& [name, tensor] : mapped.tensors) {
+    if (reader.has_used(name) || mapped.unlisted.contains(name) || !belongs_to_model(config, name)) continue;
     refuse(folder, fmt::format("tensor {} has no place in the model that config.json describes. Check that they "
                                "belong together.",
                                quote(name)));
@@ -57,10 +67,6 @@ Checkpoint open_folder(const fs::path& folder, const LoadOptions& options) {
   if (chosen && !stays_in_folder(chosen.text())) chosen.refuse("must name a file inside the checkpoint's folder.");
   auto mapped = std::make_unique<MappedTensors>(map_tensors(folder, chosen.text("")));
   Tensors& tensors = mapped->tensors;
-  // A quantiser's own file says nothing about plain weights that were saved over its output.
-  const bool is_plain = std::ranges::all_of(tensors, [](const auto& entry) { return entry.second.type().has_value(); });
-  QuantizationConfig quantization =
-      is_plain ? parse_quantization_config(file, std::nullopt) : read_quantization_config(file, folder);
 
   Config config = read_config(folder, options.families, [&](const std::string& name) {
     constexpr std::string_view kWeight = ".weight";
@@ -69,7 +75,7 @@ Checkpoint open_folder(const fs::path& folder, const LoadOptions& options) {
   });
   config.info.name = name_of(folder);
   settle_tie(config.architecture, tensors);
-  std::vector<MatrixSource> matrices = read_tensors(folder, config, tensors, std::move(quantization));
+  std::vector<MatrixSource> matrices = read_tensors(folder, file, config, *mapped);
   return {std::move(config), std::move(mapped), std::move(matrices)};
 }
 

@@ -65,24 +65,24 @@ Tensors map_one_file(const fs::path& file, std::vector<MappedFile>& files) {
   return parse_safetensors(file, files.emplace_back(map_file(file)).bytes());
 }
 
-Tensors map_shards(const fs::path& index, std::vector<MappedFile>& files) {
-  Tensors listed;
+void map_shards(const fs::path& index, MappedTensors& mapped) {
   Tensors unlisted;
   for (const auto& [shard, names] : parse_index(index, map_file(index).bytes())) {
     const fs::path file = index.parent_path() / shard;
-    Tensors tensors = map_one_file(file, files);
+    Tensors tensors = map_one_file(file, mapped.files);
     for (const std::string& name : names) {
       auto tensor = tensors.extract(name);
       if (tensor.empty()) {
         refuse(file, fmt::format("it lacks tensor {}, which the index puts here. Download both again.", quote(name)));
       }
-      listed.insert(std::move(tensor));
+      mapped.tensors.insert(std::move(tensor));
     }
     unlisted.merge(tensors);
   }
   // transformers loads all that a shard holds.
-  listed.merge(unlisted);
-  return listed;
+  for (const auto& entry : unlisted) {
+    if (mapped.tensors.insert(entry).second) mapped.unlisted.insert(entry.first);
+  }
 }
 
 }  // namespace
@@ -113,8 +113,11 @@ std::string name_of(const fs::path& folder) {
 MappedTensors map_tensors(const fs::path& folder, const std::string& chosen) {
   const std::string name = chosen.empty() ? choose_weights(folder) : chosen;
   MappedTensors mapped;
-  mapped.tensors = name.ends_with(kIndexEnding) ? map_shards(folder / name, mapped.files)
-                                                : map_one_file(folder / name, mapped.files);
+  if (name.ends_with(kIndexEnding)) {
+    map_shards(folder / name, mapped);
+  } else {
+    mapped.tensors = map_one_file(folder / name, mapped.files);
+  }
   return mapped;
 }
 

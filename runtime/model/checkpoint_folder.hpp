@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,7 @@ namespace everkernel::detail {
 /// The tensors of a model, with the files that they lie in.
 struct MappedTensors {
   Tensors tensors;
+  std::set<std::string> unlisted;  ///< Those of them that lie in a shard, but that the index does not name.
   std::vector<MappedFile> files;
 };
 

@@ -7,18 +7,15 @@
 #include <limits>
 
 #include "runtime/model/families/families.hpp"
-#include "runtime/model/files.hpp"
 
 namespace everkernel::detail {
 namespace {
 
-using family::Setting;
-
-Family choose_family(const Setting& file, std::span<const Family> given) {
+Family choose_family(const Field& file, std::span<const Family> given) {
   std::vector<Family> families(given.begin(), given.end());
   families.insert(families.end(), {llama_family(), mistral_family(), qwen2_family(), qwen3_family(),
                                    gemma3_text_family(), gemma3_family(), gpt2_family()});
-  const Setting model_type = file["model_type"];
+  const Field model_type = file["model_type"];
   const auto chosen = std::ranges::find(families, model_type.text(""), &Family::model_type);
   if (!model_type || chosen == families.end()) {
     std::vector<std::string> known(families.size());
@@ -29,20 +26,28 @@ Family choose_family(const Setting& file, std::span<const Family> given) {
   return *chosen;
 }
 
-void check_class(const Setting& names, const Family& family) {
+void check_class(const Field& names, const Family& family) {
   if (!names) return;
-  for (const Setting& name : names.elements()) {
-    if (std::ranges::count(family.architectures, name.text()) > 0) continue;
+  for (const Field& name : names.elements()) {
+    // The first conversions of Llama spell it so, and configs of other families were copied from them.
+    if (std::ranges::count(family.architectures, name.text()) > 0 || name.text() == "LLaMAForCausalLM") continue;
     name.refuse(fmt::format("only {} is supported.", fmt::join(family.architectures, " or ")));
   }
 }
 
-// transformers applies these to every family.
-void check_common_settings(const Setting& config) {
-  if (!config["is_causal"].flag(true)) config["is_causal"].refuse("only causal attention is supported.");
-  if (const Setting layers = config["per_layer_config"]; layers && !layers.keys().empty()) {
-    layers.refuse("all layers must have the same settings.");
+// A layer may repeat the model's settings. transformers runs the parts that "skip" lists all the same.
+void check_layer_settings(const Field& layer, const Field& config) {
+  for (const std::string& key : layer.keys()) {
+    if (key != "skip" && !layer[key].equals(config[key])) layer[key].refuse("all layers must have the same settings.");
   }
+}
+
+// transformers applies these to every family.
+void check_common_settings(const Field& config) {
+  if (!config["is_causal"].flag(true)) config["is_causal"].refuse("only causal attention is supported.");
+  const Field layers = config["per_layer_config"];
+  if (layers.is_unset()) return;
+  for (const std::string& index : layers.keys()) check_layer_settings(layers[index], config);
 }
 
 void add_eos_ids(const Field& file, ModelInfo& info) {
@@ -57,13 +62,13 @@ void add_eos_ids(const Field& file, ModelInfo& info) {
 
 }  // namespace
 
-Config describe_model(const Setting& file, std::span<const Family> families, const family::HasTensor& has_tensor) {
+Config describe_model(const Field& file, std::span<const Family> families, const family::HasTensor& has_tensor) {
   const Family family = choose_family(file, families);
   check_class(file["architectures"], family);
   check_common_settings(file);
   check_common_settings(file["text_config"]);
   family::Architecture model = family.describe(
-      file, has_tensor ? has_tensor : [](const std::string&) { return false; });
+      family::Setting(file), has_tensor ? has_tensor : [](const std::string&) { return false; });
   check_architecture(model, family.model_type);
 
   const family::Shape shape = model.shape;
@@ -84,7 +89,7 @@ Config describe_model(const Setting& file, std::span<const Family> families, con
 Config read_config(const std::filesystem::path& folder, std::span<const Family> families,
                    const family::HasTensor& has_tensor) {
   const Field file = Field::read(folder / "config.json");
-  Config config = describe_model(Setting(file), families, has_tensor);
+  Config config = describe_model(file, families, has_tensor);
   add_eos_ids(file, config.info);
   add_eos_ids(file["text_config"], config.info);
   if (const auto more = folder / "generation_config.json"; is_present(more)) {

@@ -8,6 +8,8 @@
 #include <optional>
 #include <span>
 
+#include "runtime/model/files.hpp"
+
 namespace everkernel::detail {
 
 struct MatrixFormat {
@@ -29,8 +31,8 @@ struct Config {
 Config read_config(const std::filesystem::path& folder, std::span<const Family> families = {},
                    const family::HasTensor& has_tensor = {});
 
-/// The same for the text of a config.json alone.
-Config describe_model(const family::Setting& file, std::span<const Family> families = {},
+/// The same for the contents of a config.json alone.
+Config describe_model(const Field& file, std::span<const Family> families = {},
                       const family::HasTensor& has_tensor = {});
 
 /// Throws InvalidArgument, naming the family, if what it made cannot be run.

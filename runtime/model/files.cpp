@@ -99,6 +99,8 @@ bool Field::is_list() const { return value_ != nullptr && value_->is_array(); }
 
 bool Field::is_unset() const { return !*this || value_->empty() || (value_->is_boolean() && !value_->get<bool>()); }
 
+bool Field::equals(const Field& other) const { return *this && other ? *value_ == *other.value_ : !*this && !other; }
+
 Field Field::operator[](const std::string& key) const {
   if (*this && !value_->is_object()) refuse("must be an object.");
   const Json* member = *this && value_->contains(key) ? &value_->at(key) : nullptr;

@@ -43,6 +43,7 @@ class Field {
   [[nodiscard]] bool is_list() const;
   /// Whether it is absent, null, false, or an empty list or object: the ways in which files say "none".
   [[nodiscard]] bool is_unset() const;
+  [[nodiscard]] bool equals(const Field& other) const;
 
   Field operator[](const std::string& key) const;
   [[nodiscard]] std::vector<std::string> keys() const;

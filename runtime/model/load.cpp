@@ -58,7 +58,7 @@ std::pair<Buffer<std::byte>, Buffer<std::byte>> allocate(Runtime& runtime, const
 // A variance of 1 / inputs keeps each product as large as its input. Attention is turned down because it hands all
 // positions much the same average, and a model that hears little else repeats one token.
 RandomSequence random_matrix(const MatrixSlot& slot, std::size_t index) {
-  const float gain = slot.tensor.ends_with("o_proj.weight") ? 0.125F : 1;
+  const float gain = slot.module.ends_with("o_proj") ? 0.125F : 1;
   return {static_cast<std::uint32_t>(index), gain * std::sqrt(3.0F / static_cast<float>(slot.matrix.columns))};
 }
 

@@ -47,10 +47,9 @@ std::string config_json(const Preset& preset) {
 std::optional<Config> find_preset(const std::string& name) {
   for (const Preset& preset : kPresets) {
     if (preset.name != name) continue;
-    Config config = describe_model(family::Setting(Field::parse(name, config_json(preset))));
+    Config config = describe_model(Field::parse(name, config_json(preset)));
     config.info.name = name;
     config.info.random_weights = true;
-    config.info.type = DataType::bf16;
     return config;
   }
   return std::nullopt;

@@ -128,7 +128,6 @@ std::map<std::string, std::vector<std::string>> parse_index(const fs::path& file
     const std::string shard = weight_map[tensor].text();
     if (!stays_in_folder(shard)) weight_map[tensor].refuse("must name a file inside the checkpoint's folder.");
     shards[fs::path(shard).lexically_normal().string()].push_back(tensor);
-    if (shards.size() > kMaxShards) refuse(file, fmt::format("it names more than {} shards, the limit.", kMaxShards));
   }
   return shards;
 }

@@ -14,8 +14,6 @@
 
 namespace everkernel::detail {
 
-inline constexpr std::size_t kMaxShards = 1024;
-
 /// If `dtype` is one that a model can use, then `bytes` holds exactly the elements that `shape` calls for.
 struct Tensor {
   std::string dtype;

@@ -65,8 +65,8 @@ float StoredMatrix::weight(int row, int column) const {
 
 bool is_quantized(const Tensors& tensors, const std::string& module) {
   const auto weight = tensors.find(module + ".weight");
-  return tensors.contains(module + ".qweight") || tensors.contains(module + ".weight_packed") ||
-         (weight != tensors.end() && weight->second.dtype == "F8_E4M3");
+  if (weight != tensors.end()) return weight->second.dtype == "F8_E4M3";
+  return tensors.contains(module + ".qweight") || tensors.contains(module + ".weight_packed");
 }
 
 StoredMatrix TensorReader::matrix(const std::string& module, int rows, int columns, bool transposed) {

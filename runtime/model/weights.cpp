@@ -66,8 +66,8 @@ class Planner {
     for (std::size_t i = 0; i < projection.modules.size(); ++i) {
       const std::string& module = projection.modules[i];
       const int count = projection.modules.size() == 1 ? rows : shape.parts[i];
-      layout_.matrices.push_back({module + ".weight", placed.matrix, first, count, module, projection.transposed,
-                                  shape.role, index, placed.order});
+      layout_.matrices.push_back(
+          {module, placed.matrix, first, count, projection.transposed, shape.role, index, placed.order});
       if (projection.bias) layout_.vectors.push_back({module + ".bias", placed.bias.slice(first, count), count});
       first += count;
     }
@@ -128,7 +128,7 @@ class Planner {
   int linears_ = 0;
 };
 
-std::string_view root_of(std::string_view name) { return name.substr(0, name.find('.')); }
+std::string root_of(const std::string& module) { return module.substr(0, module.find('.')) + '.'; }
 
 }  // namespace
 
@@ -137,7 +137,7 @@ Layout lay_out(const Config& config, Span<void> memory) { return Planner(config,
 bool belongs_to_model(const Config& config, std::string_view tensor) {
   const family::Architecture& model = config.architecture;
   const auto has_part = [&](const std::string& part) { return tensor.find(part) != std::string_view::npos; };
-  const auto lies_beside = [&](const std::string* module) { return root_of(*module) == root_of(tensor); };
+  const auto lies_beside = [&](const std::string* module) { return tensor.starts_with(root_of(*module)); };
   return std::ranges::none_of(model.ignored_tensors, has_part) &&
          std::ranges::any_of(std::array{&model.embeddings, &model.layers.front().attention.qkv.modules.front(),
                                         &model.final_norm.module, &model.head},

@@ -48,14 +48,13 @@ struct Weights {
 
 enum class MatrixRole : std::uint8_t { embeddings, positions, projection, head };
 
-/// A tensor of [rows][matrix.columns], and the rows of `matrix` that it becomes.
+/// A module's weights of [rows][matrix.columns], and the rows of `matrix` that they become.
 struct MatrixSlot {
-  std::string tensor;
+  std::string module;
   PackedMatrix matrix;
   int first_row;
   int rows;
-  std::string module;  ///< `tensor` without ".weight".
-  bool transposed;     ///< The tensor is [matrix.columns][rows] instead.
+  bool transposed;  ///< They are stored as [matrix.columns][rows] instead.
   MatrixRole role;
   int linear;                ///< Numbers the matrices. The slots of one follow each other.
   Span<std::int32_t> order;  ///< To be filled if the matrix's format is reordered.

@@ -18,7 +18,7 @@ void read(std::string_view input) {
   };
   unless_refused([&] { check_blocks(detail::parse_quantization_config(file, std::nullopt)); });
   unless_refused([&] { check_blocks(detail::parse_quantization_config(file, file["beside"])); });
-  require(detail::lay_out(detail::describe_model(family::Setting(file))).bytes > 0, "A model has weights.");
+  require(detail::lay_out(detail::describe_model(file)).bytes > 0, "A model has weights.");
 }
 
 }  // namespace everkernel::fuzz

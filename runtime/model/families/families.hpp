@@ -1,9 +1,12 @@
-// The built-in families. They use only the public interface, as a user's does.
+// The built-in families. They are built on the public interface alone, as a user's is.
 #pragma once
 
 #include <everkernel/family.hpp>
 
 namespace everkernel::detail {
+
+/// describe_llama for a family that does not read `attention_bias` and `mlp_bias`, whatever they hold.
+family::Architecture describe_unbiased_llama(const family::Setting& config, const family::Shape& defaults);
 
 Family llama_family();
 Family mistral_family();

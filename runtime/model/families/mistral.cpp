@@ -8,16 +8,11 @@ namespace family {
 namespace {
 
 Architecture describe_mistral(const Setting& config, const HasTensor& /*has_tensor*/) {
-  Architecture model = describe_llama(config, {.kv_heads = 8, .context = 131072});
+  Architecture model = detail::describe_unbiased_llama(config, {.kv_heads = 8, .context = 131072});
   const Setting setting = config["sliding_window"];
   const int window = setting.integer(1, INT_MAX, setting.is_present() ? 0 : 4096);
   const std::vector<bool> sliding = read_sliding_layers(config, model.shape, [](int) { return true; });
-  for (std::size_t i = 0; i < model.layers.size(); ++i) {
-    Layer& layer = model.layers[i];
-    layer.attention.window = sliding[i] ? window : 0;
-    layer.attention.qkv.bias = layer.attention.output.bias = false;
-    layer.feed_forward.up.bias = layer.feed_forward.down.bias = false;
-  }
+  for (std::size_t i = 0; i < model.layers.size(); ++i) model.layers[i].attention.window = sliding[i] ? window : 0;
   return model;
 }
 

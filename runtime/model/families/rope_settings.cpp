@@ -30,7 +30,6 @@ double read_yarn_gain(const Setting& parameters, double factor) {
 RopeSettings read_scaling(const Setting& parameters, const Setting& original_context, int context) {
   RopeSettings rope;
   const Setting type = parameters[!parameters["rope_type"] && parameters["type"] ? "type" : "rope_type"];
-  if (!type && parameters["factor"].number(1e-3, 1e9, 1) != 1) type.refuse("must say what \"factor\" is for.");
   const std::string kind = type.text("default");
   if (kind == "default") return rope;
 
@@ -54,13 +53,11 @@ RopeSettings read_scaling(const Setting& parameters, const Setting& original_con
   return rope;
 }
 
-// Parameters of the other form would pass for the default kind with no parameters.
-void check_form(const Setting& parameters, bool by_layer_type) {
-  if (!parameters) return;
+// Settings for all layers alike would be overlooked, and every layer would get the default kind.
+void require_layer_types(const Setting& parameters) {
   for (const std::string& key : parameters.keys()) {
-    if ((key == "full_attention" || key == "sliding_attention") == by_layer_type) continue;
-    parameters.refuse(by_layer_type ? "this family needs them under full_attention and sliding_attention."
-                                    : "RoPE settings for each kind of layer are not supported here.");
+    if (key == "full_attention" || key == "sliding_attention") continue;
+    parameters.refuse("this family needs them under full_attention and sliding_attention.");
   }
 }
 
@@ -69,11 +66,11 @@ void check_form(const Setting& parameters, bool by_layer_type) {
 Rope read_rope(const Setting& config, const Shape& shape, const std::string& layer_type, double theta) {
   const bool by_layer_type = !layer_type.empty();
   const Setting scaling = config["rope_scaling"], all = config["rope_parameters"];
-  check_form(scaling, false);
-  check_form(all, by_layer_type);
+  if (by_layer_type && all) require_layer_types(all);
   const Setting new_style = by_layer_type ? all[layer_type] : all;
   const bool old_style = scaling && !scaling.keys().empty() && layer_type != "sliding_attention";
   const Setting& parameters = old_style ? scaling : new_style;
+  if (parameters["full_attention"]) parameters.refuse("RoPE settings for each kind of layer are not supported here.");
 
   const Setting part = (parameters["partial_rotary_factor"] ? parameters : config)["partial_rotary_factor"];
   if (part.number(0, 1, 1) != 1) part.refuse("only RoPE over the whole head is supported.");

@@ -171,10 +171,19 @@ TEST_F(Checkpoint, TensorsThatDisagreeWithTheConfigAreNamed) {
 
 TEST_F(Checkpoint, TensorsThatDoNotEnterTheSumsArePassedOver) {
   checkpoint.tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = {{1}, {1}, DataType::fp32};
-  checkpoint.tensors["value_head.weight"] = {{1}, {1}, DataType::fp16};
+  checkpoint.tensors["value_head.weight"] = checkpoint.tensors["model"] = {{1}, {1}, DataType::fp16};
   checkpoint.write_tensors();
   checkpoint.edit_config(R"({"torch_dtype": "float16", "dtype": "float16"})");
   EXPECT_EQ(Model::inspect(checkpoint.folder()).type, DataType::bf16);
+}
+
+TEST_F(Checkpoint, AQuantisersFileIsLeftOverIfAllMatricesArePlain) {
+  checkpoint.substitutes["position_ids"]["position_ids"] = {"I64", {1}, std::string(8, '\0')};
+  checkpoint.write_tensors();
+  for (const char* file : {"quantize_config.json", "hf_quant_config.json"}) {
+    checkpoint.write(file, R"({"bits": 8, "sym": true})");
+    EXPECT_EQ(Model::inspect(checkpoint.folder()).quantization, Quantization::none);
+  }
 }
 
 TEST_F(Checkpoint, ATiedTensorMayBeStoredUnderEitherNameOrBoth) {
@@ -231,13 +240,28 @@ TEST(ShardedCheckpoint, LoadsWithWindowsLineEndsAndAByteOrderMark) {
   EXPECT_EQ(Model::inspect(checkpoint.folder()).weight_bytes, bytes);
 }
 
-TEST(ShardedCheckpoint, ATensorThatTheIndexOmitsIsNotOverlooked) {
+TEST(ShardedCheckpoint, ATensorThatTheIndexOmitsIsUsedIfItHasAPlaceAndElsePassedOver) {
   TinyCheckpoint checkpoint({.shards = 2});
-  const std::string index = checkpoint.read(kIndex);
-  checkpoint.tensors["model.offset"] = {{1}, {1}, DataType::bf16};
+  const std::size_t bytes = Model::inspect(checkpoint.folder()).weight_bytes;
+  const std::string module = "model.layers.0.self_attn.q_proj";
+  checkpoint.tensors[module + ".bias"] = {{1}, {1}, DataType::bf16};
+  checkpoint.substitutes["codes"][module + ".qweight"] = {"I32", {1}, "abcd"};
   checkpoint.write_tensors();
+  expect_refused(checkpoint.folder(), R"(q_proj.bias" has no place)");
+
+  std::string index = checkpoint.read(kIndex);
+  for (const std::string& name : {module + ".bias", module + ".qweight", module + ".weight"}) {
+    const std::size_t entry = index.find('"' + name);
+    index.erase(entry, index.find('\n', entry) - entry);
+  }
   checkpoint.write(kIndex, index);
-  expect_refused(checkpoint.folder(), R"("model.offset" has no place)");
+  EXPECT_EQ(Model::inspect(checkpoint.folder()).weight_bytes, bytes);
+}
+
+TEST(ShardedCheckpoint, MayHaveMoreThanAThousandShards) {
+  const TinyCheckpoint checkpoint(
+      {.hidden = 8, .layers = 114, .heads = 1, .kv_heads = 1, .head_dim = 8, .ffn = 8, .shards = 114 * 9 + 3});
+  EXPECT_EQ(Model::inspect(checkpoint.folder()).layers, 114);
 }
 
 TEST(HugeCheckpoint, IsRefusedWithTheMemoryThatItNeeds) {

@@ -50,6 +50,24 @@ TEST(ModelConfig, EveryKindOfRopeAgreesWithTransformersInBothSpellings) {
               {1, 0.2766993, 0.075, 0.01976424, 0.005, 0.001581139}, 1.5);
 }
 
+TEST(ModelConfig, RopeSettingsThatTransformersDoesNotReadLeaveItPlain) {
+  const std::vector<double> plain{1, 0.3162278, 0.1, 0.03162278, 0.01, 0.003162278};
+  for (const char* settings : {R"("factor": 8)", R"("factor": "high")", R"("full_attention": null)",
+                               R"("sliding_attention": {"rope_theta": 5})"}) {
+    expect_rope(settings, plain, 1);
+  }
+  const detail::Config overridden =
+      edited(R"({"rope_scaling": {"type": "default"}, "rope_parameters": {"full_attention": {"rope_theta": 5}}})");
+  EXPECT_FLOAT_EQ(overridden.architecture.layers[0].attention.rope.frequencies[2], 0.1F);
+}
+
+TEST(ModelConfig, ALayerMayHaveSettingsOfItsOwnIfTheyChangeNothing) {
+  for (const std::string layer : {"{}", R"({"intermediate_size": 72.0})", R"({"skip": ["mlp"]})"}) {
+    EXPECT_EQ(edited(R"({"per_layer_config": {"0": )" + layer + "}}").info.ffn, 72);
+  }
+  expect_bad_config(R"({"per_layer_config": {"0": {"rms_norm_eps": 0.1}}})", R"(0.rms_norm_eps" is 0.1)");
+}
+
 TEST(ModelConfig, AbsentAndNullSettingsTakeTheDefaultsOfTransformers) {
   const std::vector<std::string> keys{"head_dim",   "num_key_value_heads",     "rope_theta",   "rope_scaling",
                                       "hidden_act", "max_position_embeddings", "rms_norm_eps", "tie_word_embeddings",
@@ -102,7 +120,6 @@ TEST(ModelConfig, RefusesByNameAValueThatMakesNoSense) {
   expect_bad_config(R"({"rms_norm_eps": -1})", "rms_norm_eps");
   expect_bad_config(R"({"tie_word_embeddings": "false"})", "true or false");
   expect_bad_config(R"({"eos_token_id": [2, "</s>"]})", "eos_token_id[1]");
-  expect_bad_config(R"({"rope_scaling": {"factor": 8}})", R"("rope_scaling.rope_type" is missing)");
   expect_bad_config(R"({"rope_scaling": 2})", "must be an object");
   expect_bad_config(R"({"rope_scaling": {"type": "linear"}})", R"("rope_scaling.factor" is missing)");
 }

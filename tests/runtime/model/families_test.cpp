@@ -15,7 +15,7 @@ const std::string kSizes = R"("hidden_size": 64, "intermediate_size": 8, "num_hi
 
 detail::Config described(const std::string& type, const std::string& members, const family::HasTensor& has = {}) {
   const std::string text = '{' + members + (members.empty() ? "" : ", ") + R"("model_type": ")" + type + "\"}";
-  return detail::describe_model(family::Setting(detail::Field::parse("config.json", text)), {}, has);
+  return detail::describe_model(detail::Field::parse("config.json", text), {}, has);
 }
 
 std::vector<int> windows(const std::string& type, const std::string& members) {
@@ -39,8 +39,30 @@ TEST(Families, QwenSlidesOnlyOnRequestAndInItsLaterLayers) {
   for (const std::string type : {"qwen2", "qwen3"}) {
     EXPECT_THAT(windows(type, R"("sliding_window": 7, "max_window_layers": 0)"), ElementsAre(0, 0, 0));
     EXPECT_THAT(windows(type, slides + R"("max_window_layers": 1)"), ElementsAre(0, 7, 7));
+    EXPECT_THAT(windows(type, slides + R"("max_window_layers": -1)"), ElementsAre(7, 7, 7));
+    EXPECT_THAT(windows(type, slides + R"("max_window_layers": 1099511627776)"), ElementsAre(0, 0, 0));
     EXPECT_THAT(windows(type, slides + types), ElementsAre(7, 0, 0));
     expect_bad_setting(type, kSizes + types, R"("use_sliding_window" is missing)");
+  }
+}
+
+TEST(Families, ReadOnlyTheBiasSettingsThatTheyHave) {
+  const auto biases = [](const std::string& type, const std::string& members) {
+    const family::Layer layer = described(type, kSizes + members).architecture.layers.back();
+    return std::vector{layer.attention.qkv.bias, layer.attention.output.bias, layer.feed_forward.up.bias,
+                       layer.feed_forward.down.bias};
+  };
+  const std::string odd = R"("attention_bias": 1, "mlp_bias": "yes")";
+  EXPECT_THAT(biases("mistral", odd), ElementsAre(false, false, false, false));
+  EXPECT_THAT(biases("qwen2", odd), ElementsAre(true, false, false, false));
+  EXPECT_THAT(biases("qwen3", R"("attention_bias": true, "mlp_bias": true)"), ElementsAre(true, true, false, false));
+  EXPECT_THAT(biases("llama", R"("mlp_bias": true)"), ElementsAre(false, false, true, true));
+  expect_bad_setting("llama", kSizes + odd, "must be true or false");
+}
+
+TEST(Families, TakeTheFirstSpellingOfLlamasClass) {
+  for (const char* type : {"llama", "mistral", "qwen2"}) {
+    EXPECT_EQ(described(type, kSizes + R"("architectures": ["LLaMAForCausalLM"])").info.layers, 3);
   }
 }
 
