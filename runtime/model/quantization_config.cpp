@@ -86,6 +86,19 @@ bool is_by_gptqmodel(const Field& settings) {
                              [](const Field& tool) { return word(tool, "").starts_with("gptqmodel"); });
 }
 
+// Static groups are formed before the columns are put in order, so they stay together.
+bool scatters_groups(const Field& settings) {
+  const auto scatters = [&](const Field& own) {
+    const auto is_on = [&](const char* key) { return !(own[key] ? own : settings)[key].is_unset(); };
+    return is_on("desc_act") && !is_on("static_groups");
+  };
+  const Field exceptions = settings["dynamic"];
+  if (scatters(settings)) return true;
+  return !exceptions.is_unset() && std::ranges::any_of(exceptions.keys(), [&](const std::string& modules) {
+    return !modules.starts_with("-:") && !exceptions[modules].is_unset() && scatters(exceptions[modules]);
+  });
+}
+
 // Optimum and GPTQModel leave the settings in two files, and either may be the one that tells the version.
 QuantizationConfig read_gptq(const std::vector<Field>& files) {
   QuantizationConfig config{.method = Method::gptq, .zero_shift = ZeroShift::wraps};
@@ -100,6 +113,7 @@ QuantizationConfig read_gptq(const std::vector<Field>& files) {
     }
     version = word(format, version);
     if (is_by_gptqmodel(settings)) config.zero_shift = ZeroShift::borrows;
+    config.scatters_groups |= scatters_groups(settings);
   }
   if (version == "gptq_v2") config.zero_shift = ZeroShift::none;
   return config;

@@ -31,7 +31,8 @@ struct QuantizationConfig {
   /// Those that the config names. One scale for a row or for the tensor shows in the scales' shape.
   std::vector<ScaleBlock> int4_blocks{};
   std::vector<ScaleBlock> fp8_blocks{};
-  bool may_lack_zeros = false;  ///< Some INT4 weights are symmetric.
+  bool may_lack_zeros = false;   ///< Some INT4 weights are symmetric.
+  bool scatters_groups = false;  ///< GPTQ's activation order: only `g_idx` tells which group a column is in.
 };
 
 /// From the contents of config.json and of the quantiser's own file, if there is one.

@@ -102,7 +102,13 @@ void TensorReader::read_awq_or_gptq(const std::string& module, StoredMatrix& mat
   matrix.arrangement = is_awq ? Arrangement::awq : Arrangement::gptq;
   matrix.values =
       &take(name, "I32", is_awq ? Shape{matrix.columns, matrix.rows / 8} : Shape{matrix.columns / 8, matrix.rows});
-  read_scales(module + ".scales", module + ".g_idx", matrix);
+  const std::string group_index = module + ".g_idx";
+  read_scales(module + ".scales", group_index, matrix);
+  if (config_.scatters_groups && matrix.group_count > 1 && !tensors_.contains(group_index)) {
+    refuse(folder_, fmt::format("tensor {} is missing, but \"desc_act\" is true, so only it can tell each column's "
+                                "group. Download the model again.",
+                                quote(group_index)));
+  }
   matrix.zeros = &take(module + ".qzeros", "I32", {matrix.group_count, ceil_div(matrix.rows, 8)});
   matrix.zero_shift = config_.zero_shift;
 }
@@ -160,7 +166,7 @@ void TensorReader::read_scales(const std::string& name, const std::string& group
 void TensorReader::read_group_index(const std::string& name, StoredMatrix& matrix) {
   const bool is_wide = take(name).dtype == "I64";
   const Tensor& index = take(name, is_wide ? "I64" : "I32", {matrix.columns});
-  // compressed-tensors fills an index that it never set with -1.
+  // compressed-tensors fills an index that it never set with -1, if it saves it at all.
   if (index.bytes.find_first_not_of('\xFF') == std::string_view::npos) return;
   for (int column = 0; column < matrix.columns; ++column) {
     const std::int64_t group = is_wide ? index.at<std::int64_t>(column) : index.at<std::int32_t>(column);

@@ -105,6 +105,27 @@ TEST_F(QuantizationConfig, LetsSomeModulesHaveAnotherGroup) {
   EXPECT_EQ(kind(), Quantization::int4);
 }
 
+TEST_F(QuantizationConfig, ActivationOrderNeedsTheGroupIndexWhereItScattersGroups) {
+  const std::string gptq = R"({"quant_method": "gptq", "group_size": 32, )";
+  const std::string missing = R"(down_proj.g_idx" is missing, but "desc_act" is true)";
+  quantize_layers(checkpoint, {Packing::gptq});
+  change(".g_idx", {});
+  for (const char* members : {R"("desc_act": true})", R"("dynamic": {".*down": {"desc_act": true}}})"}) {
+    set(gptq + members);
+    expect_refused(missing);
+  }
+  for (const char* members : {R"("desc_act": true, "static_groups": true})", R"("desc_act": false})"}) {
+    set(gptq + members);
+    EXPECT_EQ(kind(), Quantization::int4);
+  }
+  checkpoint.write("quantize_config.json", gptq + R"("desc_act": true})");
+  expect_refused(missing);
+
+  quantize_layers(checkpoint, {Packing::gptq, -1});
+  change(".g_idx", {});
+  EXPECT_EQ(kind(), Quantization::int4) << "There is only one group.";
+}
+
 TEST_F(QuantizationConfig, TensorsThatDisagreeWithItAreNamed) {
   quantize_layers(checkpoint, {Packing::gptq});
   change(".g_idx", {"I32", {72}, std::string(72 * 4 - 4, '\0') + std::string("\3\0\0\0", 4)});
