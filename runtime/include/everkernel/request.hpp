@@ -58,7 +58,8 @@ class Request {
   void propose(std::span<const std::int32_t> draft);
 
   /// Ends what it was generating, appends `input`, which may be empty, and generates again with `options`, for which
-  /// the whole sequence is the prompt. What was computed is kept. Throws like Decoder::generate.
+  /// the whole sequence is the prompt. What was computed is kept. The old `on_finish` is skipped unless a step has
+  /// called it already. Throws like Decoder::generate.
   void extend(const Input& input, const RequestOptions& options = {});
 
   /// Cancels it, and keeps only the first `length` positions; unread tokens beyond them go too. `extend` continues.

@@ -119,6 +119,7 @@ struct RequestOptions {
 
   /// Called inside Decoder::step, on its thread and in order. They may call anything that does not step.
   /// With `on_token` set, tokens go there and not to `poll`, `next` or the iterator.
+  /// `on_finish` is not called if the request is extended, or its last handle dropped, before a step has called it.
   std::function<void(Request& request, const Token& token)> on_token{};
   std::function<void(Request& request, Finish finish)> on_finish{};
 

@@ -146,7 +146,7 @@ TEST_P(Generate, ExtendingKeepsUnreadTokensAndReplacesTheCallbacks) {
   EXPECT_EQ(read_all(fork).size(), 1);
 }
 
-TEST_P(Generate, NoOldCallbackIsCalledAfterExtend) {
+TEST_P(Generate, OnFinishIsSkippedIfExtendComesBeforeAStep) {
   Decoder decoder = make_decoder();
   std::vector<std::pair<int, Finish>> told;
   const auto turn = [&](int number) {
@@ -158,6 +158,11 @@ TEST_P(Generate, NoOldCallbackIsCalledAfterExtend) {
   request.extend({2}, turn(2));
   EXPECT_EQ(read_all(request).size(), 1);
   EXPECT_THAT(told, ElementsAre(std::pair(2, Finish::length)));
+
+  request.extend({3}, turn(3));
+  request.cancel();
+  request.wait();
+  EXPECT_EQ(told.back(), std::pair(3, Finish::cancelled));
 }
 
 TEST_P(Generate, ABadRowFailsItsRequestAndNoOther) {
