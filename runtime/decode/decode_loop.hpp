@@ -26,7 +26,10 @@ class DecodeLoop {
   [[nodiscard]] Capacity capacity() const { return {model_.info(), scheduler_.sizes().longest, final_hidden_}; }
 
   /// Guards the scheduler and all sequences. Throws DeviceError in a child of `fork`.
-  [[nodiscard]] Lock lock() { return fork_mark_.refuse_child(), Lock(mutex_); }
+  [[nodiscard]] Lock lock() {
+    fork_mark_.refuse_child();
+    return Lock(mutex_);
+  }
   [[nodiscard]] bool is_in_child() const { return fork_mark_.is_in_child(); }
   Scheduler& scheduler() { return scheduler_; }
 

@@ -27,7 +27,7 @@ bool Decoder::try_step() {
 }
 
 std::size_t Decoder::max_length() const {
-  return std::min<std::size_t>(model().info().context, loop_->capacity().cache_tokens);
+  return std::min<std::size_t>(model().info().context, loop_->capacity().longest);
 }
 
 const Model& Decoder::model() const { return loop_->model(); }

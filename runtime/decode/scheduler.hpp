@@ -70,6 +70,7 @@ class Scheduler {
   void plan_draws(Flight& flight);
   bool may_plan_step();
   void plan_step(Flight& flight);
+  /// Returns false if it ran out of pages.
   bool plan_run(Flight& flight, std::size_t rank, Room room);
   void plan_draft(Flight& flight, Run& run, int most);
   void plan_choices(Run& run);

@@ -20,7 +20,7 @@ int length_limit_for(std::size_t prompt, std::optional<int> max_tokens, const Ca
   }
   const auto context = static_cast<std::size_t>(capacity.model.context);
   // The last token is never computed, so one can follow a full context.
-  if (prompt == context && max_tokens == 1 && prompt <= capacity.cache_tokens) return static_cast<int>(prompt + 1);
+  if (prompt == context && max_tokens == 1 && prompt <= capacity.longest) return static_cast<int>(prompt + 1);
   const std::size_t least = prompt + (max_tokens == 0 ? 0 : 1);
   if (least > context) {
     throw InvalidArgument(
@@ -28,13 +28,13 @@ int length_limit_for(std::size_t prompt, std::optional<int> max_tokens, const Ca
                     prompt, capacity.model.name, context));
   }
   const std::size_t needed = max_tokens ? std::min(prompt + *max_tokens, context) : least;
-  if (needed > capacity.cache_tokens) {
+  if (needed > capacity.longest) {
     throw InvalidArgument(
         fmt::format("The request can never fit: it needs {} tokens, {} of them its prompt, and the KV cache holds {}. "
                     "Raise cache_tokens, or shorten the prompt or max_tokens.",
-                    needed, prompt, capacity.cache_tokens));
+                    needed, prompt, capacity.longest));
   }
-  return static_cast<int>(max_tokens ? needed : std::min(context, capacity.cache_tokens));
+  return static_cast<int>(max_tokens ? needed : std::min(context, capacity.longest));
 }
 
 SamplingRow sampling_row(const RequestOptions& options) {

@@ -9,7 +9,7 @@ namespace everkernel::detail {
 /// What a Decoder can take.
 struct Capacity {
   const ModelInfo& model;
-  std::size_t cache_tokens;  ///< The longest sequence that the KV cache can serve.
+  std::size_t longest;  ///< The longest sequence that the KV cache can serve.
   bool final_hidden;
 };
 

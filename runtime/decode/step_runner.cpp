@@ -15,8 +15,6 @@ std::size_t largest_upload(const StepMemory& memory) {
                    memory.page_table(0).bytes() / kSlots});
 }
 
-void assign(std::vector<float>& to, Span<const float> from) { to.assign(from.data(), from.data() + from.size()); }
-
 void read_result(const SamplingResult& result, int position, Outcome& outcome) {
   outcome.error = nullptr;
   if (result.error != SamplingError::none) {
@@ -85,6 +83,7 @@ void StepRunner::submit(Flight& flight) {
   SamplingArguments sampling = step.sampling;
   sampling.rows = std::max(begin.live_choices, 1);
   sampling.results_copy = rows_of(memory_.host_results, kMaxFlights, flight.index);
+  // A step without a sampler leaves out the second Change.
   const std::array arguments{Change(step.begin, begin), Change(step.sampler.value_or(step.begin), sampling)};
   courier_.submit(step.program, std::span(arguments).first(step.sampler ? 2 : 1));
 
@@ -221,7 +220,8 @@ void StepRunner::read_outcomes(const Flight& flight, const Run& run) const {
     }
     if (!flight.forward) return;
     const auto read = [&](std::vector<float>& to, const std::array<Buffer<float>, 2>& from) {
-      assign(to, rows_of(from[flight.step % 2], kMaxChoices, choice));
+      const Span<float> row = rows_of(from[flight.step % 2], kMaxChoices, choice);
+      to.assign(row.data(), row.data() + row.size());
     };
     if (sequence.settings.reads_logits()) read(outcome.token.logits, host_logits_);
     if (sequence.settings.keep_hidden) read(outcome.token.hidden, host_hidden_);

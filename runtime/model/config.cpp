@@ -29,7 +29,7 @@ Family choose_family(const Field& file, std::span<const Family> given) {
 void check_class(const Field& names, const Family& family) {
   if (!names) return;
   for (const Field& name : names.elements()) {
-    // The first conversions of Llama spell it so, and configs of other families were copied from them.
+    // The first conversions of Llama spell it so. transformers goes by `model_type`, whichever that is.
     if (std::ranges::count(family.architectures, name.text()) > 0 || name.text() == "LLaMAForCausalLM") continue;
     name.refuse(fmt::format("only {} is supported.", fmt::join(family.architectures, " or ")));
   }

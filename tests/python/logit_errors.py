@@ -1,4 +1,4 @@
-"""Judges logits by those of transformers: ours may be twice as far from its fp32 ones as its own bf16 ones are."""
+"""Judges logits by those of transformers: ours may be twice as far from its fp32 ones as its 16-bit ones are."""
 
 import numpy as np
 import torch
@@ -20,9 +20,7 @@ def errors(logits, exact):
 
 def assert_within_twice(ours, theirs, exact):
     (our_max, our_rms), (their_max, their_rms) = errors(ours, exact), errors(theirs, exact)
-    print(
-        f"everkernel: max {our_max:.4g}, rms {our_rms:.4g}; transformers bf16: max {their_max:.4g}, rms {their_rms:.4g}"
-    )
+    print(f"everkernel: max {our_max:.4g}, rms {our_rms:.4g}; transformers: max {their_max:.4g}, rms {their_rms:.4g}")
     assert their_rms < 0.1 * exact.std(), "The model amplifies rounding so much that the bound would mean nothing."
     assert our_max <= 2 * their_max
     assert our_rms <= 2 * their_rms

@@ -43,8 +43,8 @@ struct LoadOptions {
   std::function<void(std::size_t done, std::size_t total)> progress{};
   /// Families of your own. One wins over a built-in one of the same `model_type`.
   std::vector<Family> families{};
-  /// Rounds the layers' matrices to this format, but for those that have no more bits already. The embeddings and the
-  /// head stay as they are.
+  /// Rounds the layers' matrices to this format, unless they have as few bits already. The embeddings and the head
+  /// stay as they are.
   Quantization quantize = Quantization::none;
 };
 
