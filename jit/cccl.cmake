@@ -20,14 +20,19 @@ function(everkernel_find_cccl result)
   set(${result} "" PARENT_SCOPE)
 endfunction()
 
+# Toolkits and wheels hold CCCL's headers without its licence, so cccl_license.txt is a copy of that of CCCL 3.0.1.
+function(everkernel_install_cccl folder destination)
+  if(folder)
+    install(DIRECTORY ${folder}/cub ${folder}/cuda ${folder}/nv ${folder}/thrust
+            DESTINATION ${destination} MESSAGE_NEVER ${ARGN})
+    install(FILES ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/cccl_license.txt DESTINATION ${destination} RENAME LICENSE ${ARGN})
+  endif()
+endfunction()
+
 if(EVERKERNEL_CCCL_DIR)
   everkernel_find_cccl(cccl ${EVERKERNEL_CCCL_DIR})
 else()
   everkernel_find_cccl(cccl $ENV{EVERKERNEL_CCCL_DIR} ${EVERKERNEL_CUDA_HEADER_FOLDERS})
-endif()
-set(cccl_parts "")
-if(cccl)
-  set(cccl_parts ${cccl}/cub ${cccl}/cuda ${cccl}/nv ${cccl}/thrust)
 endif()
 if(NOT cccl OR cccl_version LESS 3000000)
   message(WARNING "Found no CCCL 3.0 or later. Without it this build cannot use an NVRTC before 12.8, and before 13.0 "
@@ -43,7 +48,7 @@ set_property(SOURCE jit/own_folders.cpp PROPERTY COMPILE_DEFINITIONS
              "EVERKERNEL_BUILD_CCCL=\"$<${remember}:${cccl}>\"" "EVERKERNEL_INSTALLED_CCCL=\"${data_folder}/cccl\"")
 
 if(EVERKERNEL_INSTALL)
-  install(DIRECTORY ${cccl_parts} DESTINATION ${data_folder}/cccl MESSAGE_NEVER)
+  everkernel_install_cccl("${cccl}" ${data_folder}/cccl)
   # The library is static, so only the program's own build knows where the package has been moved to.
   file(CONFIGURE OUTPUT location.cpp CONTENT [[
 // Tells everkernel where its package is.
@@ -53,5 +58,5 @@ extern "C" __attribute__((weak)) const char* const everkernel_package_file = __F
   target_sources(everkernel INTERFACE $<INSTALL_INTERFACE:${data_folder}/location.cpp>)
 endif()
 if(EVERKERNEL_PYTHON)
-  install(DIRECTORY ${cccl_parts} DESTINATION everkernel/cccl COMPONENT python EXCLUDE_FROM_ALL MESSAGE_NEVER)
+  everkernel_install_cccl("${cccl}" everkernel/cccl COMPONENT python EXCLUDE_FROM_ALL)
 endif()
