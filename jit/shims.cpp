@@ -31,14 +31,19 @@ std::map<std::string, std::string> refused_headers(const Cccl& cccl) {
   const auto refuse = [&](const std::filesystem::path& name, const char* what) {
     headers[name.string()] = fmt::format(
         "#error <{}> {} CUB algorithms that launch kernels of their own, which a task cannot do. Include single "
-        "headers "
-        "from cub/block/ and cub/warp/. To sort across the GPU use the grid sort: sort_keys and sort_pairs in "
+        "headers from cub/block/ and cub/warp/. To sort across the GPU use the grid sort: sort_keys and sort_pairs in "
         "<everkernel/sort.hpp>, or GridSort in <everkernel/sort.cuh>.\n",
         name.string(), what);
   };
   refuse("cub/cub.cuh", "brings in the device-wide");
-  for (const auto& file : files_in(cccl.folder / "cub" / "device", "device_")) {
+  const std::filesystem::path device_wide = cccl.folder / "cub" / "device";
+  for (const auto& file : files_in(device_wide, "device_")) {
     refuse(file.lexically_relative(cccl.folder), "has device-wide");
+  }
+  for (const auto& file : files_in(device_wide / "dispatch", "dispatch_")) {
+    // The few without a launching function only declare types, which headers that work in a task include.
+    const bool launches = read_file(file).value_or("").find("CUB_RUNTIME_FUNCTION") != std::string::npos;
+    if (launches) refuse(file.lexically_relative(cccl.folder), "has device-wide");
   }
   return headers;
 }

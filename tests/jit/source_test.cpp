@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include "jit/compiler.hpp"
+#include "jit/shims.hpp"
 #include "tests/jit/folder.hpp"
 #include "tests/jit/toolkits.hpp"
 #include "tests/support/executors.hpp"
@@ -10,7 +11,9 @@ namespace everkernel::test {
 namespace {
 
 using ::testing::AllOf;
+using ::testing::ElementsAre;
 using ::testing::HasSubstr;
+using ::testing::Key;
 using ::testing::StartsWith;
 using Definition = TypeDefinition<const void*>;
 
@@ -75,8 +78,8 @@ TEST(CompileErrors, PointAtTheUseOfALibrarysTemplate) {
 TEST(CompileErrors, SayWhyDeviceWideCubCannotWorkAndPointToTheGridSort) {
   const Folder folder;
   folder.write("library.cuh", "#include <cub/device/device_scan.cuh>\n");
-  for (const char* header :
-       {"<cub/cub.cuh>", "<cub/device/device_radix_sort.cuh>", "\"cub/cub.cuh\"", "<library.cuh>"}) {
+  for (const char* header : {"<cub/cub.cuh>", "<cub/device/device_radix_sort.cuh>",
+                             "<cub/device/dispatch/dispatch_radix_sort.cuh>", "\"cub/cub.cuh\"", "<library.cuh>"}) {
     const std::string message = complaint(
         {.name = "A", .source = fmt::format("#include {}\nstruct A {{}};", header), .include_folders = {folder.path}});
     EXPECT_THAT(message.substr(0, message.find('\n')),
@@ -84,6 +87,14 @@ TEST(CompileErrors, SayWhyDeviceWideCubCannotWorkAndPointToTheGridSort) {
   }
   EXPECT_EQ(complaint({.name = "A", .source = "#ifndef __CUDACC_RTC__\n#include <cub/cub.cuh>\n#endif\nstruct A {};"}),
             "");
+}
+
+TEST(CompileErrors, SpareTheDispatchHeadersThatLaunchNothing) {
+  const Folder cccl;
+  cccl.write("cub/device/dispatch/dispatch_common.cuh", "enum class SelectImpl {};");
+  cccl.write("cub/device/dispatch/dispatch_scan.cuh", "CUB_RUNTIME_FUNCTION cudaError_t Invoke();");
+  EXPECT_THAT(detail::refused_headers({cccl.path}),
+              ElementsAre(Key("cub/cub.cuh"), Key("cub/device/dispatch/dispatch_scan.cuh")));
 }
 
 TEST(CompileErrors, SkipAWarningThatQuotesTheWordError) {
