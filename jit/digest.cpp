@@ -40,6 +40,7 @@ void add_mentions(std::string_view text, const fs::path& folder, std::vector<Men
 /// Empty if there is none.
 fs::path file_named(const Mention& mention, std::span<const fs::path> folders) {
   std::error_code error;
+  if (fs::path(mention.name).is_absolute()) return fs::is_regular_file(mention.name, error) ? mention.name : "";
   const auto has_it = [&](const fs::path& folder) { return fs::is_regular_file(folder / mention.name, error); };
   if (!mention.beside.empty() && has_it(mention.beside)) return mention.beside / mention.name;
   const auto folder = std::ranges::find_if(folders, has_it);
@@ -54,7 +55,6 @@ std::string digest(std::string_view text) {
 }
 
 std::string digest_of_includes(std::string_view source, std::span<const fs::path> folders) {
-  if (folders.empty()) return "";
   std::string digests;
   std::unordered_set<std::string> followed;
   std::unordered_set<std::string> read;

@@ -13,8 +13,8 @@ inline constexpr std::size_t kDigestChars = 32;
 /// In hexadecimal digits.
 std::string digest(std::string_view text);
 
-/// Of every file that `source` can come to include from `folders`, by way of bundled headers too. It reads only those
-/// files, and does not depend on where the folders are.
+/// Of every file that `source` can come to include, from `folders` or by its full path, by way of bundled headers too.
+/// It reads only those files, and does not depend on where the folders are.
 std::string digest_of_includes(std::string_view source, std::span<const std::filesystem::path> folders);
 
 }  // namespace everkernel::detail

@@ -157,5 +157,14 @@ TEST(CacheKeys, ChangeWithEachThingThatTheKernelDependsOnAndWithNothingElse) {
   EXPECT_FALSE(changed());
 }
 
+TEST(CacheKeys, WithoutAToolkitStillCoverAFileThatIsIncludedByItsFullPath) {
+  const Folder root;
+  const detail::NvrtcJob job{"#include <" + root.write("library.cuh", "one").string() + ">\n",
+                             detail::usual_target(90)};
+  const std::string before = detail::digest_of(job);
+  root.write("library.cuh", "two");
+  EXPECT_NE(detail::digest_of(job), before);
+}
+
 }  // namespace
 }  // namespace everkernel::test
