@@ -72,6 +72,7 @@ Compiler::Obtained Compiler::obtain(std::span<const Variant> variants, const Tar
   // A kernel that was compiled ahead of time serves every card of its architecture, whatever its bandwidth.
   Target any_card = target;
   any_card.bytes_in_flight = 0;
+  // Its key has no toolkit, which the machine that runs it may lack. Any NVRTC's cubin will do if the driver loads it.
   const CacheKey ahead_key{target.architecture, true, digest_of(job_for(variants, any_card))};
   // Compiling ahead again replaces the entry, since that is how a user changes its compiler.
   const bool replaces = options_.ahead_of_time && findings_.best() != nullptr;
@@ -80,10 +81,9 @@ Compiler::Obtained Compiler::obtain(std::span<const Variant> variants, const Tar
   const auto finish = [&](NvrtcResult result, bool from_cache) -> Obtained {
     keep(job, variants, result);
     if (replaces && !cache.store(ahead_key, result)) {
-      throw CompileError(
-          fmt::format("Cannot write the kernel to the cache \"{}\". Point EVERKERNEL_CACHE_DIR at a "
-                      "folder that can be written.",
-                      cache.folder().string()));
+      throw CompileError(fmt::format(
+          "Cannot write the kernel to the cache \"{}\". Point EVERKERNEL_CACHE_DIR at a folder that can be written.",
+          cache.folder().string()));
     }
     return {std::move(result), from_cache};
   };
@@ -142,8 +142,7 @@ void Compiler::keep(const NvrtcJob& job, std::span<const Variant> variants, cons
   for (const auto& [name, contents] : files) {
     if (!publish_file(folder / name, contents)) {
       throw CompileError(
-          fmt::format("Cannot write {}. Point EVERKERNEL_KEEP_DIR at a folder that can be written, or "
-                      "unset it.",
+          fmt::format("Cannot write {}. Point EVERKERNEL_KEEP_DIR at a folder that can be written, or unset it.",
                       (folder / name).string()));
     }
   }

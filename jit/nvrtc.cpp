@@ -33,8 +33,10 @@ std::vector<std::string> options_of(const NvrtcJob& job, Version version = {}) {
   // Tasks that are compiled apart are optimised side by side. The number is fixed, since the code may depend on it.
   // 12.4 takes the option, but its back end then refuses it. ptxas gains nothing, and its threads would print
   // their warnings past the log.
-  if (version >= Version{12, 8}) options.emplace_back("--split-compile=8");
-  if (version >= Version{12, 8}) options.emplace_back("--ptxas-options=--split-compile=1");
+  if (version >= Version{12, 8}) {
+    options.emplace_back("--split-compile=8");
+    options.emplace_back("--ptxas-options=--split-compile=1");
+  }
   return options;
 }
 
@@ -134,7 +136,7 @@ NvrtcResult Nvrtc::compile(const NvrtcJob& job) const {
   };
   NvrtcResult result{"", fetch(NVRTC(nvrtcGetProgramLogSize), NVRTC(nvrtcGetProgramLog)), version()};
   std::erase(result.log, '\0');
-  // Our own options bring this line about.
+  // ptxas is given that option twice, by NVRTC and by `options_of`, and warns of it.
   if (const std::size_t at = result.log.find("incompatible redefinition for option 'split-compile'");
       at != std::string::npos) {
     const std::size_t line = result.log.rfind('\n', at) + 1;

@@ -14,7 +14,7 @@ namespace everkernel::detail {
 ForkMark::ForkMark() : process_(getpid()) {
   void* page = map_zeroed(1);
   if (page == nullptr) return;
-  // Emulators that accept any advice follow none.
+  // An emulator may accept advice and ignore it. It gives itself away by accepting one that does not exist.
   if (madvise(page, 1, -1) == 0 || madvise(page, 1, MADV_WIPEONFORK) != 0) {
     unmap(page, 1);
     return;

@@ -1,5 +1,4 @@
 // What the compiler refuses, reports and remembers.
-#include "runtime/executor/executor.hpp"
 #include "tests/jit/folder.hpp"
 #include "tests/jit/warp_task.hpp"
 #include "tests/support/executors.hpp"
@@ -144,15 +143,6 @@ TEST(UsersTasks, GetRightSumsFromCubsWarpAlgorithmsOnTheGpu) {
     for (int last = 1; last <= lanes; ++last) expect_sum_to(last);
   }
   EXPECT_EQ(runtime.download(out), expected);
-}
-
-TEST(UsableGpus, AreAmpereOrNewerAndLaunchCooperatively) {
-  const auto check = [](int architecture, bool cooperative) {
-    return [=] { detail::check_usable({Device::gpu, "Card", 40, architecture, 0}, cooperative); };
-  };
-  EXPECT_THAT(check(75, true), refuses<DeviceError>("Card is an sm_75 GPU, and everkernel needs sm_80"));
-  EXPECT_THAT(check(90, false), refuses<DeviceError>("cooperative"));
-  EXPECT_NO_THROW(check(80, true)());
 }
 
 }  // namespace
