@@ -14,8 +14,8 @@ namespace everkernel::detail {
 inline constexpr int kLanes = 32;
 inline constexpr std::uint32_t kAllLanes = 0xFFFFFFFF;
 
-/// New at each call as far as the compiler knows, or it would keep all that follows from it for the kernel's whole
-/// life.
+/// The empty `asm` makes it seem new at each call. Else the compiler would compute all that follows from it once, and
+/// hold that in registers for the kernel's whole life.
 EVERKERNEL_PORTABLE int lane() {
   std::uint32_t thread = threadIdx.x;
   asm volatile("" : "+r"(thread));

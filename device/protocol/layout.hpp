@@ -182,7 +182,8 @@ struct Cursor {
   }
 };
 
-/// What the jobs of the SM that faces the host tell each other, in its shared memory.
+/// The last SM faces the host: it has the relay and the herald. This is what its jobs tell each other, in its shared
+/// memory.
 struct Desk {
   Head latest;              // The last command relayed.
   std::uint32_t ended;      // The last solo command that has run.

@@ -74,7 +74,7 @@ std::exception_ptr diagnose(const Health& health, const Launch& launch, const Ta
   return std::make_exception_ptr(Timeout(message));
 }
 
-std::exception_ptr diagnose_loss(const std::string& drivers_words, std::uint32_t command, const CommandNames& names,
+std::exception_ptr diagnose_loss(const std::string& drivers_words, std::uint32_t command, const TaskNames& names,
                                  std::span<const std::uint64_t> inside) {
   constexpr std::size_t kMostNamed = 8;
   std::map<std::uint32_t, std::size_t> first_sm_inside;
@@ -89,7 +89,10 @@ std::exception_ptr diagnose_loss(const std::string& drivers_words, std::uint32_t
   if (suspects.empty()) {
     for (const std::uint32_t task : names.suspects()) suspects.push_back(names[task]);
   }
-  if (suspects.size() > kMostNamed) suspects.resize(kMostNamed), suspects.emplace_back("others");
+  if (suspects.size() > kMostNamed) {
+    suspects.resize(kMostNamed);
+    suspects.emplace_back("others");
+  }
   if (suspects.empty()) suspects.emplace_back("no task");
   return std::make_exception_ptr(DeviceError(fmt::format(
       "The GPU faulted {} {}. {} A task that reaches outside its buffers causes this, and so can other CUDA code in "

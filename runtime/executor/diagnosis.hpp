@@ -21,7 +21,7 @@ std::exception_ptr diagnose(const Health& health, const Launch& launch, const Ta
 
 /// For a fault that took the context, and the device's memory with it, while `command` was the oldest unfinished one.
 /// `inside` is the HostQueue's.
-std::exception_ptr diagnose_loss(const std::string& drivers_words, std::uint32_t command, const CommandNames& names,
+std::exception_ptr diagnose_loss(const std::string& drivers_words, std::uint32_t command, const TaskNames& names,
                                  std::span<const std::uint64_t> inside);
 
 }  // namespace everkernel::detail

@@ -15,7 +15,7 @@ std::unique_ptr<Executor> make_executor(const RuntimeOptions& options) {
   if (options.sms < 0 || options.sms > kMaxSms) {
     throw InvalidArgument(fmt::format("RuntimeOptions::sms is {}, but must be from 0 to {}.", options.sms, kMaxSms));
   }
-  if (options.check_architecture != 0 && options.check_architecture < 80) {
+  if (options.check_architecture != 0 && options.check_architecture < kOldestArchitecture) {
     throw InvalidArgument("RuntimeOptions::check_architecture must be 80 or more, or 0 for no check.");
   }
   if (options.compile_for != 0) return make_absent_gpu(options);

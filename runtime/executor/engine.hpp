@@ -19,7 +19,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   static std::shared_ptr<Engine> make(const RuntimeOptions& options, std::uint32_t origin = 0);
 
   /// Every use starts here. Throws DeviceError in a child of `fork`, which has neither the threads nor the GPU.
-  Engine& here() { return fork_mark_.refuse_child(), *this; }
+  Engine& here() {
+    fork_mark_.refuse_child();
+    return *this;
+  }
 
   [[nodiscard]] const DeviceInfo& device() const { return executor_->info(); }
   Statistics statistics();
@@ -31,8 +34,6 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::shared_ptr<void> allocate(std::size_t bytes, Memory where);
   void copy(void* to, const void* from, std::size_t bytes);
   void park();
-  /// Parks for the last time, which also ends a repeat that has no limit.
-  void close();
   void run_before(Stream stream);
   Timeline take_trace();
   Queue& queue() { return here().queue_; }
@@ -52,6 +53,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
  private:
   Engine(const RuntimeOptions& options, std::uint32_t origin);
   static void destroy(Engine* engine) noexcept;
+  /// Parks for the last time, which also ends a repeat that has no limit.
+  void close();
   void release(const Allocation& allocation) noexcept;
   bool has_released();
   void rebuild(VariantTable table);
@@ -68,7 +71,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::mutex compiler_mutex_;
   std::unique_ptr<Compiler> compiler_;
 
-  // Recursive, because dropping a task type can drop a Buffer that its CPU version holds.
+  // Recursive, because the Queue takes it inside a wait, whether or not the waiting thread holds it already.
   std::recursive_mutex mutex_;
   TraceBuffer trace_;
   Queue queue_;

@@ -41,7 +41,7 @@ ChangedTask resolve(const ProgramState& program, const Change& change, const Var
 std::shared_ptr<ProgramState> Engine::compile(const std::shared_ptr<GraphState>& graph) {
   Dependencies dependencies(graph ? graph->nodes : std::vector<GraphState::Node>(), device().kind == Device::gpu);
   std::vector<TaskShape> shapes;
-  CommandNames names;
+  TaskNames names;
   for (std::size_t index = 0; index < dependencies.size(); ++index) {
     const Task& task = dependencies.task(index);
     const std::lock_guard lock(mutex_);
@@ -52,7 +52,7 @@ std::shared_ptr<ProgramState> Engine::compile(const std::shared_ptr<GraphState>&
   Placement placement = place(dependencies, shapes, device().sms);
   auto program = std::make_shared<ProgramState>(ProgramState{this, graph, std::move(dependencies), std::move(shapes),
                                                              std::move(placement),
-                                                             std::make_shared<const CommandNames>(std::move(names))});
+                                                             std::make_shared<const TaskNames>(std::move(names))});
   program->memory = allocate(program->image_bytes(), Memory::device);
   const std::lock_guard lock(mutex_);
   refresh(*program);

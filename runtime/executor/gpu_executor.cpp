@@ -146,7 +146,7 @@ class GpuExecutor final : public Executor {
 }  // namespace
 
 void check_usable(const DeviceInfo& gpu, bool launches_cooperatively) {
-  if (gpu.architecture < 80) {
+  if (gpu.architecture < kOldestArchitecture) {
     throw DeviceError(fmt::format(
         "{} is an sm_{} GPU, and everkernel needs sm_80 (Ampere: A100, RTX 30 series) or newer. Ask for the CPU to run "
         "without it.",

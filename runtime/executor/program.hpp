@@ -12,7 +12,7 @@ struct ProgramState {
   Dependencies dependencies;
   std::vector<TaskShape> shapes;
   Placement placement;
-  TaskNames names;
+  SharedTaskNames names;
   std::shared_ptr<void> memory{};
   /// The queue's generation for which `memory` was last written.
   std::optional<std::uint64_t> generation{};

@@ -47,7 +47,7 @@ Queue::Queue(Executor& executor, std::recursive_mutex& mutex, const RuntimeOptio
   }
   launch_.host = static_cast<HostQueue*>(host_memory_.address);
   launch_.device = static_cast<DeviceQueue*>(device_memory_.address);
-  // A head must not seem to be from the future.
+  // Heads are compared by signed difference, so a zeroed one could seem to be later than `origin`.
   for (int slot = 0; origin != 0 && slot < kQueueSlots; ++slot) {
     write_head<kSystem>(launch_.host->slots[slot].head, origin, {});
     executor.copy(launch_.device->slots[slot].head, launch_.host->slots[slot].head, sizeof(Head));
@@ -89,7 +89,7 @@ Byte* Queue::reserve() {
   return launch_.host->slots[(tail_ + 1) % kQueueSlots].body;
 }
 
-std::uint64_t Queue::submit(Command command, TaskNames names, const std::optional<Stream>& after) {
+std::uint64_t Queue::submit(Command command, SharedTaskNames names, const std::optional<Stream>& after) {
   if (after) executor_.run_after(*after);
   const bool new_launch = std::exchange(stream_waits_, false) || after.has_value();
   // An earlier launch that stops at this stamp loses nothing, since the one named is already on its way.
@@ -108,7 +108,7 @@ std::uint64_t Queue::submit(Command command, TaskNames names, const std::optiona
 }
 
 void Queue::launch() {
-  // Left where it was, `park` would in the end seem to be ahead.
+  // `park` is compared by signed difference, so it must keep up: 2^31 launches behind, it would seem to be ahead.
   store_relaxed<kSystem>(launch_.host->park, launch_.number);
   ++launch_.number;
   ++launches_;

@@ -27,7 +27,7 @@ class Queue {
   /// Waits for a free slot, and returns its body for the caller to fill.
   Byte* reserve();
   /// Returns the command's number.
-  std::uint64_t submit(Command command, TaskNames names, const std::optional<Stream>& after);
+  std::uint64_t submit(Command command, SharedTaskNames names, const std::optional<Stream>& after);
 
   /// Whether the command has completed or failed. Never blocks.
   bool has_ended(std::uint64_t number);
@@ -65,9 +65,13 @@ class Queue {
 
   [[nodiscard]] Backoff backoff() const;
   void launch();
+  /// Sets the protocol's words as if all commands so far had completed. Only while the kernel is parked.
   void reset();
+  /// After a failure, waits for the kernel to exit and resets. Throws if it does not exit, or the device is lost.
   void recover();
+  /// Looks at the kernel's Health, and fails the unfinished commands if it has aborted, faulted or stood still.
   void examine();
+  /// Sets a flag of the Health while the kernel may be running.
   void raise(std::uint64_t& flag);
   bool await_idle(std::uint64_t limit_ns, Backoff waiting = Backoff::polite());
   [[nodiscard]] std::uint64_t longest_wait_to_start_ns() const;
@@ -83,11 +87,12 @@ class Queue {
   std::uint64_t launches_ = 0;
   std::uint64_t generation_ = 0;
   std::atomic<std::uint64_t> tail_;
-  std::array<TaskNames, kQueueSlots> names_;
+  std::array<SharedTaskNames, kQueueSlots> names_;
   std::uint64_t last_after_stream_ = 0;  // The last command that waits for a stream.
   bool closing_ = false;
   bool stream_waits_ = false;  // For the end of the latest launch, which must therefore take no more commands.
 
+  // When to examine: `completed` has stood at the first since the time in the second.
   std::atomic<std::uint64_t> seen_completed_ = 0;
   std::atomic<std::uint64_t> quiet_since_ = 0;
   Stillness stillness_;

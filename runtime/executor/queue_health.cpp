@@ -112,7 +112,7 @@ void Queue::examine() try {
   const bool has_left = await_idle(kQuietNs);
   look(sizeof(Health));
   const auto name = [&](std::uint32_t command, std::uint32_t task) {
-    const TaskNames& names = names_[command % kQueueSlots];
+    const SharedTaskNames& names = names_[command % kQueueSlots];
     return names ? (*names)[task] : "a task";
   };
   fail(diagnose(*health_, launch_, name, executor_.take_exception(), has_left));

@@ -9,7 +9,7 @@
 
 namespace everkernel::detail {
 
-class CommandNames {
+class TaskNames {
  public:
   /// Adds the command's next task.
   void add(const TypeRecord& type);
@@ -23,11 +23,12 @@ class CommandNames {
  private:
   struct Entry {
     std::string text;
+    std::string type;
     bool built_in;
   };
   std::vector<Entry> tasks_;
 };
 
-using TaskNames = std::shared_ptr<const CommandNames>;
+using SharedTaskNames = std::shared_ptr<const TaskNames>;
 
 }  // namespace everkernel::detail

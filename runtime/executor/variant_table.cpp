@@ -30,7 +30,7 @@ void VariantTable::set(const std::shared_ptr<const TypeRecord>& type, std::share
   }
   const auto number = static_cast<std::uint16_t>(variants_.size());
   variants_.push_back({std::move(code), std::move(source)});
-  const auto names = std::make_shared<CommandNames>();
+  const auto names = std::make_shared<TaskNames>();
   names->add(*type);
   lone_names_.push_back(names);
   keys_.push_back(type);

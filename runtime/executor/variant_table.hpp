@@ -21,13 +21,13 @@ class VariantTable {
 
   [[nodiscard]] std::span<const Variant> all() const { return variants_; }
   /// The name of a task of this variant that is submitted alone.
-  [[nodiscard]] const TaskNames& lone_name(std::uint16_t number) const { return lone_names_[number]; }
+  [[nodiscard]] const SharedTaskNames& lone_name(std::uint16_t number) const { return lone_names_[number]; }
   /// Of each variant, as "Scale<float, 4>".
   [[nodiscard]] std::vector<std::string> full_names() const;
 
  private:
   std::vector<Variant> variants_;
-  std::vector<TaskNames> lone_names_;
+  std::vector<SharedTaskNames> lone_names_;
   std::vector<std::shared_ptr<const TypeRecord>> keys_;  // Keeps the addresses below from being reused.
   std::unordered_map<const TypeRecord*, std::uint16_t> by_address_;
   std::unordered_map<std::string, std::uint16_t> by_identity_;

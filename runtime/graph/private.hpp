@@ -17,7 +17,7 @@ struct GraphState {
 
 // Templates, so that this header need not know the classes of the layers above it.
 struct Private {
-  /// Of a Graph, a Program or a Model.
+  /// Of a Graph, a Program, a Trace or a Model.
   static auto& state(auto& object) { return object.state_; }
   static auto& engine(auto& runtime) { return runtime.engine_; }
 

@@ -36,8 +36,8 @@ class Trace {
   /// powers of two.
   [[nodiscard]] std::vector<TaskTimes> times() const;
 
-  /// `times` as a table, with each task's floor: its bytes at this speed. Throws InvalidArgument unless that is above
-  /// 0.
+  /// `times` as a table, with each task's floor: its bytes at this speed.
+  /// Throws InvalidArgument unless the speed is above 0.
   [[nodiscard]] std::string summary(double bytes_per_second) const;
 
  private:

@@ -45,7 +45,7 @@ struct Scene {
   }
 
   std::uint64_t submit(std::initializer_list<const char*> types, const std::optional<Stream>& after = {}) {
-    const auto names = std::make_shared<CommandNames>();
+    const auto names = std::make_shared<TaskNames>();
     for (const char* type : types) names->add({.definition = {.name = type}});
     queue->reserve();
     return queue->submit({}, names, after);
