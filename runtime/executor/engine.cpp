@@ -93,10 +93,11 @@ void Engine::release(const Allocation& allocation) noexcept try {
   std::unique_lock listing(released_mutex_);
   released_.push_back(allocation);
   listing.unlock();
-  // Whoever holds the mutex may be waiting for this thread: to end a repeat, or to return from a CPU version.
-  if (queue_.completed() != queue_.tail()) return;
-  const std::lock_guard lock(mutex_);
-  if (queue_.is_empty()) park();
+  // Once a command is queued, whoever holds the mutex may be waiting for this thread: to end a repeat, or to return
+  // from a CPU version. So this never blocks on it.
+  std::unique_lock lock(mutex_, std::defer_lock);
+  for (Backoff waiting = Backoff::polite(); queue_.completed() == queue_.tail() && !lock.try_lock();) waiting.pause();
+  if (lock && queue_.is_empty()) park();
 } catch (const std::exception&) {
   // The memory stays until the next park. The failure shows at the next submit.
 }

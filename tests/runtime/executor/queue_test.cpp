@@ -1,5 +1,6 @@
 // The protocol between the host and the resident kernel: launches, parking, slots and lifetimes.
 #include <array>
+#include <future>
 #include <numeric>
 #include <thread>
 
@@ -195,6 +196,31 @@ TEST_P(Queue, BuffersAndProgramsOutliveTheCommandsThatUseThem) {
   ticket.wait();
   EXPECT_THAT(probes.runtime.download(counts), Each(3));
   EXPECT_EQ(probes.first(met), 1U);
+}
+
+TEST(DroppingABuffer, DoesNotWaitForACommandThatAnotherThreadIsSubmitting) {
+  Runtime runtime({.device = Device::cpu, .sms = 1});
+  auto buffer = runtime.allocate<int>(1);
+  std::promise<void> submitting;
+  std::promise<void> dropped;
+  std::future_status seen{};
+  // A submit counts tiles under the Runtime's mutex, which the park after it takes again at once.
+  const auto dawdle = [&](int, int) {
+    submitting.set_value();
+    std::this_thread::sleep_for(20ms);
+    return 1;
+  };
+  const auto await_drop = [&](int, Tile) { seen = dropped.get_future().wait_for(5s); };
+  const auto type = runtime.add_type<int>({.name = "Await", .source = ";", .tiles = dawdle, .cpu = await_drop});
+
+  const std::jthread dropper([&] {
+    submitting.get_future().wait();
+    buffer = {};
+    dropped.set_value();
+  });
+  runtime.submit(type(0));
+  runtime.park();
+  EXPECT_EQ(seen, std::future_status::ready);
 }
 
 TEST_P(Queue, ATicketAndABufferOutliveTheirRuntime) {
