@@ -30,8 +30,8 @@ std::unique_ptr<Executor> make_executor(const RuntimeOptions& options) {
 
 }  // namespace
 
-Engine::Engine(const RuntimeOptions& options, std::uint32_t origin)
-    : executor_(make_executor(options)),
+Engine::Engine(const RuntimeOptions& options, std::uint32_t origin, std::unique_ptr<Executor> executor)
+    : executor_(executor ? std::move(executor) : make_executor(options)),
       origin_(origin),
       on_warning_(options.on_warning),
       compiler_(make_compiler(*executor_, options)),
@@ -40,8 +40,9 @@ Engine::Engine(const RuntimeOptions& options, std::uint32_t origin)
   if (!on_warning_) on_warning_ = [](const std::string& warning) { fmt::print(stderr, "everkernel: {}\n", warning); };
 }
 
-std::shared_ptr<Engine> Engine::make(const RuntimeOptions& options, std::uint32_t origin) {
-  return {new Engine(options, origin), destroy};
+std::shared_ptr<Engine> Engine::make(const RuntimeOptions& options, std::uint32_t origin,
+                                     std::unique_ptr<Executor> executor) {
+  return {new Engine(options, origin, std::move(executor)), destroy};
 }
 
 void Engine::destroy(Engine* engine) noexcept {
@@ -78,14 +79,21 @@ std::shared_ptr<void> Engine::allocate(std::size_t bytes, Memory where) {
   if ((where == Memory::device || has_released()) && queue_.is_empty()) park();
   Allocation allocation{};
   try {
-    allocation = executor_->allocate(bytes, where);
+    allocation = executor_->begin_allocating(bytes, where);
   } catch (const OutOfMemory&) {
     if (!has_released()) throw;
     park();
-    allocation = executor_->allocate(bytes, where);
+    allocation = executor_->begin_allocating(bytes, where);
   }
   if (where == Memory::device) peak_memory_bytes_ = std::max(peak_memory_bytes_, memory_bytes_ += bytes);
-  return {allocation.address, [engine = shared_from_this(), allocation](void*) { engine->release(allocation); }};
+  const auto deleter = [engine = shared_from_this(), allocation](void*) { engine->release(allocation); };
+  std::shared_ptr<void> memory(allocation.address, deleter);
+
+  // Behind a task that never returns, `has_ended` fails its command at the deadline, and `park` then throws.
+  for (Backoff waiting = Backoff::polite(); where == Memory::device && !executor_->has_zeroed(); waiting.pause()) {
+    if (queue_.has_ended(queue_.tail())) queue_.park();
+  }
+  return memory;
 }
 
 void Engine::release(const Allocation& allocation) noexcept try {

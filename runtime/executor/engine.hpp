@@ -15,8 +15,9 @@ namespace everkernel::detail {
 /// Any thread may call any function.
 class Engine : public std::enable_shared_from_this<Engine> {
  public:
-  /// All numbers of the protocol start from `origin`, which lets tests cross their wrap.
-  static std::shared_ptr<Engine> make(const RuntimeOptions& options, std::uint32_t origin = 0);
+  /// Tests may start all numbers of the protocol from `origin`, to cross their wrap, and bring their own `executor`.
+  static std::shared_ptr<Engine> make(const RuntimeOptions& options, std::uint32_t origin = 0,
+                                      std::unique_ptr<Executor> executor = nullptr);
 
   /// Every use starts here. Throws DeviceError in a child of `fork`, which has neither the threads nor the GPU.
   Engine& here() {
@@ -51,7 +52,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Ticket submit(const Task& task, const SubmitOptions& options);
 
  private:
-  Engine(const RuntimeOptions& options, std::uint32_t origin);
+  Engine(const RuntimeOptions& options, std::uint32_t origin, std::unique_ptr<Executor> executor);
   static void destroy(Engine* engine) noexcept;
   /// Parks for the last time, which also ends a repeat that has no limit.
   void close();

@@ -36,6 +36,9 @@ class Executor {
 
   /// Zeroed. Throws OutOfMemory.
   virtual Allocation allocate(std::size_t bytes, Memory where) = 0;
+  /// The same, but it is zeroed only once `has_zeroed` says so. That may need an SM, for which a GPU has to wait.
+  virtual Allocation begin_allocating(std::size_t bytes, Memory where) { return allocate(bytes, where); }
+  virtual bool has_zeroed() { return true; }
   /// Only while idle.
   virtual void free(const Allocation& allocation) noexcept = 0;
   /// Works beside a resident kernel, and returns when done.

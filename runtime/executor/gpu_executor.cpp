@@ -40,6 +40,13 @@ class GpuExecutor final : public Executor {
   }
 
   Allocation allocate(std::size_t bytes, Memory where) override {
+    const Allocation allocation = begin_allocating(bytes, where);
+    const Context::Current current(context_);
+    EVERKERNEL_CUDA(driver_, cuStreamSynchronize, zeroing_.get());
+    return allocation;
+  }
+
+  Allocation begin_allocating(std::size_t bytes, Memory where) override {
     const Context::Current current(context_);
     Allocation allocation{nullptr, bytes, where};
     auto* on_device = reinterpret_cast<CUdeviceptr*>(&allocation.address);
@@ -52,11 +59,12 @@ class GpuExecutor final : public Executor {
     if (where == Memory::host) {
       std::memset(allocation.address, 0, bytes);
     } else {
-      EVERKERNEL_CUDA(driver_, cuMemsetD8Async, device_pointer(allocation.address), 0, bytes, copies_.get());
-      EVERKERNEL_CUDA(driver_, cuStreamSynchronize, copies_.get());
+      EVERKERNEL_CUDA(driver_, cuMemsetD8Async, device_pointer(allocation.address), 0, bytes, zeroing_.get());
     }
     return allocation;
   }
+
+  bool has_zeroed() override { return has_ended(zeroing_.get(), "an allocation"); }
 
   void free(const Allocation& allocation) noexcept override try {
     const Context::Current current(context_);
@@ -99,12 +107,7 @@ class GpuExecutor final : public Executor {
                     launches_.get(), parameters);
   }
 
-  bool idle() override {
-    const Context::Current current(context_);
-    const CUresult status = EVERKERNEL_TRY_CUDA(driver_, cuStreamQuery, launches_.get());
-    if (status != CUDA_ERROR_NOT_READY) driver_.check(status, "the resident kernel");
-    return status == CUDA_SUCCESS;
-  }
+  bool idle() override { return has_ended(launches_.get(), "the resident kernel"); }
 
   void run_after(Stream stream) override { order(stream, launches_.get()); }
   void run_before(Stream stream) override { order(launches_.get(), stream); }
@@ -113,6 +116,13 @@ class GpuExecutor final : public Executor {
   [[nodiscard]] int architecture() const {
     return 10 * context_.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
            context_.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  }
+
+  bool has_ended(CUstream stream, const char* work) const {
+    const Context::Current current(context_);
+    const CUresult status = EVERKERNEL_TRY_CUDA(driver_, cuStreamQuery, stream);
+    if (status != CUDA_ERROR_NOT_READY) driver_.check(status, work);
+    return status == CUDA_SUCCESS;
   }
 
   void order(CUstream first, CUstream second) {
@@ -137,6 +147,7 @@ class GpuExecutor final : public Executor {
   DeviceInfo info_;
   Context::Owned<CUstream> launches_ = context_.make_stream();
   Context::Owned<CUstream> copies_ = context_.make_stream();
+  Context::Owned<CUstream> zeroing_ = context_.make_stream();  // Apart, so that no copy waits for an SM behind it.
   Context::Owned<CUevent> event_ = context_.make_event();
   Context::Owned<CUmodule> module_;
   CUfunction function_ = nullptr;

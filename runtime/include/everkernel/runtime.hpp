@@ -26,6 +26,7 @@ class Runtime {
   [[nodiscard]] KernelReport kernel_report() const;
 
   /// `count` elements, all bits zero, aligned to 256 bytes. Throws OutOfMemory.
+  /// On a GPU it may wait for the submitted commands, and so throw Timeout behind a task that does not return.
   template <class T>
   Buffer<T> allocate(std::size_t count, Memory where = Memory::device) {
     return {allocate_bytes(count, detail::kElementBytes<T>, where), count};

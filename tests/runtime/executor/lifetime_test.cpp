@@ -82,6 +82,11 @@ TEST_P(Lifetime, NoCallWaitsForTasksThatHoldEverySm) {
       EXPECT_THROW(runtime.download(buffer), Timeout);
       EXPECT_THROW(runtime.submit(probes.append({buffer})), Timeout);
       EXPECT_EQ(runtime.allocate<std::uint32_t>(4, Memory::host).size(), 4U);
+      try {
+        probes.words(3);
+      } catch (const Timeout& error) {
+        EXPECT_TRUE(on_gpu()) << error.what();  // The driver may need an SM to zero it.
+      }
     }
     // The tasks give up after five seconds and then add nothing, so all of the above came while they ran.
     std::atomic_ref(*released).store(1);

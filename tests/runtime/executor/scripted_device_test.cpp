@@ -2,7 +2,7 @@
 #include <thread>
 
 #include "device/protocol/slot.hpp"
-#include "runtime/executor/queue.hpp"
+#include "runtime/executor/engine.hpp"
 #include "tests/support/executors.hpp"
 
 namespace everkernel::detail {
@@ -23,6 +23,7 @@ class ScriptedGpu final : public Executor {
   [[nodiscard]] std::uint64_t driver_calls() const override { return 0; }
   [[nodiscard]] std::optional<Target> target() const override { return std::nullopt; }
   Allocation allocate(std::size_t bytes, Memory where) override { return memory_->allocate(bytes, where); }
+  bool has_zeroed() override { return !busy; }
   void free(const Allocation& allocation) noexcept override { memory_->free(allocation); }
   void copy(void* to, const void* from, std::size_t bytes) override { memory_->copy(to, from, bytes); }
   void copy_live(std::uint64_t* to, const std::uint64_t* from, std::size_t words) override {
@@ -89,6 +90,24 @@ TEST(ABusyGpu, TimesACommandOutUnlessItWaitsForTheCallersStream) {
   scene.submit({"Cull"});
   EXPECT_FALSE(is_aborted(scene.gpu.last_launch));
   EXPECT_EQ(scene.gpu.last_launch.host->park, scene.gpu.last_launch.number - 1);
+}
+
+TEST(ABusyGpu, TimesOutAnAllocationThatNeedsAnSmWhichATaskHoldsForGood) {
+  auto scripted = std::make_unique<ScriptedGpu>();
+  ScriptedGpu& gpu = *scripted;
+  const auto engine = Engine::make({.deadline = 1ms}, 0, std::move(scripted));
+  const Task task = TaskType<int>({.name = "Cull", .source = ";"})(0);
+  engine->prepare({&task, 1});
+  const Ticket ticket = engine->submit(task, {});
+  Health& health = gpu.last_launch.device->control.health;
+  health.resident = 1;
+  health.compute[0] = Status{1, 0, 0, Stall::running}.word();
+
+  EXPECT_THAT([&] { engine->allocate(4, Memory::device); }, refuses<Timeout>("task 0 (Cull) is still running"));
+  EXPECT_THROW(ticket.wait(), Timeout);
+  EXPECT_NE(engine->allocate(4, Memory::host), nullptr);
+  gpu.busy = false;
+  EXPECT_NE(engine->allocate(4, Memory::device), nullptr);
 }
 
 TEST(ABusyGpu, KeepsLaterCommandsOutOfTheLaunchThatAStreamWaitsFor) {
