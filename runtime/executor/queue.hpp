@@ -29,7 +29,7 @@ class Queue {
   /// Returns the command's number.
   std::uint64_t submit(Command command, SharedTaskNames names, const std::optional<Stream>& after);
 
-  /// Whether the command has completed or failed. Never blocks.
+  /// Whether the command has completed or failed, without waiting for it.
   bool has_ended(std::uint64_t number);
   void wait(std::uint64_t number);
   void throw_if_failed(std::uint64_t number);

@@ -71,7 +71,7 @@ class Ticket {
   /// Returns when the command has completed and all that it wrote is visible. Throws DeviceError if it failed.
   void wait() const;
 
-  /// Whether the command has completed; never blocks. Throws DeviceError if it failed.
+  /// Whether the command has completed, without waiting for it. Throws DeviceError if it failed.
   [[nodiscard]] bool ready() const;
 
  private:

@@ -29,7 +29,8 @@ struct RuntimeOptions {
   std::optional<std::chrono::microseconds> longest_stay{};
   /// Commands fail when no tile ends anywhere for this long. By default 10 s on the GPU and 10 minutes on the CPU.
   std::optional<std::chrono::microseconds> deadline{};
-  /// A toolkit, or the `nvidia` folder of NVIDIA's wheels, to try first for NVRTC, unless a place is the only one.
+  /// A toolkit, or the `nvidia` folder of NVIDIA's wheels, to try first for NVRTC.
+  /// `nvrtc_home` and EVERKERNEL_CUDA_HOME override it.
   std::filesystem::path cuda_home{};
   /// Makes the CPU executor compile the device code too, for this architecture (90 for sm_90a), to check it.
   int check_architecture = 0;

@@ -85,8 +85,8 @@ class Runtime {
   /// The same for several Graphs, with one run of the compiler.
   std::vector<Program> compile(std::span<const Graph> graphs);
 
-  /// Queues a command. It never compiles, and blocks only while 64 commands are queued already.
-  /// Throws InvalidArgument, and then nothing was queued.
+  /// Queues a command. It never compiles. It waits while 64 commands are queued already, or another thread parks.
+  /// Throws InvalidArgument, or the DeviceError of a GPU that is lost or stuck, and then nothing was queued.
   Ticket submit(const Program& program, const SubmitOptions& options = {}) { return submit(program, {}, options); }
   Ticket submit(const Program& program, std::span<const Change> changes, const SubmitOptions& options);
   Ticket submit(const Task& task, const SubmitOptions& options = {});
