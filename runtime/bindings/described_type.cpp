@@ -21,14 +21,19 @@ struct PlainView {
 };
 static_assert(sizeof(PlainView) == sizeof(In<void>));
 
+/// It is the same for every type of element.
+constexpr std::uint64_t kHandedKind = kFieldKind<Handed<char>>;
+
 bool is_view(const ArgumentField& field) { return field.role >= FieldRole::in; }
 
 Access access_of(const ArgumentField& field) {
+  if (field.role == FieldRole::handed) return Access::in;
   return static_cast<Access>(static_cast<int>(field.role) - static_cast<int>(FieldRole::in));
 }
 
 std::uint64_t kind_of(const ArgumentField& field) {
   if (field.role == FieldRole::pointer) return kFieldKind<void*>;
+  if (field.role == FieldRole::handed) return kHandedKind;
   std::uint64_t element = field.element_bytes;
   if (field.floating && field.element_bytes == sizeof(float)) element = kFieldKind<float>;
   if (field.floating && field.element_bytes == sizeof(double)) element = kFieldKind<double>;
@@ -139,9 +144,10 @@ Task described_task(const DescribedType& type, std::span<const std::byte> argume
     PlainView view{};
     std::memcpy(&view, &arguments[field.offset], sizeof(view));
     if (view.bytes < kPolledBit && (view.data != nullptr || view.bytes == 0)) continue;
-    throw InvalidArgument(fmt::format("The view `{}` of a {} task cannot have {} bytes at {}.",
-                                      std::ranges::find(type->layout.fields, field.offset, &NamedField::offset)->name,
-                                      name, view.bytes, view.data));
+    const NamedField& named = *std::ranges::find(type->layout.fields, field.offset, &NamedField::offset);
+    if (named.kind == kHandedKind && view.bytes / kPolledBit == 1) continue;
+    throw InvalidArgument(
+        fmt::format("The view `{}` of a {} task cannot have {} bytes at {}.", named.name, name, view.bytes, view.data));
   }
   std::vector<std::byte> marked(arguments.begin(), arguments.end());
   toggle_marks(marked.data(), type->layout.views);

@@ -13,8 +13,8 @@
 
 namespace everkernel::detail {
 
-/// From `in` on, in the order of Access.
-enum class FieldRole : std::uint8_t { value, pointer, in, out, in_out, streamed, constant };
+/// From `in` to `constant`, in the order of Access. The size of a `handed` view may have kPolledBit set.
+enum class FieldRole : std::uint8_t { value, pointer, in, out, in_out, streamed, constant, handed };
 
 struct ArgumentField {
   std::string name;  ///< As the device source would reach it: `inner.taps[2]`.

@@ -1,11 +1,13 @@
 // Task types, tasks and Graphs.
+#include <everkernel/hand_off.hpp>
+
 #include "runtime/bindings/described_type.hpp"
 #include "runtime/bindings/python/module.hpp"
 #include "runtime/graph/private.hpp"
 
 namespace everkernel::detail {
 
-EVERKERNEL_NAMES(FieldRole, "value pointer in out in_out streamed constant");
+EVERKERNEL_NAMES(FieldRole, "value pointer in out in_out streamed constant handed");
 EVERKERNEL_FIELDS(ArgumentField, name, offset, role, element_bytes, floating)
 EVERKERNEL_FIELDS(ArgumentStruct, fields, bytes, alignment)
 
@@ -40,6 +42,7 @@ Owned<DescribedType> make_type(const nb::dict& given, const nb::dict& layout, nb
 
 void bind_tasks(nb::module_& module) {
   const nb::class_<Owned<Task>> task(module, "Task");
+  module.attr("POLLED_BIT") = kPolledBit;
   module.def("make_type", &make_type, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
   nb::class_<Owned<DescribedType>>(module, "TaskType")
       .def("task", [](const Owned<DescribedType>& self, const nb::bytes& arguments) {

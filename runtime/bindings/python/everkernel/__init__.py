@@ -11,7 +11,7 @@ from everkernel._buffer import Array, Buffer, bfloat16
 from everkernel._decoder import LOGITS_ROW, Decoder, DecoderOptions, DecoderStatistics, StepLogits
 from everkernel._errors import CheckpointError, CompileError, DeviceError, Error, InvalidArgument, OutOfMemory, Timeout
 from everkernel._gemm import Gemm, PackedMatrix, gemm, gemm_scratch_bytes, gemm_tasks, pack, packed_bytes
-from everkernel._layout import Constant, In, InOut, Out, Pointer, Streamed
+from everkernel._layout import Constant, Handed, In, InOut, Out, Pointer, Streamed
 from everkernel._model import CacheFormat, ForwardStep, LoadOptions, Model, ModelInfo
 from everkernel._reports import DeviceInfo, KernelReport, RuntimeOptions, Statistics, TaskTimes, Trace
 from everkernel._request import Finish, Input, Request, RequestOptions, Token
@@ -44,6 +44,7 @@ __all__ = [
     "ForwardStep",
     "Gemm",
     "Graph",
+    "Handed",
     "In",
     "InOut",
     "Input",

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
+from everkernel import _native
 from everkernel._buffer import Buffer, borrowed, element_type
 from everkernel._errors import InvalidArgument
 from everkernel._uses import Uses
@@ -53,6 +54,12 @@ class Constant(_View):
     """Like Streamed, but nothing that is queued or running writes it."""
 
     role = "constant"
+
+
+class Handed(_View):
+    """Like In. Given as `(array, True)`, it is polled: on the GPU the task may start before it is written."""
+
+    role = "handed"
 
 
 class Pointer(_View):
@@ -122,6 +129,16 @@ def _flatten(field: Field, value: Any, name: str) -> Iterator[Any]:
         yield from _flatten(inner, value[key], inner_name)
 
 
+def _view_words(leaf: _Leaf, value: Any, uses: Uses) -> list[int]:
+    is_pair = leaf.role == "handed" and isinstance(value, tuple) and len(value) == 2
+    array, polled = value if is_pair else (value, False)
+    writes = leaf.role in ("out", "in_out", "pointer")
+    buffer = uses.take(leaf.name, array, writes, "" if leaf.dtype is None else leaf.dtype, 1)
+    if leaf.role == "pointer":
+        return [buffer.address]
+    return [buffer.address, buffer.nbytes + (_native.POLLED_BIT if polled else 0)]
+
+
 def _nest(field: Any, values: Iterator[Any]) -> Any:
     if isinstance(field, Mapping):
         return SimpleNamespace(**{key: _nest(inner, values) for key, inner in field.items()})
@@ -154,10 +171,7 @@ class Layout:
                         f"`{leaf.name}` is of the type {leaf.dtype}, and {value!r} is not."
                     ) from error
             elif value is not None:
-                element = "" if leaf.dtype is None else leaf.dtype
-                buffer = uses.take(leaf.name, value, leaf.role in ("out", "in_out", "pointer"), element, 1)
-                words = [buffer.address] if leaf.role == "pointer" else [buffer.address, buffer.nbytes]
-                leaf.packer.pack_into(packed, leaf.offset, *words)
+                leaf.packer.pack_into(packed, leaf.offset, *_view_words(leaf, value, uses))
         return bytes(packed)
 
     def unpack(self, packed: bytes, device: tuple[int, int], show: Callable[[Buffer], object]) -> Any:
@@ -168,6 +182,7 @@ class Layout:
             if len(words) == 1:
                 return words[0]
             dtype = np.dtype(np.uint8) if leaf.dtype is None else leaf.dtype
-            return show(borrowed(words, dtype, device, writable=leaf.role in ("out", "in_out")))
+            span = words[0], words[1] % _native.POLLED_BIT
+            return show(borrowed(span, dtype, device, writable=leaf.role in ("out", "in_out")))
 
         return _nest(self._fields, map(value_of, self._leaves))

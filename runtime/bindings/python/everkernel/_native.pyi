@@ -9,6 +9,8 @@ _Struct: TypeAlias = Mapping[str, object]
 _Result: TypeAlias = dict[str, Any]
 TokenFields: TypeAlias = tuple[int, float, list[tuple[int, float]], bytes, bytes]
 
+POLLED_BIT: int
+
 def import_array(capsule: object, /) -> tuple[object, int, tuple[int, ...], tuple[int, int], bool, bool]: ...
 def export_array(buffer: object, code: int, bits: int, device_type: int, device_id: int, /) -> Any: ...
 
