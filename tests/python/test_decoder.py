@@ -206,6 +206,11 @@ def test_ctrl_c_ends_the_timing_of_the_bench_command(decoder, default_ctrl_c):
     assert decoder.statistics().steps - before < tokens
 
 
+def test_none_leaves_the_default(saved_tiny_model):
+    assert ek.Model.inspect(saved_tiny_model, families=None) == ek.Model.inspect(saved_tiny_model)
+    assert ek.sampling_rows(2, 10, top_p=None, top_k=None).tolist() == ek.sampling_rows(2, 10).tolist()
+
+
 def test_mistakes_are_named(decoder, tmp_path):
     with pytest.raises(ek.InvalidArgument, match="token ids, not str"):
         decoder.generate("Hello")
@@ -245,6 +250,7 @@ def test_family_written_in_python_loads_a_checkpoint_and_adds_its_task(runtime, 
             config["mirrors"].refuse("there is one mirror")
         assert (has_tensor("lm_head.weight"), has_tensor("mirror")) == (True, False)
         architecture = ek.family.describe_llama(config)
+        architecture["layers"][0]["after_attention"] = None
         architecture["layers"][-1]["after_feed_forward"] = {"make": lambda step: [negate(hidden=step.hidden)]}
         return architecture
 

@@ -4,9 +4,9 @@ import json
 
 import everkernel as ek
 import pytest
-from everkernel._cuda import wheel_folders
 from everkernel._errors import UserError
 from everkernel._generator import Generator
+from everkernel._runtime import with_wheels
 from everkernel._settings import choose_settings
 from everkernel._tokenizer import Tokenizer
 
@@ -72,4 +72,5 @@ def test_every_nvidia_folder_on_the_path_is_offered(tmp_path, monkeypatch):
     for name in "first/nvidia", "second", "third/nvidia":
         (tmp_path / name).mkdir(parents=True)
     monkeypatch.setattr("sys.path", [str(tmp_path / name) for name in ("first", "second", "third")])
-    assert wheel_folders() == [tmp_path / "first/nvidia", tmp_path / "third/nvidia"]
+    for options in {}, {"cuda_wheels": None}:
+        assert with_wheels(options)["cuda_wheels"] == [tmp_path / "first/nvidia", tmp_path / "third/nvidia"]

@@ -50,8 +50,8 @@ def native_family(family: Family, device: tuple[int, int], used: list[Uses]) -> 
         require_type("describe", architecture, dict)
         layers = [
             {**layer}
-            | {"after_attention": _own_tasks(layer.get("after_attention", {}), device, used)}
-            | {"after_feed_forward": _own_tasks(layer.get("after_feed_forward", {}), device, used)}
+            | {"after_attention": _own_tasks(layer.get("after_attention") or {}, device, used)}
+            | {"after_feed_forward": _own_tasks(layer.get("after_feed_forward") or {}, device, used)}
             for layer in architecture.get("layers", [])
         ]
         return {**architecture, "layers": layers}

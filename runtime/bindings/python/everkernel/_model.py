@@ -45,7 +45,7 @@ class LoadOptions(TypedDict, total=False):
 
 
 def _native_options(options: LoadOptions, device: tuple[int, int], used: list[Uses]) -> dict[str, object]:
-    return {**options, "families": [native_family(family, device, used) for family in options.get("families", ())]}
+    return {**options, "families": [native_family(family, device, used) for family in options.get("families") or ()]}
 
 
 class CacheFormat(TypedDict, total=False):

@@ -21,7 +21,8 @@ from everkernel._uses import InFlight, Uses, require_reachable
 
 
 def with_wheels(options: RuntimeOptions) -> dict[str, object]:
-    return {"cuda_wheels": wheel_folders(), **options}
+    wheels = options.get("cuda_wheels")
+    return {**options, "cuda_wheels": wheel_folders() if wheels is None else wheels}
 
 
 @dataclass(frozen=True, eq=False, repr=False)

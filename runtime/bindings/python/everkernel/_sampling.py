@@ -49,13 +49,15 @@ class Sampling(TypedDict, total=False):
     results_copy: Array | None
 
 
-def sampling_rows(rows: int, vocabulary: int, **fields: ArrayLike) -> NDArray[Any]:
+def sampling_rows(rows: int, vocabulary: int, **fields: ArrayLike | None) -> NDArray[Any]:
     """Checked records of SAMPLING_ROW on the host. Give a field one value, or one for each row."""
     records = np.zeros(rows, SAMPLING_ROW)
-    for name, value in {"temperature": 1, "top_p": 1, "repetition_penalty": 1, "forced_token": -1, **fields}.items():
+    records[["temperature", "top_p", "repetition_penalty", "forced_token"]] = 1, 1, 1, -1
+    for name, value in fields.items():
         if name not in (SAMPLING_ROW.names or ()):
             raise TypeError(f"There is no '{name}' in a sampling row, only {SAMPLING_ROW.names}.")
-        records[name] = value
+        if value is not None:
+            records[name] = value
     for record in records:
         _native.validate_sampling_row(record.tobytes(), vocabulary)
     return records
