@@ -1,5 +1,6 @@
-"""A model small enough that the command starts at once, and a way to run the command."""
+"""A model small enough that the command starts at once, a way to run the command, and Ctrl-C."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import signal
 import string
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -80,6 +82,47 @@ def default_ctrl_c():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture
+def interrupt(default_ctrl_c):
+    """Calls a function that waits, and sees that Ctrl-C ends it."""
+
+    def call(wait):
+        # The timer's thread needs the GIL to send the signal.
+        timer = threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT])
+        try:
+            timer.start()
+            wait()
+        except KeyboardInterrupt:
+            return
+        finally:
+            timer.cancel()
+        pytest.fail("It did not wait.")
+
+    return call
+
+
+@pytest.fixture
+def endless_repeat(runtime):
+    """Keeps a command repeating for the length of a `with` block, and gives its Ticket."""
+    import everkernel
+
+    @contextlib.contextmanager
+    def repeat():
+        stop = runtime.allocate(1, "u4", memory="host")
+        ticket = runtime.submit(runtime.compile(everkernel.Graph()), until=stop)
+        rescue = threading.Timer(30, stop.numpy().fill, [1])
+        rescue.start()
+        try:
+            yield ticket
+            assert not stop.numpy().any(), "Only the end of the repeat ended the wait."
+        finally:
+            rescue.cancel()
+            stop.numpy().fill(1)
+        ticket.wait()
+
+    return repeat
 
 
 @pytest.fixture

@@ -183,13 +183,42 @@ def test_threads_each_read_their_own_request(decoder):
     assert list(answers) == [[token] * 20 for token in range(8)]
 
 
-def test_ctrl_c_ends_a_wait_and_loses_nothing(decoder, default_ctrl_c):
+def test_ctrl_c_ends_a_wait_and_loses_nothing(decoder, interrupt):
     request = decoder.generate(PROMPT)
-    threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
-    with pytest.raises(KeyboardInterrupt):
-        request.wait()
+    interrupt(request.wait)
     assert request.finish() is None
     assert [request.next().id for _ in range(3)] == request.tokens()[len(PROMPT) :][:3]
+
+
+@pytest.mark.parametrize("queued_too", [0, 63])
+def test_waits_behind_an_endless_repeat_answer_ctrl_c(
+    runtime, decoder, saved_tiny_model, endless_repeat, interrupt, queued_too
+):
+    expected = ids(decoder.generate(PROMPT, **SAMPLED))
+    nothing, embedding = runtime.compile(ek.Graph()), runtime.allocate(decoder.model.info.hidden, np.float32)
+    runtime.park()
+    with endless_repeat():
+        for _ in range(queued_too):
+            runtime.submit(nothing)
+        assert not decoder.step()
+        request = decoder.generate(PROMPT, **SAMPLED)
+        assert decoder.try_step()
+        for wait in decoder.step, request.next, request.wait:
+            interrupt(wait)
+        interrupt(lambda: ek.Model.load(runtime, saved_tiny_model))
+        interrupt(lambda: ek.Decoder(decoder.model, final_hidden=True))
+        if runtime.device.kind == "gpu":
+            interrupt(lambda: decoder.generate(ek.Input().add_embeddings(embedding)))
+    assert ids(request) == expected
+
+
+@pytest.mark.parametrize("advance", [lambda decoder, _: decoder.step(), lambda _, request: request.next()])
+def test_step_that_is_ahead_of_an_endless_repeat_gives_its_token(decoder, endless_repeat, advance):
+    request = decoder.generate(PROMPT, max_tokens=8)
+    request.next()
+    with endless_repeat():
+        advance(decoder, request)
+        assert request.length() == len(PROMPT) + 2
 
 
 def test_ctrl_c_ends_the_timing_of_the_bench_command(decoder, default_ctrl_c):

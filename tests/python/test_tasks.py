@@ -1,7 +1,6 @@
 """Task types, Graphs and commands from Python, and the arrays that they share."""
 
 import gc
-import os
 import signal
 import subprocess
 import sys
@@ -232,22 +231,15 @@ def test_exception_of_a_cpu_version_fails_only_its_command(cpu):
         lambda runtime, ticket, task: runtime.park(),
         lambda runtime, ticket, task: runtime.copy(np.zeros(1), np.zeros(1)),
         lambda runtime, ticket, task: [runtime.submit(task) for _ in range(100)],
+        lambda runtime, ticket, task: runtime.add_type(make_axpy(-1)),
         lambda runtime, ticket, task: runtime.prepare(make_axpy(-1)(a=0, b=0, x=None, y=None)),
         lambda runtime, ticket, task: runtime.compile(graph_of(make_axpy(-1)(a=0, b=0, x=None, y=None))),
     ],
 )
-def test_waits_release_the_gil_and_answer_ctrl_c(runtime, wait, default_ctrl_c):
+def test_waits_release_the_gil_and_answer_ctrl_c(runtime, wait, endless_repeat, interrupt):
     task = runtime.add_type(make_axpy())(a=0, b=0, x=None, y=None)
-    stop = runtime.allocate(1, np.uint32, memory="host")
-    ticket = runtime.submit(task, until=stop)
-    # The timer's thread needs the GIL to send the signal.
-    threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            wait(runtime, ticket, task)
-    finally:
-        stop.numpy()[0] = 1
-    ticket.wait()
+    with endless_repeat() as ticket:
+        interrupt(lambda: wait(runtime, ticket, task))
 
 
 LEAVING = """

@@ -1,5 +1,8 @@
 // Decoder and Request, and the measurements of `everkernel bench`.
+#include <utility>
+
 #include "runtime/bindings/python/module.hpp"
+#include "runtime/bindings/python/waiting.hpp"
 #include "runtime/measure/bandwidth.hpp"
 #include "runtime/measure/timed_decode.hpp"
 
@@ -46,17 +49,49 @@ OwnedDecoder make_decoder(const Owned<Model>& model, const nb::dict& given, nb::
   return Owned(without_gil([&] { return Decoder(*model, options); }));
 }
 
-// Request::next and Request::wait would hold Ctrl-C back for the whole of a long prompt, so these step first.
-std::optional<Token> next_token(Request& request, Decoder& decoder) {
-  for (SignalWatch signals; !request.finish() && !request.waiting(); signals.look()) {
-    if (auto token = request.poll()) return token;
-    decoder.step();
-  }
-  return request.next();
+bool try_step(const OwnedDecoder& decoder, const OwnedRuntime& runtime) {
+  // A step is several commands, and Decoder::try_step would wait for room for them.
+  const bool crowded =
+      runtime->is_held_up() && runtime->queue().tail() > runtime->queue().completed() + kQueueSlots / 2;
+  return crowded ? decoder->statistics().requests > 0 : decoder->try_step();
 }
 
-bool wait_for_request(const OwnedRequest& request, const OwnedDecoder& decoder) {
-  for (SignalWatch signals; !request->finish() && !request->waiting(); signals.look()) decoder->step();
+/// Decoder::step, which polls while its commands would be behind a repeat or a stream.
+bool step(const OwnedDecoder& decoder, const OwnedRuntime& runtime) {
+  std::optional<std::uint64_t> queued;
+  for (Waiting waiting(*runtime); runtime->is_held_up(); waiting.pause()) {
+    if (!try_step(decoder, runtime)) return queued.has_value();
+    // The first try queues all that it can, so a further step shows that an earlier one has given its tokens.
+    const std::uint64_t steps = decoder->statistics().steps;
+    if (std::exchange(queued, steps).value_or(steps) != steps) return true;
+  }
+  return decoder->step() || queued.has_value();
+}
+
+/// Request::next and Request::wait would hold Ctrl-C back for the whole of a long prompt, so this comes first.
+template <class Condition>
+void step_until(Condition holds, const Request& request, const OwnedDecoder& decoder, const OwnedRuntime& runtime) {
+  for (Waiting waiting(*runtime); !request.finish() && !request.waiting() && !holds(); waiting.look()) {
+    if (runtime->is_held_up()) {
+      try_step(decoder, runtime);
+      waiting.pause();
+    } else {
+      decoder->step();
+    }
+  }
+}
+
+nb::object next_token(const OwnedRequest& request, const OwnedDecoder& decoder, const OwnedRuntime& runtime) {
+  return ask([&] {
+    std::optional<Token> token;
+    step_until([&] { return (token = request->poll()).has_value(); }, *request, decoder, runtime);
+    if (!token) token = request->next();
+    return token;
+  });
+}
+
+bool wait_for_request(const OwnedRequest& request, const OwnedDecoder& decoder, const OwnedRuntime& runtime) {
+  step_until([] { return false; }, *request, decoder, runtime);
   return request->wait();
 }
 
@@ -69,8 +104,7 @@ void resume_request(const OwnedRequest& self, nb::handle token, const nb::bytes&
 void bind_request(nb::module_& module) {
   nb::class_<OwnedRequest>(module, "Request")
       .def("poll", [](const OwnedRequest& self) { return ask([&] { return self->poll(); }); })
-      .def("next", [](const OwnedRequest& self,
-                      const OwnedDecoder& decoder) { return ask([&] { return next_token(*self, *decoder); }); })
+      .def("next", &next_token)
       .def("wait", &wait_for_request, WithoutGil())
       .def("finish", [](const OwnedRequest& self) { return ask([&] { return self->finish(); }); })
       .def("error", [](const OwnedRequest& self) { return ask([&] { return self->error(); }); })
@@ -120,7 +154,7 @@ nb::dict time_decoding(const OwnedDecoder& decoder, const nb::list& prompt, cons
   const Model& model = decoder->model();
   const DecodeJob job{.prompt = from_python<Ids>("prompt", prompt),
                       .options = from_python<RequestOptions>("the options", options),
-                      .before_step = [signals = SignalWatch()]() mutable { signals.look(); }};
+                      .before_step = [waiting = Waiting(model.runtime())]() mutable { waiting.look(); }};
   const DecodeResult result = without_gil([&] { return timed_decode(*decoder, job); });
   Writer times;
   times("first_token_us", result.first_token_us);
@@ -141,8 +175,8 @@ void bind_decoding(nb::module_& module) {
           [](const OwnedDecoder& self, const nb::list& parts, const nb::dict& options) {
             return Owned(start_request(parts, options, [&](const auto&... given) { return self->generate(given...); }));
           })
-      .def("step", [](const OwnedDecoder& self) { return ask([&] { return self->step(); }); })
-      .def("try_step", [](const OwnedDecoder& self) { return ask([&] { return self->try_step(); }); })
+      .def("step", &step, WithoutGil())
+      .def("try_step", &try_step, WithoutGil())
       .def("max_length", [](const OwnedDecoder& self) { return ask([&] { return self->max_length(); }); })
       .def("statistics", [](const OwnedDecoder& self) { return ask([&] { return self->statistics(); }); });
 

@@ -55,21 +55,6 @@ auto without_gil(Function function) {
   return function();
 }
 
-/// Lets a long wait answer Ctrl-C. It looks seldom, since another thread may be slow to give up the GIL.
-class SignalWatch {
- public:
-  void look() {
-    if (Clock::now() - last_ < std::chrono::milliseconds(20)) return;
-    const GilHeld gil;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    last_ = Clock::now();
-  }
-
- private:
-  using Clock = std::chrono::steady_clock;
-  Clock::time_point last_ = Clock::now();
-};
-
 /// An object of the library in Python's hands. Its destructor too may wait for a lock or a command.
 template <class T>
 class Owned {

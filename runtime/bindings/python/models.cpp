@@ -1,5 +1,6 @@
 // Model, and what a family is written with.
 #include "runtime/bindings/python/module.hpp"
+#include "runtime/bindings/python/waiting.hpp"
 
 namespace everkernel::detail {
 namespace {
@@ -67,11 +68,12 @@ void bind_models(nb::module_& module) {
   bind_families(module);
   using OwnedModel = Owned<Model>;
   module.def("presets", [] { return to_python(Model::presets()); });
-  module.def("load_model", [](const Owned<Runtime>& runtime, nb::handle from, const nb::dict& given) {
+  module.def("load_model", [](const OwnedRuntime& runtime, nb::handle from, const nb::dict& given) {
     const auto source = from_python<std::filesystem::path>("source", from);
     auto options = from_python<LoadOptions>("the options", given);
-    options.progress = [tell = options.progress, signals = SignalWatch()](std::size_t done, std::size_t total) mutable {
-      signals.look();
+    options.progress = [tell = options.progress, waiting = Waiting(*runtime)](std::size_t done,
+                                                                              std::size_t total) mutable {
+      waiting.look();
       if (tell) tell(done, total);
     };
     return Owned(without_gil([&] { return Model::load(*runtime, source, options); }));

@@ -1,32 +1,13 @@
 // Runtime, Ticket and Trace.
 #include "runtime/bindings/described_type.hpp"
 #include "runtime/bindings/python/module.hpp"
-#include "runtime/executor/backoff.hpp"
-#include "runtime/executor/engine.hpp"
+#include "runtime/bindings/python/waiting.hpp"
 
 namespace everkernel::detail {
 namespace {
 
-using OwnedRuntime = Owned<Runtime>;
-
-Queue& queue_of(const Runtime& runtime) { return Private::engine(runtime)->queue(); }
-
-template <class Condition>
-void await(const Runtime& runtime, Condition holds) {
-  SignalWatch signals;
-  Backoff backoff = runtime.device().kind == Device::gpu ? Backoff::eager() : Backoff::polite();
-  for (; !holds(); backoff.pause()) signals.look();
-}
-
-/// Waits until at most `left` commands are queued. The library would too, but deaf to Ctrl-C and with its lock held.
-void drain(const Runtime& runtime, std::uint64_t left = 0) {
-  Queue& queue = queue_of(runtime);
-  const std::uint64_t tail = queue.tail();
-  if (tail > left) await(runtime, [&] { return queue.has_ended(tail - left); });
-}
-
-void drain_if_new(const Runtime& runtime, const Task& task) {
-  if (Private::engine(runtime)->here().lacks(task)) drain(runtime);
+void drain_if_new(const WatchedRuntime& runtime, const Task& task) {
+  if (runtime.engine().lacks(task)) runtime.drain();
 }
 
 void prepare(const OwnedRuntime& self, const nb::list& given) {
@@ -55,8 +36,10 @@ Owned<Ticket> submit(const OwnedRuntime& self, nb::handle work, const nb::list& 
   const Task* task = nb::isinstance<Owned<Task>>(work) ? &*nb::cast<Owned<Task>&>(work) : nullptr;
   const Program* program = task == nullptr ? &*nb::cast<Owned<Program>&>(work) : nullptr;
   return Owned(without_gil([&] {
-    drain(*self, kQueueSlots - 1);
-    return task != nullptr ? self->submit(*task, options) : self->submit(*program, changes, options);
+    self->drain(kQueueSlots - 1);
+    Ticket ticket = task != nullptr ? self->submit(*task, options) : self->submit(*program, changes, options);
+    self->note_submit(options);
+    return ticket;
   }));
 }
 
@@ -69,7 +52,7 @@ nb::tuple allocate(const OwnedRuntime& self, nb::handle bytes, nb::handle memory
 }
 
 void copy_bytes(const OwnedRuntime& self, std::uintptr_t to, std::size_t room, std::uintptr_t from, std::size_t bytes) {
-  drain(*self);
+  self->drain();
   self->copy({reinterpret_cast<void*>(to), room}, {reinterpret_cast<const void*>(from), bytes});
 }
 
@@ -92,13 +75,13 @@ void bind_runtime(nb::module_& module) {
       .def(
           "wait",
           [](const Owned<Ticket>& self, const OwnedRuntime& runtime) {
-            await(*runtime, [&] { return self->ready(); });
+            for (Waiting waiting(*runtime); !self->ready();) waiting.pause();
           },
           WithoutGil());
 
   module.def("make_runtime", [](const nb::dict& given) {
     const auto options = from_python<RuntimeOptions>("the options", given);
-    return Owned(without_gil([&] { return Runtime(options); }));
+    return Owned(without_gil([&] { return WatchedRuntime(options); }));
   });
   nb::class_<OwnedRuntime>(module, "Runtime")
       .def("device", [](const OwnedRuntime& self) { return to_python(self->device()); })
@@ -109,24 +92,26 @@ void bind_runtime(nb::module_& module) {
       .def(
           "install",
           [](const OwnedRuntime& self, const Owned<DescribedType>& type, const Owned<DescribedType>& code) {
-            drain(*self);
+            self->drain();
             install_type(*self, *type, *code);
           },
           WithoutGil())
       .def("prepare", &prepare)
       .def("compile", &compile)
       .def("submit", &submit)
-      .def("submitted", [](const OwnedRuntime& self) { return queue_of(*self).tail(); })
-      .def("completed", [](const OwnedRuntime& self) { return queue_of(*self).completed(); })
+      .def("submitted", [](const OwnedRuntime& self) { return self->queue().tail(); })
+      .def("completed", [](const OwnedRuntime& self) { return self->queue().completed(); })
+      .def(
+          "drain", [](const OwnedRuntime& self) { self->drain(); }, WithoutGil())
       .def(
           "park",
           [](const OwnedRuntime& self) {
-            drain(*self);
+            self->drain();
             self->park();
           },
           WithoutGil())
       .def(
-          "close", [](const OwnedRuntime& self) { Private::engine(*self)->here().close(); }, WithoutGil())
+          "close", [](const OwnedRuntime& self) { self->engine().close(); }, WithoutGil())
       .def("run_before",
            [](const OwnedRuntime& self, nb::handle given) {
              auto* stream = from_python<Stream>("stream", given);
@@ -135,7 +120,7 @@ void bind_runtime(nb::module_& module) {
       .def(
           "take_trace",
           [](const OwnedRuntime& self) {
-            drain(*self);
+            self->drain();
             return self->take_trace();
           },
           WithoutGil());

@@ -68,6 +68,7 @@ class Decoder:
                 uses.require_reachable(place)
             used.extend(graph._uses)
 
+        model.runtime._handle.drain()
         self._handle = _native.make_decoder(model._handle, options, add_tasks and before_sampling)
         # Steps may still be queued when the Decoder goes.
         weakref.finalize(self, model.runtime._in_flight.hold, used)
@@ -80,11 +81,11 @@ class Decoder:
 
     def step(self) -> bool:
         """Advances all requests. False if each has finished or waits for an answer."""
-        return self._handle.step()
+        return self._handle.step(self.model.runtime._handle)
 
     def try_step(self) -> bool:
         """Like `step`, but it does not wait."""
-        return self._handle.try_step()
+        return self._handle.try_step(self.model.runtime._handle)
 
     def max_length(self) -> int:
         """The longest sequence."""

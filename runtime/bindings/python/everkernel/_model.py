@@ -83,6 +83,7 @@ class Model:
     def load(runtime: Runtime, source: PathLike, **options: Unpack[LoadOptions]) -> "Model":
         """Loads a Hugging Face folder, or makes a preset if `source` is no folder but one of `presets()`."""
         require_type("runtime", runtime, Runtime)
+        runtime._handle.drain()
         runtime._in_flight.release()  # An earlier model may be waiting there to be freed.
         used: list[Uses] = []
         handle = _native.load_model(runtime._handle, source, _native_options(options, runtime._place, used))

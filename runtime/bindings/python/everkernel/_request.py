@@ -124,6 +124,7 @@ class Request:
 
     def __init__(self, decoder: "Decoder") -> None:
         self._decoder = decoder
+        self._runtime = decoder.model.runtime
 
     def _start(self, start: Callable[[list[Any], dict[str, Any]], Any], prompt: Prompt, options: RequestOptions) -> Any:
         parts: list[object] = []
@@ -132,7 +133,8 @@ class Request:
                 parts.append(part)
                 continue
             if on_gpu := part._device[0] == CUDA:
-                require_reachable("An embedding", part, self._decoder.model.runtime._place)
+                require_reachable("An embedding", part, self._runtime._place)
+                self._runtime._handle.drain()
             parts.append((part.address, part.size, on_gpu))
         listener = _Listener(self, options)
         relays = {"on_token": listener.relay("on_token", _token), "on_finish": listener.relay("on_finish", str)}
@@ -145,7 +147,7 @@ class Request:
 
     def next(self) -> Token | None:
         """The oldest unread token, after as many steps as it takes; None once the request has finished."""
-        fields = self._handle.next(self._decoder._handle)
+        fields = self._handle.next(self._decoder._handle, self._runtime._handle)
         return None if fields is None else _token(fields)
 
     def poll(self) -> Token | None:
@@ -173,7 +175,7 @@ class Request:
 
     def wait(self) -> bool:
         """Steps until the request waits for an answer (True) or has finished (False)."""
-        return self._handle.wait(self._decoder._handle)
+        return self._handle.wait(self._decoder._handle, self._runtime._handle)
 
     def waiting(self) -> bool:
         return self._handle.waiting()
