@@ -1,6 +1,6 @@
 # A project of its own, which uses everkernel as any other would. Copy the folder anywhere.
 #   cmake -S . -B build -DCMAKE_PREFIX_PATH=<where everkernel is installed>
-#   cmake -S . -B build -DEVERKERNEL_SOURCE=<a checkout>
+#   cmake -S . -B build -DEVERKERNEL_SOURCE=<a checkout> -DCMAKE_BUILD_TYPE=Release
 cmake_minimum_required(VERSION 3.22)
 project(embed C CXX)
 

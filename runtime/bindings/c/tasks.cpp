@@ -87,8 +87,9 @@ SubmitOptions submit_options(const EverkernelSubmitOptions& from) {
   SubmitOptions options{.until = {from.until, from.until != nullptr ? 1U : 0U}};
   if (from.runs > 0) options.runs = from.runs;
   if (from.use_after != 0) options.after = static_cast<Stream>(from.after);
-  if (from.use_after == 0 && from.after != nullptr)
+  if (from.use_after == 0 && from.after != nullptr) {
     throw InvalidArgument("To start after `after`, set `use_after` too.");
+  }
   return options;
 }
 

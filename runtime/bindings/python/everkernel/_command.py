@@ -1,4 +1,4 @@
-"""`everkernel generate` and `everkernel chat`. Answers go to standard output, and all else to standard error."""
+"""The command's entry, `generate` and `chat`. Answers go to standard output, and all else to standard error."""
 
 import contextlib
 import io
