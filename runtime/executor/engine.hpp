@@ -35,6 +35,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::shared_ptr<void> allocate(std::size_t bytes, Memory where);
   void copy(void* to, const void* from, std::size_t bytes);
   void park();
+  /// Parks for the last time, which also ends a repeat that has no limit.
+  void close();
   void run_before(Stream stream);
   Timeline take_trace();
   Queue& queue() { return here().queue_; }
@@ -54,8 +56,6 @@ class Engine : public std::enable_shared_from_this<Engine> {
  private:
   Engine(const RuntimeOptions& options, std::uint32_t origin, std::unique_ptr<Executor> executor);
   static void destroy(Engine* engine) noexcept;
-  /// Parks for the last time, which also ends a repeat that has no limit.
-  void close();
   void release(const Allocation& allocation) noexcept;
   bool has_released();
   void rebuild(VariantTable table);
