@@ -82,8 +82,8 @@ QuantizationConfig read_awq(const Field& settings) {
 
 bool is_by_gptqmodel(const Field& settings) {
   const Field tools = settings["meta"]["quantizer"];
-  return std::ranges::any_of(tools.is_list() ? tools.elements() : std::vector{tools},
-                             [](const Field& tool) { return word(tool, "").starts_with("gptqmodel"); });
+  const auto is_it = [](const Field& tool) { return word(tool, "").starts_with("gptqmodel"); };
+  return tools.is_list() ? std::ranges::any_of(tools.elements(), is_it) : is_it(tools);
 }
 
 // Static groups are formed before the columns are put in order, so they stay together.
