@@ -103,6 +103,11 @@ def test_each_package_finds_the_cccl_that_came_with_it(project, moved_prefix):
     )
 
 
+def test_each_copy_of_cccl_has_its_licence(moved_prefix):
+    for folder in moved_prefix / "share/everkernel", Path(everkernel.__file__).parent:
+        assert "Apache License" in (folder / "cccl/LICENSE").read_text()
+
+
 def test_c_library_exports_exactly_what_its_headers_declare(moved_prefix):
     [library] = moved_prefix.rglob("libeverkernel_c.so")
     headers = "".join(header.read_text() for header in moved_prefix.glob("include/everkernel/c/*.h"))
