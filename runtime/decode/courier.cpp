@@ -7,6 +7,8 @@ namespace everkernel::detail {
 
 constexpr std::size_t kLeastStagingBytes = std::size_t{1} << 20;
 constexpr std::size_t kStagingAlignment = 128;
+// A Copy counts its bytes in 32 bits.
+constexpr std::size_t kMostCopyBytes = std::size_t{1} << 30;
 
 Courier::Courier(Runtime runtime, Program program, TaskId task, std::size_t largest_upload)
     : runtime_(std::move(runtime)), program_(std::move(program)), task_(std::move(task)) {
@@ -30,12 +32,15 @@ void* Courier::stage_bytes(Span<void> to) {
 }
 
 void Courier::copy(Span<void> to, Span<const void> from, std::uint32_t runs, std::size_t stride) {
-  if (gathered_.count == kMaxCopies) flush();
-  gathered_.copies[gathered_.count++] = {.to = static_cast<char*>(to.data()),
-                                         .from = static_cast<const char*>(from.data()),
-                                         .bytes = static_cast<std::uint32_t>(to.bytes()),
-                                         .runs = runs,
-                                         .stride = stride};
+  for (std::size_t at = 0; at < to.bytes(); at += kMostCopyBytes) {
+    if (gathered_.count == kMaxCopies) flush();
+    gathered_.copies[gathered_.count++] = {
+        .to = static_cast<char*>(to.data()) + at,
+        .from = from.empty() ? nullptr : static_cast<const char*>(from.data()) + at,
+        .bytes = static_cast<std::uint32_t>(std::min(kMostCopyBytes, to.bytes() - at)),
+        .runs = runs,
+        .stride = stride};
+  }
 }
 
 void Courier::flush() {
