@@ -48,24 +48,23 @@ struct WeightFormat {
     }
 
     /// Exact, and still to be multiplied by `scales`.
-    __device__ uint4 unscaled(int step) const { return {pair(step, 0), pair(step, 1), pair(step, 2), pair(step, 3)}; }
+    __device__ uint4 unscaled(int step) const {
+      if constexpr (kKind != Quantization::int4) return fragment(step);
+      return {small_pair(step, 0), small_pair(step, 1), small_pair(step, 2), small_pair(step, 3)};
+    }
 
     /// Of the lane's upper and lower row.
     __device__ float2 scales(int step) const {
-      const uint2 group = groups_[step / kGroupSteps];
-      if constexpr (kKind == Quantization::int4) {
-        const auto both = reinterpret_cast<const Several<T, 2>&>(group.x);
-        return {both[0], both[1]};
-      }
-      constexpr float kGain = kIsBf16 ? 1 : 256;
-      return kScaled ? float2{__uint_as_float(group.x) * kGain, __uint_as_float(group.y) * kGain} : float2{1, 1};
+      constexpr float kGain = kKind != Quantization::int4 ? 1 : kIsBf16 ? 64 : 512;
+      const float2 both = fragment_scales(step);
+      return {both.x * kGain, both.y * kGain};
     }
 
     /// Rounded to T.
     __device__ uint4 scaled(int step) const {
-      const uint4 codes = unscaled(step);
+      const uint4 codes = fragment(step);
       if constexpr (!kScaled) return codes;
-      const float2 both = scales(step);
+      const float2 both = fragment_scales(step);
       const std::uint32_t upper = pack_pair<T>(both.x, both.x), lower = pack_pair<T>(both.y, both.y);
       return {multiply_pairs<T>(codes.x, upper), multiply_pairs<T>(codes.y, lower), multiply_pairs<T>(codes.z, upper),
               multiply_pairs<T>(codes.w, lower)};
@@ -76,6 +75,18 @@ struct WeightFormat {
     static constexpr int kStepWords = kCodeBits / 4;
     static constexpr int kWords = kSteps * kStepWords;
     static constexpr int kGroups = ceil_div(kSteps, kGroupSteps);
+
+    __device__ uint4 fragment(int step) const { return {pair(step, 0), pair(step, 1), pair(step, 2), pair(step, 3)}; }
+
+    __device__ float2 fragment_scales(int step) const {
+      const uint2 group = groups_[step / kGroupSteps];
+      if constexpr (kKind == Quantization::int4) {
+        const auto both = reinterpret_cast<const Several<T, 2>&>(group.x);
+        return {both[0], both[1]};
+      }
+      constexpr float kGain = kIsBf16 ? 1 : 256;
+      return kScaled ? float2{__uint_as_float(group.x) * kGain, __uint_as_float(group.y) * kGain} : float2{1, 1};
+    }
 
     /// One of a fragment's four registers. The odd ones are of the lower row.
     __device__ std::uint32_t pair(int step, int which) const {
@@ -92,6 +103,21 @@ struct WeightFormat {
         return kIsBf16 ? multiply_pairs<T>(extended << 4 & 0x87F087F0, 0x7B807B80) : extended << 7 & 0xBF80BF80;
       }
       return word;
+    }
+
+    /// A `pair` of INT4 over 64 in bf16 or 512 in fp16, with a third of the shifts. Only sums in fp32 can use it: a
+    /// scale that made up for that might not fit T.
+    ///
+    /// A 16-bit number whose high byte is zero is linear in its low one, so a nibble may stay where it is in its byte.
+    /// The multiply-add that takes the zero off also lifts the difference among the normal numbers.
+    __device__ std::uint32_t small_pair(int step, int which) const {
+      constexpr int kBias = kIsBf16 ? 127 : 15;
+      const auto powers_of_two = [](int exponent) { return (exponent + kBias) * 0x00010001U << (kIsBf16 ? 7 : 10); };
+      const bool is_lower = which % 2 != 0;
+      const std::uint32_t codes = words_[step] >> which / 2 * 8 & (is_lower ? 0x00F000F0 : 0x000F000F);
+      const std::uint32_t zeros = permute_bytes(groups_[step / kGroupSteps].y, 0, is_lower ? 0x4141 : 0x4040);
+      return fma_pairs<T>(codes, powers_of_two(is_lower ? kBias - 4 : kBias),
+                          multiply_pairs<T>(zeros, powers_of_two(kBias) | 0x80008000));
     }
 
     alignas(16) std::uint32_t words_[kWords];
