@@ -97,4 +97,10 @@ __device__ __forceinline__ bool warp_spin_until(Predicate done) {
   return true;
 }
 
+/// The same, inside a streaming tile. It is quicker than lanes that leave one by one.
+template <class Predicate>
+__device__ __forceinline__ void warp_spin_until(Predicate done, Stall stall) {
+  if (!warp_spin_until(done)) block_state().stall.store(static_cast<std::uint32_t>(stall));
+}
+
 }  // namespace everkernel::detail

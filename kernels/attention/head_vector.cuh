@@ -68,8 +68,7 @@ class HeadVector {
   __device__ void start_polling(const float* from, unsigned thread) { poll_missing(from, thread); }
 
   __device__ void await(const float* from, StreamingTile& tile) {
-    tile.wait_until([&] { return !poll_missing(from, tile.thread); });
-    __syncwarp();
+    warp_spin_until([&] { return !poll_missing(from, tile.thread); }, Stall::peers);
   }
 
   /// The gains of the RMSNorm, if the variant has one.

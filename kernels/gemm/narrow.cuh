@@ -78,9 +78,10 @@ struct NarrowGemm {
   static __device__ void run(const Arguments& arguments, StreamingTile& tile, Shared& shared) {
     const Share share(arguments.shape, tile);
     const int rows = arguments.shape.live_rows(arguments.live_rows);
+    Slice input(arguments, share.first_row, rows, shared.squares, tile.thread);
     Output output(share.first_row, rows, share.end, tile.thread, shared.sums);
     output.begin_batch(arguments, share.begin);
-    Slice input(arguments, share.first_row, rows, shared.squares, tile);
+    input.prepare(tile);
 
 #pragma unroll 1
     for (int first = share.begin; first < share.end; first += kGroup) {
@@ -88,7 +89,7 @@ struct NarrowGemm {
       float4 sums[kGroup] = {};
 #pragma unroll 1
       for (int slice = 0; slice < kSlices; ++slice) {
-        if constexpr (kSlices > 1) input.move_to(slice, tile);
+        if constexpr (kSlices > 1) input.move_to(slice);
 #pragma unroll 1
         for (int member = 0; member < kGroup; ++member) {
           if (member < members) multiply(sums[0], input, slice, tile);
@@ -127,9 +128,10 @@ struct NarrowGemm {
         const int unit = min(static_cast<int>(tile.thread / 32 * kWarpUnits + j), units - 1);
         codes[j] = {static_cast<const char*>(stage.data) + unit * Format::kUnitBytes, 0, tile.thread % 32};
       }
-      tile.release(stage);
 #pragma unroll
       for (int j = 0; j < kWarpUnits; ++j) input.accumulate(sums, codes[j], (i * kWarpUnits + j) * Format::kUnitSteps);
+      // Any sooner, its fence would keep the first product waiting for the last of the codes.
+      tile.release(stage);
     }
   }
 };

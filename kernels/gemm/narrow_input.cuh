@@ -35,38 +35,44 @@ class InputSlice {
   static constexpr int kSliceStages = smaller(kStages, kMostColumns / kStageColumns);
   static constexpr int kSlices = ceil_div(kStages, kSliceStages);
 
+  /// Starts the loads, if it can. `prepare` must follow.
   template <class Arguments>
-  __device__ InputSlice(const Arguments& arguments, int first_row, int rows, RowSquares& squares, StreamingTile& tile)
+  __device__ InputSlice(const Arguments& arguments, int first_row, int rows, RowSquares& squares, std::uint32_t thread)
       : gains_(arguments.norm),
-        thread_(tile.thread),
+        thread_(thread),
         polled_(arguments.input.polled() && rows > first_row),
         shared_(squares),
         epsilon_(arguments.shape.norm_epsilon) {
     // An unused row repeats the last one, and nobody stores its sums.
     const int row = kFolded ? 0 : max(0, min(first_row + column(), rows - 1));
     input_ = arguments.input.template as<const Input>() + row * kInputs;
+    if constexpr (kInOneGo) request(0, 0);
+  }
 
+  __device__ void prepare(StreamingTile& tile) {
+    if constexpr (kInOneGo) await(0, 0);
     if constexpr (kNorm && !kScalesLate) {
 #pragma unroll 1
-      for (int slice = 0; slice < kSlices; ++slice) {
+      for (int slice = 0; !kInOneGo && slice < kSlices; ++slice) {
 #pragma unroll
-        for (int from = 0; from < kHeld; from += kAtOnce) fetch(slice, from, tile);
+        for (int from = 0; from < kHeld; from += kAtOnce) request(slice, from), await(slice, from);
       }
       publish_squares();
       tile.sync();
       early_scale_ = scale_of(kFolded ? 0 : column());
-      if constexpr (kSlices == 1 && kAtOnce == kHeld) {
-        convert(0);
-        return;
-      }
     }
-    if constexpr (kSlices == 1) move_to(0, tile);
+    if constexpr (kInOneGo) {
+      convert(0);
+    } else if constexpr (kSlices == 1) {
+      move_to(0);
+    }
   }
 
-  __device__ void move_to(int slice, StreamingTile& tile) {
+  __device__ void move_to(int slice) {
 #pragma unroll
     for (int from = 0; from < kHeld; from += kAtOnce) {
-      fetch(slice, from, tile);
+      request(slice, from);
+      await(slice, from);
       convert(from);
     }
   }
@@ -113,6 +119,7 @@ class InputSlice {
                                                                                    : 1);
   static constexpr int kHeld = kFolded ? ceil_div(kSteps, 8 * kRun) * kRun : kSteps;
   static constexpr int kAtOnce = kReady || kHeld <= 8 ? kHeld : kHeld / 2;
+  static constexpr bool kInOneGo = kSlices == 1 && kAtOnce == kHeld;
 
   __device__ int column() const { return thread_ % 32 / 4; }
 
@@ -121,43 +128,56 @@ class InputSlice {
     return step / kStageSteps * kStageColumns + step % kStageSteps * kBlockSide;
   }
 
+  /// The thread's first column in a slice. The others are constants from there, or each load would keep an address of
+  /// its own.
+  __device__ int first_of(int slice) const {
+    return slice * kSliceStages * kStageColumns + thread_ / 32 * kStageSteps * kBlockSide + thread_ % 4 * 4 +
+           (kFolded ? offset(column() * kRun) : 0);
+  }
+
+  static __device__ constexpr int place_of(int held) {
+    return offset(kFolded ? held / kRun * 8 * kRun + held % kRun : held);
+  }
+
+  static __device__ bool is_inside(int first, int held) {
+    return (kInputs % (kSliceStages * kStageColumns) == 0 && (!kFolded || kSteps % (8 * kRun) == 0)) ||
+           first < kInputs - place_of(held);
+  }
+
   /// Every SM reads the same few lines, and L2 serves a line one request at a time. So the loads are as wide as they
   /// can be, and `convert` deals the values out.
-  __device__ void fetch(int slice, int from, StreamingTile& tile) {
-    // One address for each thread and constants from there, or each load would keep an address of its own.
-    const int first = slice * kSliceStages * kStageColumns + thread_ / 32 * kStageSteps * kBlockSide + thread_ % 4 * 4 +
-                      (kFolded ? offset(column() * kRun) : 0);
-    const auto at = [&](int i) {
-      return offset(kFolded ? (from + i) / kRun * 8 * kRun + (from + i) % kRun : from + i);
-    };
-    const auto inside = [&](int i) {
-      return (kInputs % (kSliceStages * kStageColumns) == 0 && (!kFolded || kSteps % (8 * kRun) == 0)) ||
-             first < kInputs - at(i);
-    };
+  __device__ void request(int slice, int from) {
+    const int first = first_of(slice);
     const auto gains = gains_.from(first);
     const Input* input = input_ + first;
 #pragma unroll
-    for (int i = 0; kNorm && i < kAtOnce; ++i) gain_[i] = inside(i) ? gains.load_four(at(i)) : Several<float, 4>{};
+    for (int i = 0; kNorm && i < kAtOnce; ++i) {
+      gain_[i] = is_inside(first, from + i) ? gains.load_four(place_of(from + i)) : Several<float, 4>{};
+    }
     if (!kFolded && polled_ && slice == 0 && from == 0) {
       // Polling all of several rows would crowd out the weights.
       Four sample{};
-      tile.wait_until([&] { return poll(sample, input, inside(0)), !inside(0) || has_come(sample); });
-      __syncwarp();
+      const bool inside = is_inside(first, 0);
+      warp_spin_until([&] { return poll(sample, input, inside), !inside || has_come(sample); }, Stall::peers);
     }
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) raw_[i] = {}, poll(raw_[i], input + at(i), inside(i));
-    if (polled_) {
-      tile.wait_until([&] {
-        std::uint32_t missing = 0;
+    for (int i = 0; i < kAtOnce; ++i)
+      raw_[i] = {}, poll(raw_[i], input + place_of(from + i), is_inside(first, from + i));
+  }
+
+  __device__ void await(int slice, int from) {
+    const int first = first_of(slice);
+    const Input* input = input_ + first;
+    const auto all_have_come = [&] {
+      std::uint32_t missing = 0;
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) missing |= inside(i) && !has_come(raw_[i]) ? 1U << i : 0;
-        if (missing == 0) return true;
+      for (int i = 0; i < kAtOnce; ++i) missing |= is_inside(first, from + i) && !has_come(raw_[i]) ? 1U << i : 0;
+      if (all_lanes(missing == 0)) return true;
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) poll(raw_[i], input + at(i), (missing >> i & 1) != 0);
-        return false;
-      });
-      __syncwarp();
-    }
+      for (int i = 0; i < kAtOnce; ++i) poll(raw_[i], input + place_of(from + i), (missing >> i & 1) != 0);
+      return false;
+    };
+    if (polled_) warp_spin_until(all_have_come, Stall::peers);
 #pragma unroll
     for (int i = 0; kNorm && i < kAtOnce; ++i) {
       const auto four = reinterpret_cast<const Several<Input, 4>&>(raw_[i]);
