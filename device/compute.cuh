@@ -43,6 +43,12 @@ __device__ __forceinline__ bool await_work(const Launch& launch, std::uint32_t n
   return false;
 }
 
+__device__ __forceinline__ void free_slot(const Launch& launch, std::uint32_t number) {
+  trace_signalled(launch, block_state().work[number % kWorkSlots]);
+  // All reads of the slot have returned, and a release would wait for the signal to land.
+  block_state().retired.store(number + 1);
+}
+
 /// The signalling thread calls it, when all that ran the instruction are done.
 __device__ __forceinline__ void retire(const Launch& launch, std::uint32_t number) {
   BlockState& state = block_state();
@@ -56,9 +62,7 @@ __device__ __forceinline__ void retire(const Launch& launch, std::uint32_t numbe
   }
   if (!aborted) signal.send(launch, state.desk);
   announce(launch, work, Stall::none);
-  trace_signalled(launch, work);
-  // All reads of the slot have returned, and a release would wait for the signal to land.
-  state.retired.store(number + 1);
+  free_slot(launch, number);
 }
 
 /// Whether a streaming instruction ended in order: its waits were met, and it read just the stages loaded for it.
@@ -72,6 +76,38 @@ __device__ __forceinline__ bool check_streaming(const Launch& launch, std::uint3
   report(status_of(state.work[number % kWorkSlots], stall));
   raise_fault(launch);
   return false;
+}
+
+/// Whether an instruction tells nobody of its end, and the next is a streaming one that waits for nobody. That is the
+/// rule between hand-offs, where each cycle counts, and one barrier then does for both.
+__device__ __forceinline__ bool leads_straight_on(std::uint32_t number) {
+  constexpr std::uint16_t kTells =
+      Instruction::kSignals | Instruction::kEndsRound | Instruction::kSolo | Instruction::kAnnounces;
+  constexpr std::uint16_t kWaits =
+      Instruction::kAfterRound | Instruction::kWholeBlock | Instruction::kWholeGrid | Instruction::kLeave;
+  const BlockState& state = block_state();
+  if (state.work[number % kWorkSlots].instruction.has(kTells) || state.fetched.acquire() == number + 1) return false;
+  const Instruction& next = state.work[(number + 1) % kWorkSlots].instruction;
+  return next.waits == 0 && !next.has(kWaits);
+}
+
+/// All compute warps call it when they are done with a streaming instruction. Returns whether they may run the next.
+__device__ __forceinline__ bool end_streaming(const Launch& launch, std::uint32_t number, RingCursor position) {
+  BlockState& state = block_state();
+  // Before the barrier, so that the first warp sees a fault before it admits the next instruction.
+  const bool retires = threadIdx.x == kSignallingThread && check_streaming(launch, number, position);
+  const bool is_quick = retires && leads_straight_on(number);
+  if (is_quick) note_progress(launch);
+  // Each looks for itself, since a warp that gave up may have done so long after the signalling thread came here.
+  if (!all_compute_warps(state.aborted.acquire() == 0 && (is_quick || threadIdx.x != kSignallingThread))) {
+    if (retires) retire(launch, number);
+    return false;
+  }
+  if (is_quick) {
+    trace_run_ends();
+    free_slot(launch, number);
+  }
+  return true;
 }
 
 /// Returns where it leaves the ring.
@@ -95,8 +131,8 @@ template <class Variants>
 __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t number) {
   BlockState& state = block_state();
   RingCursor ring = state.ring;
-  for (;; ++number) {
-    const bool may_run = all_compute_warps(threadIdx.x >= 32 || await_work(launch, number));
+  for (bool is_admitted = false;; ++number) {
+    const bool may_run = is_admitted || all_compute_warps(threadIdx.x >= 32 || await_work(launch, number));
     const Work& work = state.work[number % kWorkSlots];
     const Instruction& instruction = work.instruction;
     if (threadIdx.x == kSignallingThread) trace_run_begins();
@@ -109,9 +145,7 @@ __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t n
       return;
     }
 
-    std::uint32_t index = instruction.tile;
-
-    for (; index < instruction.tiles; index += instruction.stride) {
+    for (std::uint32_t index = instruction.tile; index < instruction.tiles; index += instruction.stride) {
       if (index != instruction.tile) {
         if (!all_compute_warps(state.aborted.acquire() == 0)) break;
         if (threadIdx.x == 0) note_progress(launch);
@@ -125,11 +159,8 @@ __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t n
         }
       });
     }
-    number = work.number;
-    // Before the barrier, so that the first warp sees a fault before it admits the next instruction.
-    const bool retires = threadIdx.x == kSignallingThread && check_streaming(launch, number, ring);
-    sync_compute_warps();
-    if (retires) retire(launch, number);
+    number = work.number;  // Read again, so that it takes no register during the task.
+    is_admitted = end_streaming(launch, number, ring);
   }
 }
 
