@@ -11,6 +11,8 @@ struct Links {
   // The order of kernels/common/tiled.hpp, for a wide GEMM. Such a buffer has tiled_rows(rows) rows.
   bool tiled_input = false;
   bool tiled_output = false;
+  // The values that a task takes and gives keep it in order with its scratch's other users, so it need not declare it.
+  bool hides_scratch = false;
 };
 
 }  // namespace everkernel::detail

@@ -2,7 +2,6 @@
 // it.
 #pragma once
 
-#include <device/protocol/atomics.hpp>
 #include <kernels/attention/items.cuh>
 #include <kernels/attention/softmax.cuh>
 #include <kernels/common/hand_off.cuh>
@@ -190,12 +189,17 @@ class AttentionMerge {
     return blend;
   }
 
-  /// Whether all other splits have stored their partials. The last leaves the count at zero.
+  /// Whether all other splits have stored their partials. The last leaves the count at zero in the same operation: the
+  /// next task may come to it on seeing no more than this one's output.
   static __device__ bool is_last(std::uint32_t& count, int splits, StreamingTile& tile, Shared& shared) {
     tile.sync();
     if (tile.thread == 0) {
-      shared.is_last = fetch_add(count, 1U) + 1 == splits;
-      if (shared.is_last) store_relaxed(count, 0U);
+      std::uint32_t before;
+      asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                   : "=r"(before)
+                   : "l"(&count), "r"(splits - 1)
+                   : "memory");
+      shared.is_last = before + 1 == splits;
     }
     tile.sync();
     return shared.is_last;

@@ -32,12 +32,13 @@ class Dependencies {
   [[nodiscard]] const std::vector<std::uint32_t>& to_run(std::size_t task) const { return to_run_[task]; }
   /// The same, before its `load` runs.
   [[nodiscard]] const std::vector<std::uint32_t>& to_load(std::size_t task) const { return to_load_[task]; }
+  /// Whether `later` waits for `earlier`, directly or through others.
+  [[nodiscard]] bool precedes(std::size_t earlier, std::size_t later) const;
 
   /// Throws InvalidArgument if, with these arguments, two tasks would need an order that they do not have.
   void check(std::span<const ChangedTask> changes) const;
 
  private:
-  [[nodiscard]] bool precedes(std::size_t earlier, std::size_t later) const;
   [[nodiscard]] bool precedes_load(std::size_t earlier, std::size_t later) const;
   [[nodiscard]] std::vector<std::uint32_t> reduce(std::vector<std::uint32_t> tasks) const;
   [[nodiscard]] bool stays(const ChangedTask& change, const ViewField& field) const;

@@ -85,6 +85,17 @@ Span<void> hand_off(std::span<Step> steps, Span<const void> hidden, Span<void> m
   return memory.slice(0, arena.used());
 }
 
+/// The attentions share a scratch, which would cost each layer a counter. But one writes there only when it has its
+/// queries, and those follow from all outputs of the one before, which is by then through with it. The first and the
+/// last still declare it, for the Graph's other tasks.
+void hide_attention_scratch(std::span<Step> steps) {
+  std::vector<Step*> attentions;
+  for (Step& step : steps) {
+    if (step.attention() != nullptr) attentions.push_back(&step);
+  }
+  for (std::size_t index = 1; index + 1 < attentions.size(); ++index) attentions[index]->links.hides_scratch = true;
+}
+
 /// A wide GEMM needs no task to tile its input if that comes tiled. Only the residual stream has a second user.
 void tile_inputs(std::span<Step> steps) {
   for (std::size_t index = 1; index < steps.size(); ++index) {
@@ -117,6 +128,7 @@ std::vector<Task> lower(const std::vector<Operation>& operations, Span<const voi
   if (!hand_offs.empty()) {
     const Span<void> used = hand_off(steps, hidden, hand_offs);
     if (!used.empty()) tasks.push_back(clear(used));
+    hide_attention_scratch(steps);
   }
   for (const Step& step : steps) {
     const auto parts = std::visit([&](const auto& given) { return tasks_of(given, step.links); }, step.operation);

@@ -5,6 +5,7 @@
 #include <array>
 #include <numeric>
 
+#include "runtime/graph/dependencies.hpp"
 #include "runtime/graph/private.hpp"
 #include "runtime/model/workspace.hpp"
 #include "tests/runtime/model/reference.hpp"
@@ -95,6 +96,16 @@ TEST_P(ModelStep, AFewRowsHandOffTheirValuesOnAnyNumberOfSms) {
   }
 }
 
+// The context is long enough to be split, so each layer's partials replace those of the one before.
+TEST_P(ModelStep, LayersThatHandOffTakeTurnsInOneAttentionScratch) {
+  const TinyCheckpoint checkpoint({.layers = 5, .context = 768});
+  const Reference expected = reference(checkpoint, text_of(6 * kWidest + 20), DataType::bf16);
+  std::vector<int> widths(6, kWidest);
+  widths.insert(widths.end(), {1, 1, 8, 1, 5, 1, 2, 1});
+  Bench bench(Model::load(make_runtime(), checkpoint.folder()), {.page_tokens = 64});
+  EXPECT_TRUE(matches(bench.run(widths), expected.logits));
+}
+
 TEST_P(ModelStep, GivesLogitsAndHiddenStatesOnlyForTheRowsThatAreWanted) {
   const TinyCheckpoint checkpoint;
   Bench bench(Model::load(make_runtime(), checkpoint.folder()), {});
@@ -155,6 +166,31 @@ std::size_t tasks_for_one_row(const std::string& type, int layers) {
 
 TEST(ModelSteps, ALayerOfLlamaOrQwenIsFiveTasksForOneRow) {
   for (const char* type : {"llama", "qwen3"}) EXPECT_EQ(tasks_for_one_row(type, 2) - tasks_for_one_row(type, 1), 5);
+}
+
+TEST(ModelSteps, OfOneRowNeedNoCounterForEachLayerAndStillFollowEachOther) {
+  constexpr int kLayers = 5;
+  const TinyCheckpoint checkpoint({.layers = kLayers});
+  const Bench bench(Model::load(Runtime({.device = Device::cpu, .sms = 1}), checkpoint.folder()), {});
+  Graph graph;
+  bench.model.forward(graph, bench.step);
+  // The second step has buffers of its own, but for the workspace.
+  const Bench other(bench.model, {});
+  ForwardStep wider = other.step;
+  wider.rows = kMaxRows, wider.workspace = bench.workspace;
+  bench.model.forward(graph, wider);
+
+  const detail::Dependencies order(detail::Private::state(graph)->nodes, true);
+  std::vector<std::uint32_t> attentions;
+  for (std::uint32_t task = 0; task < order.size(); ++task) {
+    if (detail::Private::type(order.task(task))->definition.name.ends_with("Attention")) attentions.push_back(task);
+  }
+  ASSERT_EQ(attentions.size(), 2 * kLayers);
+  for (int layer = 0; layer < kLayers - 1; ++layer) {
+    EXPECT_THAT(order.to_run(attentions[layer]), ::testing::ElementsAre(0)) << "Only the task that clears.";
+  }
+  EXPECT_TRUE(order.precedes(attentions[0], attentions[kLayers - 1]));
+  EXPECT_TRUE(order.precedes(attentions[kLayers - 1], attentions[kLayers]));
 }
 
 TEST(ModelSteps, OfAnyModelsKeepTheirCountersInOnePlaceOfAWorkspace) {
