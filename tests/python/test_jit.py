@@ -31,6 +31,7 @@ def test_kernels_compiled_ahead_serve_a_decoder_without_nvrtc(command, tiny_mode
     runtime = everkernel.Runtime(compile_for=86, sms=84, nvrtc_home="none", trace_tasks=1)
     everkernel.Decoder(everkernel.Model.load(runtime, tiny_model), cache_tokens=64)
     assert runtime.kernel_report().from_cache
-    assert everkernel._native.read_bandwidth({"compile_for": 86, "nvrtc_home": "none"}) > 0
+    # It finds the probe's kernel too, and has no GPU to measure.
+    assert everkernel._native.read_bandwidth({"compile_for": 86, "nvrtc_home": "none"}) == 0
     with pytest.raises(everkernel.CompileError, match="not among those that were compiled ahead of time"):
         everkernel.Model.load(runtime, tiny_model, quantize="int4")

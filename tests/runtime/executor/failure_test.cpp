@@ -169,6 +169,14 @@ TEST(RingFailure, RunLeavesAStageUnread) {
   expect_ring_fault<DeviceError>({.commits = 2, .acquires = 1, .bytes = 16}, "acquired fewer stages");
 }
 
+TEST(GpuFailure, OneStuckThreadIsNotBlamedOnTheNextTask) {
+  if (!has_gpu()) GTEST_SKIP() << "There is no GPU.";
+  Scene scene({.device = Device::gpu, .sms = 2});
+  Graph graph;
+  for (const std::uint32_t stuck : {1, 0, 0, 0, 0}) graph.add(scene.probes.misbehave, {.stuck_threads = stuck});
+  scene.expect_failure<Timeout>(graph, HasSubstr("On SM 0, task 0 (Misbehave) waited in `wait_until`"));
+}
+
 TEST(RingFailure, AGridTaskInTheNextCommandFailsWithIt) {
   if (!has_gpu()) GTEST_SKIP() << "There is no GPU.";
   Scene scene({.device = Device::gpu, .sms = 2});

@@ -73,6 +73,7 @@ struct Misbehave {
   }
   static __device__ void run(const Arguments& a, StreamingTile& tile) {
     for (std::uint32_t i = 0; i < a.acquires; ++i) tile.release(tile.acquire());
+    tile.wait_until([&] { return tile.thread >= a.stuck_threads; });
   }
 };
 )";

@@ -79,6 +79,7 @@ EVERKERNEL_BOTH_SIDES(kProbeArguments,
     std::uint32_t acquires;
     std::uint32_t offset;
     std::uint32_t bytes;
+    std::uint32_t stuck_threads;
   };
 );
 // clang-format on
