@@ -31,12 +31,12 @@ bool have_completed(const std::vector<Ticket>& tickets, DecodeLoop::Lock& lock, 
 DecodeLoop::DecodeLoop(const Model& model, const DecoderOptions& options)
     : model_(model), final_hidden_(options.final_hidden), scheduler_(model, options) {}
 
-bool DecodeLoop::step(Lock& lock, bool blocks) {
+bool DecodeLoop::step(Lock& lock, Pace pace) {
   if (stepper_ == std::this_thread::get_id()) {
     throw InvalidArgument("A callback cannot step its own Decoder. Call step, next or wait after it has returned.");
   }
   if (stepper_ != std::thread::id()) {
-    if (blocks) step_ended_.wait(lock, [&, seen = ended_steps_] { return ended_steps_ != seen; });
+    if (pace == Pace::waits) step_ended_.wait(lock, [&, seen = ended_steps_] { return ended_steps_ != seen; });
     return true;
   }
   stepper_ = std::this_thread::get_id();
@@ -45,12 +45,12 @@ bool DecodeLoop::step(Lock& lock, bool blocks) {
     ++ended_steps_;
     step_ended_.notify_all();
   });
-  const bool busy = advance(lock, blocks) || !scheduler_.news().empty();
+  const bool busy = advance(lock, pace) || !scheduler_.news().empty();
   while (!scheduler_.news().empty()) call_back(lock);
   return busy;
 }
 
-bool DecodeLoop::advance(Lock& lock, bool blocks) {
+bool DecodeLoop::advance(Lock& lock, Pace pace) {
   // Outside of this, an exception is a lack of host memory, which fails nobody.
   const auto on_device = [&](auto action) {
     try {
@@ -59,15 +59,16 @@ bool DecodeLoop::advance(Lock& lock, bool blocks) {
       scheduler_.fail_queued(std::current_exception());
     }
   };
+  const bool submits = pace != Pace::only_lands;
   bool busy = true;
   bool completed = false;
   on_device([&] {
-    scheduler_.fill_queue();
+    if (submits) scheduler_.fill_queue();
     const std::vector<Ticket>* tickets = scheduler_.oldest_tickets();
-    busy = tickets != nullptr;
-    completed = busy && have_completed(*tickets, lock, blocks);
+    busy = tickets != nullptr || (!submits && scheduler_.wants_steps());
+    completed = tickets != nullptr && have_completed(*tickets, lock, pace == Pace::waits);
   });
-  if (completed && scheduler_.land_oldest()) on_device([&] { scheduler_.fill_queue(); });
+  if (completed && scheduler_.land_oldest() && submits) on_device([&] { scheduler_.fill_queue(); });
   return busy;
 }
 

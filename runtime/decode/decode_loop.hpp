@@ -16,6 +16,13 @@ struct Callbacks {
   decltype(RequestOptions::on_finish) on_finish;
 };
 
+/// How a step goes about it.
+enum class Pace : std::uint8_t {
+  waits,       ///< Decoder::step.
+  polls,       ///< Decoder::try_step.
+  only_lands,  ///< The same, but it submits nothing, and so cannot wait for room in the queue.
+};
+
 class DecodeLoop {
  public:
   using Lock = std::unique_lock<std::mutex>;
@@ -33,11 +40,11 @@ class DecodeLoop {
   [[nodiscard]] bool is_in_child() const { return fork_mark_.is_in_child(); }
   Scheduler& scheduler() { return scheduler_; }
 
-  /// Decoder::step, or try_step. It lets go of the lock while it waits and while it calls back.
-  bool step(Lock& lock, bool blocks);
+  /// It lets go of the lock while it waits and while it calls back.
+  bool step(Lock& lock, Pace pace);
 
  private:
-  bool advance(Lock& lock, bool blocks);
+  bool advance(Lock& lock, Pace pace);
   void call_back(Lock& lock);
 
   ForkMark fork_mark_;

@@ -17,13 +17,13 @@ Request Decoder::generate(const Input& prompt, const RequestOptions& options) {
 bool Decoder::step() {
   const auto loop = loop_;
   auto lock = loop->lock();
-  return loop->step(lock, true);
+  return loop->step(lock, detail::Pace::waits);
 }
 
 bool Decoder::try_step() {
   const auto loop = loop_;
   auto lock = loop->lock();
-  return loop->step(lock, false);
+  return loop->step(lock, detail::Pace::polls);
 }
 
 std::size_t Decoder::max_length() const {

@@ -130,6 +130,7 @@ void Scheduler::pop_oldest() {
   flight.tickets.clear();
   oldest_ = (oldest_ + 1) % kMaxFlights;
   --queued_;
+  ++ended_flights_;
 }
 
 }  // namespace everkernel::detail

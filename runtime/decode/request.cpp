@@ -68,7 +68,7 @@ std::optional<Token> Request::next() {
   // A callback may destroy this handle.
   const auto state = state_;
   const detail::Sequence& sequence = *state->sequence;
-  for (auto lock = state->loop->lock();; state->loop->step(lock, true)) {
+  for (auto lock = state->loop->lock();; state->loop->step(lock, detail::Pace::waits)) {
     if (auto token = detail::pop_unread(*state)) return token;
     if (detail::has_ended(sequence)) return std::nullopt;
     if (sequence.waits_for_answer() && !sequence.has_news) {
@@ -80,7 +80,7 @@ std::optional<Token> Request::next() {
 bool Request::wait() {
   const auto state = state_;
   const detail::Sequence& sequence = *state->sequence;
-  for (auto lock = state->loop->lock();; state->loop->step(lock, true)) {
+  for (auto lock = state->loop->lock();; state->loop->step(lock, detail::Pace::waits)) {
     if (detail::has_ended(sequence)) return false;
     if (sequence.waits_for_answer() && !sequence.has_news) return true;
   }

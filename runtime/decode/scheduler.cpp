@@ -29,6 +29,10 @@ DecoderStatistics Scheduler::statistics() const {
   return statistics;
 }
 
+bool Scheduler::wants_steps() const {
+  return !std::ranges::all_of(running_, [](const auto& sequence) { return sequence->waits_for_answer(); });
+}
+
 void Scheduler::start(Sequence& sequence, const Items& input, Settings settings) {
   // Memory for all that follows, so that a lack of it changes nothing, and neither a token nor the end allocates.
   runner_.prepare(settings);

@@ -17,6 +17,10 @@ class Scheduler {
 
   [[nodiscard]] const Sizes& sizes() const { return sizes_; }
   [[nodiscard]] DecoderStatistics statistics() const;
+  /// Whether any request has neither finished nor waits for an Answer.
+  [[nodiscard]] bool wants_steps() const;
+  /// How many have landed or failed.
+  [[nodiscard]] std::uint64_t ended_flights() const { return ended_flights_; }
 
   // What happens to a request: scheduler.cpp.
 
@@ -88,6 +92,7 @@ class Scheduler {
   std::array<Flight, kMaxFlights> flights_;
   int oldest_ = 0;
   int queued_ = 0;
+  std::uint64_t ended_flights_ = 0;
   DecoderStatistics counts_{};
 };
 

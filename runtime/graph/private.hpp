@@ -20,6 +20,7 @@ struct Private {
   /// Of a Graph, a Program, a Trace or a Model.
   static auto& state(auto& object) { return object.state_; }
   static auto& engine(auto& runtime) { return runtime.engine_; }
+  static auto& loop(auto& decoder) { return decoder.loop_; }
 
   static Task task(std::shared_ptr<const TypeRecord> type, std::span<const std::byte> arguments) {
     return {std::move(type), arguments};

@@ -212,13 +212,38 @@ def test_waits_behind_an_endless_repeat_answer_ctrl_c(
     assert ids(request) == expected
 
 
+@pytest.mark.parametrize("queued_too", [0, 40])
+@pytest.mark.parametrize("speculate", [0, 3])
 @pytest.mark.parametrize("advance", [lambda decoder, _: decoder.step(), lambda _, request: request.next()])
-def test_step_that_is_ahead_of_an_endless_repeat_gives_its_token(decoder, endless_repeat, advance):
-    request = decoder.generate(PROMPT, max_tokens=8)
-    request.next()
+def test_step_that_is_ahead_of_an_endless_repeat_gives_its_token(
+    runtime, decoder, endless_repeat, advance, speculate, queued_too
+):
+    nothing = runtime.compile(ek.Graph())
+    # Each token has occurred before, so that there always is a draft, and only one step is queued.
+    request = decoder.generate(list(range(decoder.model.info.vocabulary)), max_tokens=20, speculate=speculate)
+    request.next(), request.next()
+    while request.poll():
+        pass
+    length = request.length()
+    runtime.park()
     with endless_repeat():
+        for _ in range(queued_too):
+            runtime.submit(nothing)
         advance(decoder, request)
-        assert request.length() == len(PROMPT) + 2
+        assert 1 <= request.length() - length <= 1 + speculate
+
+
+@pytest.mark.parametrize("queued_too", [0, 40])
+def test_request_that_waits_for_an_answer_needs_no_step_behind_a_repeat(runtime, decoder, endless_repeat, queued_too):
+    nothing = runtime.compile(ek.Graph())
+    request = decoder.generate(PROMPT, lock_step="tokens")
+    while decoder.step():
+        pass
+    with endless_repeat():
+        for _ in range(queued_too):
+            runtime.submit(nothing)
+        assert request.waiting()
+        assert not decoder.step()
 
 
 def test_ctrl_c_ends_the_timing_of_the_bench_command(decoder, default_ctrl_c):

@@ -3,6 +3,7 @@
 
 #include "runtime/bindings/python/module.hpp"
 #include "runtime/bindings/python/waiting.hpp"
+#include "runtime/decode/decode_loop.hpp"
 #include "runtime/measure/bandwidth.hpp"
 #include "runtime/measure/timed_decode.hpp"
 
@@ -53,19 +54,27 @@ bool try_step(const OwnedDecoder& decoder, const OwnedRuntime& runtime) {
   // A step is several commands, and Decoder::try_step would wait for room for them.
   const bool crowded =
       runtime->is_held_up() && runtime->queue().tail() > runtime->queue().completed() + kQueueSlots / 2;
-  return crowded ? decoder->statistics().requests > 0 : decoder->try_step();
+  const std::shared_ptr<DecodeLoop> loop = Private::loop(*decoder);
+  auto lock = loop->lock();
+  return loop->step(lock, crowded ? Pace::only_lands : Pace::polls);
+}
+
+std::uint64_t ended_flights(const OwnedDecoder& decoder) {
+  DecodeLoop& loop = *Private::loop(*decoder);
+  const auto lock = loop.lock();
+  return loop.scheduler().ended_flights();
 }
 
 /// Decoder::step, which polls while its commands would be behind a repeat or a stream.
 bool step(const OwnedDecoder& decoder, const OwnedRuntime& runtime) {
-  std::optional<std::uint64_t> queued;
+  const std::uint64_t before = ended_flights(decoder);
+  bool was_busy = false;
   for (Waiting waiting(*runtime); runtime->is_held_up(); waiting.pause()) {
-    if (!try_step(decoder, runtime)) return queued.has_value();
-    // The first try queues all that it can, so a further step shows that an earlier one has given its tokens.
-    const std::uint64_t steps = decoder->statistics().steps;
-    if (std::exchange(queued, steps).value_or(steps) != steps) return true;
+    if (!try_step(decoder, runtime)) return was_busy;
+    if (ended_flights(decoder) != before) return true;
+    was_busy = true;
   }
-  return decoder->step() || queued.has_value();
+  return decoder->step() || was_busy;
 }
 
 /// Request::next and Request::wait would hold Ctrl-C back for the whole of a long prompt, so this comes first.

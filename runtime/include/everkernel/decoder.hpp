@@ -82,6 +82,7 @@ class Decoder {
   [[nodiscard]] DecoderStatistics statistics() const;
 
  private:
+  friend struct detail::Private;
   std::shared_ptr<detail::DecodeLoop> loop_;
 };
 
