@@ -152,7 +152,7 @@ __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t n
       }
       const Tile tile{index, instruction.tiles};
       Variants::streaming(instruction.variant, [&]<class Type>() {
-        if constexpr (requires { requires Type::kCompiledApart; }) {
+        if constexpr (requires { requires static_cast<bool>(Type::kCompiledApart); }) {
           ring = run_tile_apart<Variants, Type>(number, tile, ring);
         } else {
           ring = run_tile<Variants, Type>(number, tile, ring);

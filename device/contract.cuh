@@ -95,7 +95,8 @@ __device__ __forceinline__ void call_load(const Work& work, Tile tile, RingWrite
 
 template <class Type>
 __device__ __forceinline__ void call_prefetch(const Work& work, Tile tile) {
-  if constexpr (requires { requires Type::kPrefetches; }) Type::prefetch(arguments_of<Type>(work), tile);
+  if constexpr (requires { requires static_cast<bool>(Type::kPrefetches); })
+    Type::prefetch(arguments_of<Type>(work), tile);
 }
 
 template <class Variants>

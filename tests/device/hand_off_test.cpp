@@ -29,7 +29,7 @@ constexpr const char* kChain = R"(
 struct Chain {
   using Arguments = ChainArguments;
   static constexpr int kStageCapacity = 4 * kTileWords * kTablePieces;
-  static constexpr bool kCompiledApart = true;
+  static constexpr int kCompiledApart = 1;  // Whatever converts to a bool will do.
   static constexpr bool kMoreRegisters = true;
 
   static __device__ void load(const Arguments& a, everkernel::LoadingTile& tile) {
