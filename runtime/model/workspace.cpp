@@ -5,12 +5,14 @@
 #include <algorithm>
 
 #include "kernels/common/tiled.hpp"
+#include "kernels/gemm/arguments.hpp"
 #include "runtime/model/arena.hpp"
 
 namespace everkernel::detail {
 namespace {
 
-constexpr int kHandedRows = 8;
+// One tile of a GEMM must take them all. Only then does each output follow from all rows, as lower.cpp relies on.
+constexpr int kHandedRows = kNarrowRows;
 
 // No attention needs more scratch for kMaxRows rows. With that much, the GEMM's has one place for all models.
 constexpr AttentionShape kRoomiestShape{.heads = 1, .kv_heads = 1, .head_dim = 128};

@@ -42,6 +42,20 @@ TEST_P(Cache, ASlidingModelOutgrowsAPoolThatHoldsItsWindow) {
   EXPECT_EQ(decoder.statistics().pages_taken, 0);
 }
 
+// The long contexts are split, and since the layers differ, one row's partials go where another's have just been.
+TEST_P(Cache, RowsOfUnequalLengthShareTheScratchOfMixedLayers) {
+  load_with_windows({.layers = 5, .context = 1100}, 600, {true, false, true, false, false});
+  Decoder decoder = make_decoder({.cache_tokens = 4096});
+  const RequestOptions options{.max_tokens = 24, .keep_logits = true};
+  std::vector<Ids> prompts;
+  std::vector<Request> requests;
+  for (const int length : {1050, 40, 530, 800}) prompts.push_back(random_ids(length, length));
+  // With the prompts cached, all decode from the same step on.
+  for (const Ids& prompt : prompts) decoder.generate(prompt, {.max_tokens = 0}).wait();
+  for (const Ids& prompt : prompts) requests.push_back(decoder.generate(prompt, options));
+  for (std::size_t i = 0; i < prompts.size(); ++i) EXPECT_TRUE(as_if_alone(prompts[i], options, read_all(requests[i])));
+}
+
 TEST_P(Cache, OnlyTheSlidingLayersOfAMixedModelGiveUpOldPages) {
   load_with_windows({}, kWindow, {true, false});
   Decoder decoder = make_decoder({.cache_tokens = 208});
