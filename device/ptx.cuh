@@ -131,22 +131,32 @@ class Mbarrier {
         : "memory");
   }
 
-  /// May wait a moment. A lane that is not `asking` touches nothing and is told yes.
-  __device__ bool has_passed(std::uint32_t parity, bool asking = true) {
+// The text of an `asm` must be a literal.
+#define EVERKERNEL_ASK_BARRIER(how)                                                 \
+  asm volatile("{.reg .pred p; setp.eq.u32 p, %3, 0; @!p mbarrier." how             \
+               ".parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"             \
+               : "=r"(passed)                                                       \
+               : "r"(shared_address(this)), "r"(parity), "r"(std::uint32_t{asking}) \
+               : "memory")
+
+  /// Does not wait. A lane that is not `asking` touches nothing and is told yes.
+  __device__ bool has_passed_already(std::uint32_t parity, bool asking) {
     std::uint32_t passed;
-    asm volatile(
-        "{.reg .pred p; setp.eq.u32 p, %3, 0; @!p mbarrier."
-#if __CUDA_ARCH__ >= 900
-        "try_wait"
-#else
-        "test_wait"
-#endif
-        ".parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-        : "=r"(passed)
-        : "r"(shared_address(this)), "r"(parity), "r"(std::uint32_t{asking})
-        : "memory");
+    EVERKERNEL_ASK_BARRIER("test_wait");
     return passed != 0;
   }
+
+  /// The same, but it may wait a moment.
+  __device__ bool has_passed(std::uint32_t parity, bool asking = true) {
+#if __CUDA_ARCH__ >= 900
+    std::uint32_t passed;
+    EVERKERNEL_ASK_BARRIER("try_wait");
+    return passed != 0;
+#else
+    return has_passed_already(parity, asking);
+#endif
+  }
+#undef EVERKERNEL_ASK_BARRIER
 
   /// A whole warp calls it, for kCount pieces that are `stride` apart.
   template <int kCount>

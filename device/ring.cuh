@@ -116,8 +116,18 @@ class RingWriter {
     if (!(well_formed & (bytes <= rules.capacity - filled_))) stall_ = static_cast<std::uint32_t>(Stall::bad_copy);
     if (rules.reserved) return;
     const bool is_next = lane_ == at_.stage;
-    const bool is_over = issued_ + filled_ + bytes - issued_before_ > rules.bytes_in_flight;
+    const std::uint32_t cap = rules.bytes_in_flight + (EVERKERNEL_BULK_COPY && runs_low() ? rules.capacity : 0);
+    const bool is_over = issued_ + filled_ + bytes - issued_before_ > cap;
     await((is_next ? block_state().empty : block_state().full)[lane_], is_next | ((pending_ != 0) & is_over));
+  }
+
+  /// Whether less than half of the ring is taken. The compute warps are then short of weights rather than hand-offs,
+  /// and this SM may use the bandwidth that those with a full ring leave. A loader that copies by itself has no
+  /// register to spare for asking.
+  __device__ bool runs_low() const {
+    const std::uint32_t half = shape_.stages / 2;
+    const std::uint32_t half_back = at_.stage - half + (at_.stage < half ? shape_.stages : 0);
+    return all_lanes(block_state().empty[lane_].has_passed_already(parity_, lane_ == half_back));
   }
 
   /// The lanes that `wait` do so for one of their own stage's barriers. Either tells that its copies have landed.

@@ -24,7 +24,7 @@ class LoadingTile : public Tile {
   /// Like StreamingTile::thread.
   std::uint32_t lane;
 
-  /// The cap on pending loads, for the copies that follow.
+  /// The cap on pending loads, for the copies that follow. It may be a stage higher while the ring runs low.
   int bytes_in_flight;
   /// Whether any SM will soon read the same bytes again. If not, they are the first to leave L2.
   bool rereads = false;
