@@ -1,0 +1,38 @@
+// What a Courier asks of the transfer task, which here only takes notes.
+#include "runtime/decode/courier.hpp"
+
+#include "tests/support/executors.hpp"
+
+namespace everkernel::test {
+namespace {
+
+TEST(Courier, CoversMoreBytesThanOneCopyCanCount) {
+  Runtime runtime({.device = Device::cpu, .sms = 1});
+  std::vector<detail::Copy> copies;
+  const auto take_notes = [&](const detail::TransferArguments& given, Tile) {
+    copies.insert(copies.end(), given.copies, given.copies + given.count);
+  };
+  Graph graph;
+  const TaskId task =
+      graph.add(TaskType<detail::TransferArguments>({.name = "Notes", .source = ";", .cpu = take_notes}), {});
+  detail::Courier courier(runtime, runtime.compile(graph), task, 0);
+
+  constexpr std::size_t kBytes = (std::size_t{20} << 30) + 4;
+  char start = 0;
+  courier.copy(Span<void>(&start, kBytes), {});
+  courier.flush();
+  std::vector<Ticket> tickets;
+  courier.take_tickets(tickets);
+  for (const Ticket& ticket : tickets) ticket.wait();
+
+  std::size_t covered = 0;
+  for (const detail::Copy& copy : copies) {
+    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(copy.to), reinterpret_cast<std::uintptr_t>(&start) + covered);
+    EXPECT_EQ(copy.from, nullptr);
+    covered += copy.bytes;
+  }
+  EXPECT_EQ(covered, kBytes);
+}
+
+}  // namespace
+}  // namespace everkernel::test
