@@ -40,9 +40,10 @@ bool DecodeLoop::step(Lock& lock, Pace pace) {
     return true;
   }
   stepper_ = std::this_thread::get_id();
-  const AtExit end_step([&] {
+  const AtExit end_step([&, flights = scheduler_.ended_flights()] {
     stepper_ = {};
     ++ended_steps_;
+    if (scheduler_.ended_flights() != flights) ++fruitful_steps_;
     step_ended_.notify_all();
   });
   const bool busy = advance(lock, pace) || !scheduler_.news().empty();

@@ -42,6 +42,8 @@ class DecodeLoop {
 
   /// It lets go of the lock while it waits and while it calls back.
   bool step(Lock& lock, Pace pace);
+  /// How many steps have ended a flight, and are through with their callbacks.
+  [[nodiscard]] std::uint64_t fruitful_steps() const { return fruitful_steps_; }
 
  private:
   bool advance(Lock& lock, Pace pace);
@@ -55,6 +57,7 @@ class DecodeLoop {
   std::condition_variable step_ended_;
   std::thread::id stepper_;
   std::uint64_t ended_steps_ = 0;
+  std::uint64_t fruitful_steps_ = 0;
 };
 
 /// What the copies of one Request share.

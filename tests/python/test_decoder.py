@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -244,6 +245,26 @@ def test_request_that_waits_for_an_answer_needs_no_step_behind_a_repeat(runtime,
             runtime.submit(nothing)
         assert request.waiting()
         assert not decoder.step()
+
+
+def test_step_behind_a_repeat_ends_with_that_of_another_thread(decoder, endless_repeat):
+    called, seen = threading.Event(), []
+
+    def on_token(_, token):
+        if seen:
+            called.set()
+            time.sleep(0.3)
+        seen.append(token.id)
+
+    request = decoder.generate(PROMPT, max_tokens=8, on_token=on_token)
+    while not seen:
+        decoder.step()
+    with endless_repeat(), ThreadPoolExecutor(1) as pool:
+        other = pool.submit(decoder.step)
+        assert called.wait(20)
+        assert decoder.step()
+        assert seen == request.tokens()[len(PROMPT) :]
+        assert other.result()
 
 
 def test_ctrl_c_ends_the_timing_of_the_bench_command(decoder, default_ctrl_c):

@@ -59,19 +59,19 @@ bool try_step(const OwnedDecoder& decoder, const OwnedRuntime& runtime) {
   return loop->step(lock, crowded ? Pace::only_lands : Pace::polls);
 }
 
-std::uint64_t ended_flights(const OwnedDecoder& decoder) {
+std::uint64_t fruitful_steps(const OwnedDecoder& decoder) {
   DecodeLoop& loop = *Private::loop(*decoder);
   const auto lock = loop.lock();
-  return loop.scheduler().ended_flights();
+  return loop.fruitful_steps();
 }
 
 /// Decoder::step, which polls while its commands would be behind a repeat or a stream.
 bool step(const OwnedDecoder& decoder, const OwnedRuntime& runtime) {
-  const std::uint64_t before = ended_flights(decoder);
+  const std::uint64_t before = fruitful_steps(decoder);
   bool was_busy = false;
   for (Waiting waiting(*runtime); runtime->is_held_up(); waiting.pause()) {
     if (!try_step(decoder, runtime)) return was_busy;
-    if (ended_flights(decoder) != before) return true;
+    if (fruitful_steps(decoder) != before) return true;
     was_busy = true;
   }
   return decoder->step() || was_busy;
