@@ -47,9 +47,9 @@ TEST_P(Cache, RowsOfUnequalLengthShareTheScratchOfMixedLayers) {
   load_with_windows({.layers = 5, .context = 1100}, 600, {true, false, true, false, false});
   Decoder decoder = make_decoder({.cache_tokens = 4096});
   const RequestOptions options{.max_tokens = 24, .keep_logits = true};
-  std::vector<Ids> prompts;
+  const std::vector prompts{random_ids(1050, 1050), random_ids(40, 40), random_ids(530, 530), random_ids(800, 800)};
   std::vector<Request> requests;
-  for (const int length : {1050, 40, 530, 800}) prompts.push_back(random_ids(length, length));
+  requests.reserve(prompts.size());
   // With the prompts cached, all decode from the same step on.
   for (const Ids& prompt : prompts) decoder.generate(prompt, {.max_tokens = 0}).wait();
   for (const Ids& prompt : prompts) requests.push_back(decoder.generate(prompt, options));

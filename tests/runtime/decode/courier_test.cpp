@@ -18,8 +18,8 @@ TEST(Courier, CoversMoreBytesThanOneCopyCanCount) {
   detail::Courier courier(runtime, runtime.compile(graph), task, 0);
 
   constexpr std::size_t kBytes = (std::size_t{20} << 30) + 4;
-  char start = 0;
-  courier.copy(Span<void>(&start, kBytes), {});
+  char to = 0, from = 0;
+  courier.copy(Span<void>(&to, kBytes), Span<const void>(&from, kBytes));
   courier.flush();
   std::vector<Ticket> tickets;
   courier.take_tickets(tickets);
@@ -27,8 +27,8 @@ TEST(Courier, CoversMoreBytesThanOneCopyCanCount) {
 
   std::size_t covered = 0;
   for (const detail::Copy& copy : copies) {
-    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(copy.to), reinterpret_cast<std::uintptr_t>(&start) + covered);
-    EXPECT_EQ(copy.from, nullptr);
+    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(copy.to), reinterpret_cast<std::uintptr_t>(&to) + covered);
+    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(copy.from), reinterpret_cast<std::uintptr_t>(&from) + covered);
     covered += copy.bytes;
   }
   EXPECT_EQ(covered, kBytes);
