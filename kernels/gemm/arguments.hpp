@@ -72,6 +72,7 @@ struct NarrowArguments {
   In<std::int32_t> live_rows;
   Out<void> output;
   GemmShape shape;
+  bool compressed;  // The variants for compressed weights also read those that stayed plain.
 };
 
 /// With `next_norm`, the output also goes to `normed`, ready for a GEMM that has those gains: see tiled.hpp.
@@ -87,6 +88,7 @@ struct MediumArguments {
   Out<void> normed;
   GemmShape shape;
   Ending ending;
+  bool compressed;
 };
 
 template <class Weights>
@@ -102,6 +104,7 @@ struct WideArguments {
   InOut<void> scratch;
   GemmShape shape;
   Ending ending;
+  bool compressed;
 };
 
 static_assert(sizeof(WideArguments<Constant<void>>) <= kStagedArgumentBytes);
