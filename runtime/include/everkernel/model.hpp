@@ -49,6 +49,8 @@ struct LoadOptions {
   /// Rounds the layers' matrices to this format, unless they have as few bits already. The embeddings and the head
   /// stay as they are.
   Quantization quantize = Quantization::none;
+  /// For all bf16 matrices that are not quantised. It saves a quarter of their memory, and changes no weight.
+  Compression compress = Compression::automatic;
   /// Families of your own. One wins over a built-in one of the same `model_type`.
   std::vector<Family> families{};
   /// Told how many bytes of weights are loaded. An exception from it ends the load.
@@ -114,6 +116,7 @@ class Model {
   static Model load(const Runtime& runtime, const std::string& source, const LoadOptions& options = {});
 
   /// Reads only what `load` would need to describe the model, which is quick. Throws CheckpointError.
+  /// What compression saves shows only in loading, so the two sizes of the weights are bounds that are not exceeded.
   static ModelInfo inspect(const std::string& source, const LoadOptions& options = {});
 
   /// The small files that describe a model. A checkpoint has only some of them.

@@ -33,7 +33,7 @@ struct Numbers {
 
 /// A matrix of `rows` outputs by `columns` inputs, in a private layout that `pack` writes. Do not store it in files.
 struct PackedMatrix {
-  Span<void> data;  ///< packed_bytes(*this) bytes, aligned to 16.
+  Span<void> data;  ///< packed_bytes(*this) bytes, or fewer if it is compressed. Aligned to 16.
   int rows = 0;
   int columns = 0;                 ///< A multiple of 8.
   DataType type = DataType::bf16;  ///< bf16 or fp16.
@@ -42,12 +42,14 @@ struct PackedMatrix {
   /// How the weights are stored. They are unpacked to `type` in registers.
   Quantization quantization = Quantization::none;
   int group = 128;  ///< For INT4, the columns that share a scale and a zero: 32, 64 or 128.
+  /// Only a Model and the `pack` of <everkernel/owned_matrix.hpp> set this. They make matrices that cannot be written.
+  Storage storage = Storage::plain;
 };
 
 /// The name of each value of Quantization, in their order.
 std::vector<std::string> quantization_names();
 
-/// Reads all of `matrix` but its data. Throws InvalidArgument.
+/// Without compression. Reads all of `matrix` but its data. Throws InvalidArgument.
 std::size_t packed_bytes(const PackedMatrix& matrix);
 
 /// Packs the whole rows in `source` into `matrix`, from its row `first_row` on, and quantises them if it is

@@ -12,6 +12,19 @@ enum class Quantization : std::uint8_t {
   fp8,   ///< e4m3 * scale, with a scale for each row and 128 columns.
 };
 
+/// Whether bf16 weights are stored in 12 bits each, which changes none of them.
+enum class Compression : std::uint8_t {
+  automatic,  ///< Every matrix that gains from it.
+  off,
+};
+
+/// What became of a matrix's compression.
+enum class Storage : std::uint8_t {
+  plain,  ///< None was tried.
+  compressed,
+  kept_plain,  ///< It would not gain. It shares its kernels with the compressed ones.
+};
+
 enum class Activation : std::uint8_t { none, silu, gelu_tanh };
 
 }  // namespace everkernel
