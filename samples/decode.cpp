@@ -42,7 +42,7 @@ DecodeResult dump_logits(everkernel::Decoder& decoder, DecodeJob job, const std:
 Json number_or_null(std::optional<double> value) { return value ? Json(*value) : Json(); }
 
 void compile_ahead(const DecodeArguments& arguments) {
-  const everkernel::LoadOptions loading = load_options(arguments.dtype, arguments.quantize);
+  const everkernel::LoadOptions loading = load_options(arguments.loading);
   const DecodeJob job = make_job(arguments, everkernel::Model::inspect(arguments.model, loading));
   for (const int architecture : everkernel::parse_architectures(*arguments.compile_for)) {
     everkernel::RuntimeOptions options{.compile_for = architecture};
@@ -58,7 +58,7 @@ void compile_ahead(const DecodeArguments& arguments) {
 }
 
 Json run(const DecodeArguments& arguments) {
-  const everkernel::LoadOptions loading = load_options(arguments.dtype, arguments.quantize);
+  const everkernel::LoadOptions loading = load_options(arguments.loading);
   // All that can be checked quickly comes before the slow parts.
   const DecodeJob job = make_job(arguments, everkernel::Model::inspect(arguments.model, loading));
   const bool dumps = !arguments.dump_logits.empty();

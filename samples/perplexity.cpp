@@ -11,7 +11,7 @@
 #include <numeric>
 
 #include "support/files.hpp"
-#include "support/loading.hpp"
+#include "support/load_flags.hpp"
 
 namespace {
 
@@ -26,8 +26,7 @@ struct Arguments {
   int context = 2048;
   std::vector<int> rows{128};
   std::string kv_dtype = "auto";
-  std::string dtype = "auto";
-  std::string quantize = "none";
+  LoadArguments loading;
   std::string dump_logits;
   bool json = false;
 };
@@ -44,10 +43,7 @@ void declare(CLI::App& app, Arguments& to) {
       ->check(CLI::Range(1, 4096))
       ->capture_default_str();
   app.add_option("--kv-dtype", to.kv_dtype, "Of the KV cache; by default the weights'")->check(CLI::IsMember(kKvTypes));
-  app.add_option("--dtype", to.dtype, "Of the weights and activations; by default the checkpoint's")
-      ->check(CLI::IsMember(kDtypes));
-  app.add_option("--quantize", to.quantize, "Rounds the layers' weights to this format while loading")
-      ->check(CLI::IsMember(kQuantizations));
+  add_load_flags(app, to.loading);
   app.add_option("--dump-logits", to.dump_logits, "Writes the logits here: float32, one row per predicted token");
   app.add_flag("--json", to.json, "Prints one JSON object");
 }
@@ -148,7 +144,7 @@ double surprise(const float* logits, std::size_t vocabulary, std::int32_t token)
 }
 
 nlohmann::ordered_json measure(const Arguments& arguments) {
-  const everkernel::LoadOptions loading = load_options(arguments.dtype, arguments.quantize);
+  const everkernel::LoadOptions loading = load_options(arguments.loading);
   const everkernel::ModelInfo info = everkernel::Model::inspect(arguments.model, loading);
   const std::vector<std::int32_t> text = read_tokens(arguments.tokens, info.vocabulary);
   const std::size_t context = std::min<std::size_t>(std::min(arguments.context, info.context), text.size());

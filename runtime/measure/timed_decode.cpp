@@ -4,6 +4,8 @@
 #include <chrono>
 #include <cmath>
 
+#include "runtime/decode/checked_options.hpp"
+
 namespace everkernel::detail {
 namespace {
 
@@ -37,6 +39,8 @@ std::vector<std::int32_t> DecodeJob::prompt_of(int request) const {
   if (own_prompts && !ids.empty()) std::rotate(ids.begin(), ids.begin() + request % std::ssize(ids), ids.end());
   return ids;
 }
+
+SamplingParameters DecodeJob::sampling() const { return sampling_parameters(options); }
 
 std::optional<double> DecodeResult::gap_us(double share) const {
   if (gaps_us.empty()) return std::nullopt;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <everkernel/decoder.hpp>
+#include <everkernel/sampling.hpp>
 
 #include <functional>
 #include <optional>
@@ -28,6 +29,8 @@ struct DecodeJob {
 
   /// With `own_prompts`, it is `prompt` rotated by `request` places.
   [[nodiscard]] std::vector<std::int32_t> prompt_of(int request) const;
+  /// With the temperature that the options imply.
+  [[nodiscard]] SamplingParameters sampling() const;
 };
 
 struct DecodeResult {

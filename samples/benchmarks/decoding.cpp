@@ -10,6 +10,7 @@
 #include <iostream>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "runtime/measure/bandwidth.hpp"
 #include "support/decode_arguments.hpp"
@@ -81,7 +82,7 @@ Checked check(Decoder& decoder, DecodeJob job, const std::string& dump_path) {
     if (request == 0) dump.write(row);
   };
   Checked checked{timed_decode(decoder, job), 0};
-  const bool greedy = job.options.temperature == 0 && job.options.repetition_penalty == 1;
+  const bool greedy = job.sampling().temperature == 0 && job.options.repetition_penalty == 1;
   for (const int request : job.watched) {
     const std::vector<std::int32_t>& tokens = checked.result.tokens[request];
     if (greedy && tokens != best.at(request)) throw std::runtime_error("A greedy token is not the best of its logits.");
@@ -133,15 +134,14 @@ class Models {
   explicit Models(everkernel::RuntimeOptions options) : options_(std::move(options)) {}
 
   const everkernel::Model& load(const DecodeArguments& arguments) {
-    const std::vector wanted{arguments.model, arguments.dtype, arguments.quantize};
+    const std::pair wanted{arguments.model, arguments.loading};
     if (model_ && wanted == loaded_) return *model_;
     decoder_.reset();
     model_.reset();
     // A Runtime for each, or the kernel would keep the variants of the models before.
     everkernel::Runtime runtime(options_);
     loaded_ = wanted;
-    return model_.emplace(
-        everkernel::Model::load(runtime, arguments.model, load_options(arguments.dtype, arguments.quantize)));
+    return model_.emplace(everkernel::Model::load(runtime, arguments.model, load_options(arguments.loading)));
   }
 
   Decoder& decoder(const DecodeArguments& arguments, const DecodeJob& job) {
@@ -163,7 +163,7 @@ class Models {
   }
 
   everkernel::RuntimeOptions options_;
-  std::vector<std::string> loaded_;
+  std::pair<std::string, LoadArguments> loaded_;
   std::optional<everkernel::Model> model_;
   everkernel::DecoderOptions made_with_;
   std::optional<Decoder> decoder_;

@@ -8,6 +8,7 @@
 #include <future>
 
 #include "runtime/measure/timed_decode.hpp"
+#include "support/load_flags.hpp"
 #include "support/median.hpp"
 #include "support/other_stream.hpp"
 
@@ -44,12 +45,13 @@ void print(const char* name, const Times& times) {
              percentile(times, 99), percentile(times, 100));
 }
 
-void run(const std::string& source, int free_sms, double seconds) {
+void run(const std::string& source, const LoadArguments& loading, int free_sms, double seconds) {
   OtherStream other;
   const int sms = everkernel::Runtime({.device = everkernel::Device::gpu}).device().sms;
   if (free_sms >= sms) throw everkernel::InvalidArgument(fmt::format("--free-sms must be below the GPU's {}.", sms));
   everkernel::Runtime runtime({.device = everkernel::Device::gpu, .sms = sms - free_sms});
-  everkernel::Decoder decoder(everkernel::Model::load(runtime, source), {.share_prefixes = false});
+  everkernel::Decoder decoder(everkernel::Model::load(runtime, source, load_options(loading)),
+                              {.share_prefixes = false});
   const auto soon = [&] { return Clock::now() + std::chrono::microseconds(static_cast<std::int64_t>(1e6 * seconds)); };
 
   fmt::print("{}, {} of {} SMs decode {}\n", runtime.device().name, sms - free_sms, sms, source);
@@ -73,14 +75,16 @@ void run(const std::string& source, int free_sms, double seconds) {
 int main(int argc, char** argv) try {
   CLI::App app("Times a decoder and another stream's kernel that share a GPU.");
   std::string model = "llama-3.2-1b";
+  LoadArguments loading;
   int free_sms = 16;
   double seconds = 2;
   app.option_defaults()->always_capture_default();
   app.add_option("--model", model, "A Hugging Face folder, or a preset");
+  add_load_flags(app, loading);
   app.add_option("--free-sms", free_sms, "So many SMs are left to the other stream")->check(CLI::NonNegativeNumber);
   app.add_option("--seconds", seconds, "Of each of the three measurements")->check(CLI::Range(0.0, 3600.0));
   CLI11_PARSE(app, argc, argv);
-  run(model, free_sms, seconds);
+  run(model, loading, free_sms, seconds);
   return 0;
 } catch (const std::exception& error) {
   fmt::print(stderr, "neighbour: {}\n", error.what());

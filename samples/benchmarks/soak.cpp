@@ -14,6 +14,7 @@
 #include <random>
 #include <string_view>
 
+#include "support/load_flags.hpp"
 #include "support/other_stream.hpp"
 
 namespace {
@@ -22,6 +23,7 @@ using Clock = std::chrono::steady_clock;
 
 struct Arguments {
   std::string model = "smollm2-135m";
+  LoadArguments loading;
   double seconds = 60;
   std::uint32_t keys = 1 << 20;
   double slack_mib = 16;
@@ -45,7 +47,7 @@ class Workload {
  public:
   explicit Workload(const Arguments& arguments)
       : scratch_(runtime_.allocate<void>(everkernel::sort_scratch_bytes<std::uint32_t, std::uint32_t>(arguments.keys))),
-        decoder_(with_sort(arguments.model), {.cache_tokens = 2048}),
+        decoder_(with_sort(arguments), {.cache_tokens = 2048}),
         keys_(arguments.keys) {
     std::ranges::generate(keys_, std::mt19937());
     device_keys_ = runtime_.upload(keys_);
@@ -88,8 +90,8 @@ class Workload {
 
  private:
   /// A type that came after the Decoder's would compile all of those again.
-  everkernel::Model with_sort(const std::string& source) {
-    everkernel::Model model = everkernel::Model::load(runtime_, source);
+  everkernel::Model with_sort(const Arguments& arguments) {
+    everkernel::Model model = everkernel::Model::load(runtime_, arguments.model, load_options(arguments.loading));
     runtime_.prepare(everkernel::argsort<std::uint32_t, std::uint32_t>({}, {}, {}, scratch_));
     return model;
   }
@@ -151,6 +153,7 @@ int main(int argc, char** argv) try {
   Arguments arguments;
   app.option_defaults()->always_capture_default();
   app.add_option("--model", arguments.model, "A Hugging Face folder, or a preset");
+  add_load_flags(app, arguments.loading);
   app.add_option("--seconds", arguments.seconds, "Of each pass")->check(CLI::Range(0.0, 1e6));
   app.add_option("--keys", arguments.keys, "The most in a sort")->check(CLI::Range(1, 1 << 28));
   app.add_option("--slack-mib", arguments.slack_mib, "Memory may grow so much. The GPU's counts other processes too");

@@ -10,7 +10,7 @@
 #include <random>
 #include <sstream>
 
-#include "support/names.hpp"
+#include "support/load_flags.hpp"
 
 using everkernel::InvalidArgument;
 using everkernel::detail::DecodeJob;
@@ -24,10 +24,7 @@ void declare(CLI::App& app, DecodeArguments& to) {
   app.add_option("--model", to.model,
                  fmt::format("A Hugging Face folder, or a preset with random weights: {}",
                              fmt::join(everkernel::Model::presets(), ", ")));
-  app.add_option("--dtype", to.dtype, "Of the weights and activations; by default the checkpoint's")
-      ->check(CLI::IsMember(kDtypes));
-  app.add_option("--quantize", to.quantize, "Rounds the layers' weights to this format while loading")
-      ->check(CLI::IsMember(kQuantizations));
+  add_load_flags(app, to.loading);
   app.add_option("--device", to.device)->check(CLI::IsMember(kDevices));
   auto* ids = app.add_option_function<std::string>(
       "--prompt-ids", [&](const std::string& list) { to.prompt_ids = list; }, "The prompt, as in 1,2,3");
@@ -120,14 +117,10 @@ std::optional<int> parse(int argc, char** argv, DecodeArguments& to) {
 }
 
 DecodeJob make_job(const DecodeArguments& arguments, const everkernel::ModelInfo& model) {
-  everkernel::SamplingParameters sampling = arguments.sampling;
-  const bool filters = sampling.top_k != 0 || sampling.top_p != 1 || sampling.min_p != 0;
-  sampling.temperature = arguments.temperature.value_or(filters ? 1.0F : 0.0F);
-  everkernel::validate(sampling);
-
+  const everkernel::SamplingParameters& sampling = arguments.sampling;
   DecodeJob job{.prompt = make_prompt(arguments, model),
                 .options = {.max_tokens = arguments.new_tokens,
-                            .temperature = sampling.temperature,
+                            .temperature = arguments.temperature,
                             .top_k = sampling.top_k,
                             .top_p = sampling.top_p,
                             .min_p = sampling.min_p,
@@ -137,6 +130,7 @@ DecodeJob make_job(const DecodeArguments& arguments, const everkernel::ModelInfo
                             .speculate = arguments.speculate},
                 .batch = arguments.batch,
                 .own_prompts = arguments.own_prompts};
+  everkernel::validate(job.sampling());
   if (arguments.lock_step) job.options.lock_step = everkernel::LockStep::tokens;
   if (arguments.lock_step == "logits") job.options.lock_step = everkernel::LockStep::logits;
   if (arguments.lock_step == "masks") job.answer_mask.assign(everkernel::mask_words(model.vocabulary), ~0U);

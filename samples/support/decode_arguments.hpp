@@ -6,11 +6,11 @@
 #include <vector>
 
 #include "runtime/measure/timed_decode.hpp"
+#include "support/loading.hpp"
 
 struct DecodeArguments {
   std::string model = "smollm2-135m";
-  std::string dtype = "auto";
-  std::string quantize = "none";
+  LoadArguments loading;
   std::string device = "auto";
   std::optional<std::string> prompt_ids;
   int prompt_length = 32;

@@ -1,4 +1,4 @@
-// How the samples load a model: as --dtype and --quantize say, and with a line of progress.
+// How the samples load a model: as --dtype, --quantize and --compress say, and with a line of progress.
 #pragma once
 
 #include <everkernel/model.hpp>
@@ -11,11 +11,19 @@
 
 #include "support/names.hpp"
 
-/// `dtype` is one of kDtypes, and `quantize` one of kQuantizations. Progress is shown on a terminal only.
-inline everkernel::LoadOptions load_options(const std::string& dtype, const std::string& quantize) {
-  everkernel::LoadOptions options{.dtype = kDtypes.at(dtype)};
+struct LoadArguments {
+  std::string dtype = "auto";
+  std::string quantize = "none";
+  std::string compress = "auto";
+
+  bool operator==(const LoadArguments&) const = default;
+};
+
+/// Progress is shown on a terminal only.
+inline everkernel::LoadOptions load_options(const LoadArguments& given) {
+  everkernel::LoadOptions options{.dtype = kDtypes.at(given.dtype), .compress = kCompressions.at(given.compress)};
   options.quantize =
-      static_cast<everkernel::Quantization>(std::ranges::find(kQuantizations, quantize) - kQuantizations.begin());
+      static_cast<everkernel::Quantization>(std::ranges::find(kQuantizations, given.quantize) - kQuantizations.begin());
   if (isatty(STDERR_FILENO) != 0) {
     options.progress = [](std::size_t done, std::size_t total) {
       fmt::print(stderr, "\r{:12}\r", done < total ? fmt::format("loading {}%", 100 * done / total) : "");

@@ -1,4 +1,4 @@
-// The words that --device, --dtype, --kv-dtype and --quantize take.
+// The words that --device, --dtype, --kv-dtype, --quantize and --compress take.
 #pragma once
 
 #include <everkernel/model.hpp>
@@ -19,6 +19,9 @@ inline const std::map<std::string, everkernel::KvType> kKvTypes{{"auto", everker
                                                                 {"fp16", everkernel::KvType::fp16},
                                                                 {"fp8", everkernel::KvType::fp8},
                                                                 {"int8", everkernel::KvType::int8}};
+
+inline const std::map<std::string, everkernel::Compression> kCompressions{{"auto", everkernel::Compression::automatic},
+                                                                          {"off", everkernel::Compression::off}};
 
 /// In the order of everkernel::Quantization.
 inline const std::vector<std::string> kQuantizations = everkernel::quantization_names();

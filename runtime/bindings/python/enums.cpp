@@ -43,6 +43,10 @@ void bind_enums(nb::module_& module) {
   bind_enum<DataType>(module, "_DataType",
                       {{"bf16", DataType::bf16}, {"fp16", DataType::fp16}, {"fp32", DataType::fp32}});
   bind_quantization(module);
+  bind_enum<Compression>(module, "_Compression", {{"auto", Compression::automatic}, {"off", Compression::off}});
+  bind_enum<Storage>(
+      module, "_Storage",
+      {{"plain", Storage::plain}, {"compressed", Storage::compressed}, {"kept_plain", Storage::kept_plain}});
   bind_enum<Activation>(module, "_Activation",
                         {{"none", Activation::none}, {"silu", Activation::silu}, {"gelu_tanh", Activation::gelu_tanh}});
   bind_enum<KvType>(module, "_KvType",

@@ -29,7 +29,7 @@ EVERKERNEL_FIELDS(SubmitOptions, until, runs, after)
 EVERKERNEL_FIELDS(TypeDefinition<const void*>, name, file, source, scope, parameters, defines, include_folders)
 EVERKERNEL_FIELDS(SortRequest, kind, key_bytes, value_bytes, keys_in, keys_out, values_in, values_out, greatest_index)
 EVERKERNEL_FIELDS(SortOptions, count, descending, begin_bit, end_bit, segment_offsets, bad_offsets)
-EVERKERNEL_FIELDS(PackedMatrix, data, rows, columns, type, gated, quantization, group)
+EVERKERNEL_FIELDS(PackedMatrix, data, rows, columns, type, gated, quantization, group, storage)
 EVERKERNEL_FIELDS(Gemm, weights, rows, input, output, norm, norm_epsilon, bias, residual, live_rows, constant_weights,
                   activation, scratch)
 EVERKERNEL_FIELDS(AttentionShape, heads, kv_heads, head_dim, type, page_tokens, kv_type)
@@ -68,7 +68,7 @@ EVERKERNEL_FIELDS(family::FeedForwardBlock, norm, up, gated, activation, down, o
 EVERKERNEL_FIELDS(family::Architecture, shape, norm_epsilon, embeddings, embedding_scale, positions, blocks, final_norm,
                   head, tied, logit_scale, logit_cap, ignored_tensors, prefers_fp16)
 EVERKERNEL_FIELDS(Family, model_type, architectures, describe)
-EVERKERNEL_FIELDS(LoadOptions, dtype, adapter, quantize, families, progress)
+EVERKERNEL_FIELDS(LoadOptions, dtype, adapter, quantize, compress, families, progress)
 EVERKERNEL_FIELDS(CacheFormat, page_tokens, type)
 EVERKERNEL_FIELDS(ForwardStep, rows, hidden, sequences, page_table, cache, workspace, live_rows, logits, final_hidden,
                   cache_format, window_cache, window_page_table, logit_rows, live_logit_rows, states, state_rows,

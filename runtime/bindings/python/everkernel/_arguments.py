@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import get_args
 
 from everkernel import __version__
-from everkernel._gemm import Quantization
+from everkernel._gemm import Compression, Quantization
 from everkernel._settings import DEFAULT_MAX_TOKENS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,6 +28,7 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=["auto", "gpu", "cpu"], default="auto", help="default: the GPU if there is one")
     add("--dtype", choices=["bf16", "fp16"], help="the type of weights and activations; default: the config's")
     add("--quantize", choices=get_args(Quantization), help="round the layers' weights to this format while loading")
+    add("--compress", choices=get_args(Compression), help="auto, the default, keeps bf16 in 12 bits and loses nothing")
     add("--kv-dtype", choices=["bf16", "fp16", "fp8", "int8"], help="the type of the KV cache; default: the model's")
     add("--page-size", type=int, choices=range(16, 129, 16), metavar="N", help="tokens in a page of the KV cache")
     add("--trace", type=Path, metavar="FILE", help="write a Perfetto timeline of the last steps, and sum it up")

@@ -11,6 +11,8 @@ from everkernel._uses import Uses
 
 Activation: TypeAlias = Literal["none", "silu", "gelu_tanh"]
 Quantization: TypeAlias = Literal["none", "int4", "fp8"]
+Compression: TypeAlias = Literal["auto", "off"]
+Storage: TypeAlias = Literal["plain", "compressed", "kept_plain"]
 
 
 class PackedMatrix(TypedDict, total=False):
@@ -23,6 +25,7 @@ class PackedMatrix(TypedDict, total=False):
     gated: bool
     quantization: Quantization
     group: int
+    storage: Storage
 
 
 class Gemm(TypedDict, total=False):
@@ -43,7 +46,7 @@ class Gemm(TypedDict, total=False):
 
 
 def packed_bytes(matrix: PackedMatrix) -> int:
-    """The size that its `data` needs."""
+    """The size that its `data` needs without compression."""
     return _native.packed_bytes({**matrix, "data": None})
 
 

@@ -12,7 +12,7 @@ from everkernel import _native
 from everkernel._attention import KvType
 from everkernel._buffer import CPU, Array
 from everkernel._families import native_family
-from everkernel._gemm import Quantization
+from everkernel._gemm import Compression, Quantization
 from everkernel._runtime import Runtime
 from everkernel._tasks import Graph, PathLike, require_type
 from everkernel._uses import Uses
@@ -45,6 +45,7 @@ class LoadOptions(TypedDict, total=False):
     dtype: Literal["bf16", "fp16"] | None
     adapter: PathLike | None
     quantize: Quantization | None
+    compress: Compression | None
     families: Sequence[Family]
     progress: Callable[[int, int], None] | None
 
@@ -107,7 +108,7 @@ class Model:
 
     @staticmethod
     def inspect(source: PathLike, **options: Unpack[LoadOptions]) -> ModelInfo:
-        """Reads only what describes the model, which is quick."""
+        """Reads only what describes the model, which is quick. The sizes of its weights are upper bounds."""
         return ModelInfo(**_native.inspect_model(source, _native_options(options, (CPU, 0), [])))
 
     @staticmethod

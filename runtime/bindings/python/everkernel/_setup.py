@@ -68,6 +68,7 @@ class Setup:
                 adapter=self._adapter,
                 dtype=arguments.dtype,
                 quantize=arguments.quantize,
+                compress=arguments.compress,
             )
             options["cache_format"] = self.cache_format
             return Decoder(model, **options)

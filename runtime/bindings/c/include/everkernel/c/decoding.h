@@ -13,6 +13,7 @@ typedef struct EverkernelDecoder EverkernelDecoder;
 typedef struct EverkernelRequest EverkernelRequest;
 
 enum { EVERKERNEL_QUANTIZE_NONE = 0, EVERKERNEL_QUANTIZE_INT4 = 1, EVERKERNEL_QUANTIZE_FP8 = 2 };
+enum { EVERKERNEL_COMPRESS_AUTO = 0, EVERKERNEL_COMPRESS_OFF = 1 };
 enum { EVERKERNEL_DTYPE_AUTO = 0, EVERKERNEL_DTYPE_BF16 = 1, EVERKERNEL_DTYPE_FP16 = 2 };
 
 typedef struct EverkernelLoadOptions {
@@ -22,6 +23,7 @@ typedef struct EverkernelLoadOptions {
   int64_t quantize;    /* EVERKERNEL_QUANTIZE_... */
   int64_t dtype;       /* EVERKERNEL_DTYPE_... */
   const char* adapter; /* The folder of a LoRA adapter, or null. */
+  int64_t compress;    /* EVERKERNEL_COMPRESS_... */
 } EverkernelLoadOptions;
 
 /* The pointers live as long as the Model's handle. */
