@@ -38,7 +38,7 @@ __device__ __forceinline__ bool await_work(const Launch& launch, std::uint32_t n
 
   // Or what follows from it would keep two registers for the kernel's whole life.
   std::uint32_t sm = blockIdx.x;
-  asm volatile("" : "+r"(sm));
+  make_opaque(sm);
   Gate gate(launch, sm);
   spin_until([&] { return gate.decided(); });
   if (gate.settle()) return true;
@@ -141,7 +141,7 @@ __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t n
     if (threadIdx.x == kSignallingThread) trace_run_begins();
     if (threadIdx.x == kSignallingThread && may_run) announce(launch, work, Stall::running);
     if (!may_run || instruction.has(Instruction::kWholeBlock | Instruction::kLeave)) {
-      if (threadIdx.x != 0) return;
+      if (thread_anew() != 0) return;
       state.ring = ring;
       if (!may_run || instruction.has(Instruction::kLeave)) state.leaving.store(1);
       state.block_request.store(number + 1);
@@ -154,7 +154,7 @@ __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t n
          index += running->instruction.stride) {
       if (index != running->instruction.tile) {
         if (!all_compute_warps(state.aborted.acquire() == 0)) break;
-        if (threadIdx.x == 0) note_progress(launch);
+        if (thread_anew() == 0) note_progress(launch);
       }
       const Tile tile{index, running->instruction.tiles};
       // If the warp might diverge here, each level of the switch would hold a register through the task.

@@ -57,7 +57,7 @@ __device__ __forceinline__ void main_loop(const Launch& launch) {
                 "One streaming type's Shared and another's kStageCapacity leave the ring too few stages on this GPU.");
   constexpr bool kLends = EVERKERNEL_SM90A && wants_registers<Variants>();
   BlockState& state = block_state();
-  if (threadIdx.x == 0) set_up_block(launch);
+  if (thread_anew() == 0) set_up_block(launch);
   // A launch that was queued behind an aborted one must not replay its commands.
   if (__syncthreads_or(threadIdx.x == 32 && is_aborted(launch))) return;
 
@@ -80,7 +80,7 @@ __device__ __forceinline__ void main_loop(const Launch& launch) {
     }
     __syncthreads();
     if (state.leaving.acquire() != 0) {
-      if (threadIdx.x == 0) store_relaxed(launch.device->control.health.compute[blockIdx.x], state.exit_status);
+      if (thread_anew() == 0) store_relaxed(launch.device->control.health.compute[blockIdx.x], state.exit_status);
       return;
     }
 
@@ -88,7 +88,7 @@ __device__ __forceinline__ void main_loop(const Launch& launch) {
     run_block_task<Variants>(launch, number);
     number = state.block_request.acquire() - 1;
     __syncthreads();
-    if (threadIdx.x == kSignallingThread) retire(launch, number);
+    if (thread_anew() == kSignallingThread) retire(launch, number);
   }
 }
 

@@ -60,9 +60,15 @@ __device__ __forceinline__ T* uniform(T* pointer) {
                               uniform(static_cast<std::uint32_t>(bits)));
 }
 
-/// Keeps the compiler from holding all that follows from `thread` in registers for the length of an outer loop.
+/// Keeps the compiler from holding all that follows from `value` in registers for the length of an outer loop.
+template <class Word>
+__device__ __forceinline__ void make_opaque(Word& value) {
+  asm volatile("" : "+r"(value));
+}
+
+/// The same for the number of a compute thread.
 __device__ __forceinline__ void forget(std::uint32_t& thread) {
-  asm volatile("" : "+r"(thread));
+  make_opaque(thread);
   __builtin_assume(thread < kStreamingThreads);
 }
 

@@ -52,6 +52,12 @@ class RingReader {
     block_state().empty[place(run.first, begin + lane)].arrive(run.came && lane < count);
   }
 
+  /// For stages whose notes are zero. A fence would wait for the warp's global loads too, so the release depends on
+  /// `seen` instead, which must follow from all that was read.
+  __device__ void release_seen(StageRun run, std::uint32_t count, std::uint32_t seen, std::uint32_t lane) const {
+    release_run(run, seen & block_state().note[run.first], count, lane);
+  }
+
   /// Of the stage that is less than a lap `further` on.
   __device__ std::uint32_t place(std::uint32_t first, std::uint32_t further) const {
     return first + further - (first + further >= shape_.stages ? shape_.stages : 0);
@@ -115,8 +121,8 @@ class RingWriter {
     await((is_next ? block_state().empty : block_state().full)[lane_], is_next | ((pending_ != 0) & is_over));
   }
 
-  /// Fills and commits reserved stages, with notes of zero. It checks nothing, and so takes a third of the
-  /// instructions, which would bound a GEMM or a prefill.
+  /// Fills and commits reserved stages, with notes of zero. It checks nothing, since the loader's
+  /// instructions would then bound a GEMM or a prefill.
   template <class... Stages>
   __device__ void fill(const Stages&... stages) {
     if (stall_ != 0) return;

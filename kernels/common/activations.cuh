@@ -8,6 +8,11 @@
 
 namespace everkernel::detail {
 
+template <class T>
+inline constexpr DataType kTypeOf = kIsSame<T, Bf16>   ? DataType::bf16
+                                    : kIsSame<T, Fp16> ? DataType::fp16
+                                                       : DataType::fp32;
+
 /// Neighbouring values, as they lie in memory.
 template <class T, int kCount>
 struct alignas(kCount * sizeof(T)) Several {

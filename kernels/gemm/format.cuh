@@ -7,6 +7,18 @@
 
 namespace everkernel::detail {
 
+/// A GEMM's weights, in global memory.
+template <class Weights>
+struct StoredMatrix {
+  const Weights& weights;
+  std::uint32_t unit_bytes;
+
+  /// Units are counted through all strips.
+  __device__ const char* unit(std::size_t index) const {
+    return weights.template as<const char>() + index * unit_bytes;
+  }
+};
+
 /// A step is 16 columns: one block, and one mma.
 template <class T, Quantization kKind, int kGroupColumns>
 struct WeightFormat {
@@ -16,10 +28,19 @@ struct WeightFormat {
 
   static __device__ constexpr PackedLayout layout() { return {kBlockSide, 128, false, kKind, kGroupColumns}; }
   static constexpr bool kScaled = kKind != Quantization::none;
+  /// Whether the ring holds just what the tensor cores take.
+  static constexpr bool kPlain = !kScaled;
+  /// Whether a unit's size depends on the matrix.
+  static constexpr bool kVaries = false;
   static constexpr int kCodeBits = layout().code_bits();
-  static constexpr int kUnitBytes = layout().unit_bytes();
+  static constexpr int kMostUnitBytes = layout().unit_bytes();
   static constexpr int kUnitSteps = layout().unit_columns() / kBlockSide;
   static constexpr int kGroupSteps = smaller(kUnitSteps, kGroupColumns / kBlockSide);
+
+  template <class Arguments>
+  static __device__ StoredMatrix<decltype(Arguments::weights)> matrix_of(const Arguments& arguments) {
+    return {arguments.weights, kMostUnitBytes};
+  }
 
   /// A lane's part of 4 or 8 steps.
   template <int kSteps>
@@ -27,8 +48,9 @@ struct WeightFormat {
    public:
     Codes() = default;
 
-    /// `first` is a step of the unit, and a multiple of kSteps.
-    __device__ Codes(const void* unit, int first, unsigned lane) {
+    /// `unit` is in the ring. `first` is one of its steps, and a multiple of kSteps.
+    template <class Matrix>
+    __device__ Codes(const Matrix& /*matrix*/, const void* unit, int first, unsigned lane) {
       const auto* bytes = static_cast<const unsigned char*>(unit);
 
 #pragma unroll
@@ -82,10 +104,14 @@ struct WeightFormat {
               multiply_pairs<T>(codes.w, lower)};
     }
 
-   private:
-    static constexpr bool kIsBf16 = kIsSame<T, Bf16>;
+   protected:
     static constexpr int kStepWords = kCodeBits / 4;
     static constexpr int kWords = kSteps * kStepWords;
+
+    alignas(16) std::uint32_t words_[kWords];
+
+   private:
+    static constexpr bool kIsBf16 = kIsSame<T, Bf16>;
     static constexpr int kGroups = ceil_div(kSteps, kGroupSteps);
 
     __device__ uint4 fragment(int step) const { return {pair(step, 0), pair(step, 1), pair(step, 2), pair(step, 3)}; }
@@ -132,7 +158,6 @@ struct WeightFormat {
                           multiply_pairs<T>(zeros, powers_of_two(kBias) | 0x80008000));
     }
 
-    alignas(16) std::uint32_t words_[kWords];
     uint2 groups_[kGroups] = {};
   };
 };

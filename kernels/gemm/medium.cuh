@@ -1,10 +1,11 @@
 // The GEMM for up to 32 rows of tiled input, which reads each weight once. A tile is a run of strips by all rows. Each
-// warp takes an eighth of every chunk of columns: its input goes from L2 straight into registers, some chunks ahead,
+// warp takes a unit of every chunk of columns: its input goes from L2 straight into registers, some chunks ahead,
 // and serves a group of strips. So the ring holds only weights, and fills while the input is awaited.
 #pragma once
 
-#include <kernels/gemm/format.cuh>
+#include <kernels/gemm/compressed.cuh>
 #include <kernels/gemm/medium_output.cuh>
+#include <kernels/gemm/stage_loader.cuh>
 
 namespace everkernel::detail {
 
@@ -17,19 +18,23 @@ class MediumGemm {
  private:
   using Weight = typename Format::Number;
   using Stages = MediumStages<Format, kPatches>;
-  using Output = MediumOutput<Weight, kPatches, Arguments>;
+  using Shape = MediumShape<Format, kPatches>;
+  using Output = MediumOutput<Format, kPatches, Arguments>;
+  using Matrix = StoredMatrix<Weights>;
 
-  static constexpr int kWarpColumns = kChunkColumns / kComputeWarps;
-  static constexpr int kWarpSteps = kWarpColumns / kBlockSide;
+  static constexpr int kWarpSteps = Format::kUnitSteps;
+  static constexpr int kWarpPatches = Shape::kWarpPatches;
+  static constexpr int kGroupStrips = Shape::kGroupStrips;
   /// The strips of a chunk whose stages are awaited together, and those that have no branch between them.
-  static constexpr int kRunStrips = smaller(Stages::kGroupStrips, 4 * Stages::kPieces);
-  static constexpr int kAtOnce = kPatches == 4 ? 1 : 2;
-  static constexpr int kGroupStrips = Stages::kGroupStrips;
+  static constexpr int kRunStrips = smaller(kGroupStrips, 4 * Stages::kPieces);
+  static constexpr bool kIsCrowded = kWarpPatches * kWarpSteps == 16;
+  static constexpr int kAtOnce =
+      (Format::kScaled ? EVERKERNEL_SM90A || !kIsCrowded : Format::kPlain && !kIsCrowded) ? 2 : 1;
   static constexpr int kBatchChunks = kPatches == 1 ? 2 : 1;
 
   using Codes = typename Format::template Codes<kWarpSteps>;
   /// A warp's input for one chunk. Each word has two steps.
-  using Operands = uint4[kWarpSteps / 2][kPatches];
+  using Operands = uint4[kWarpSteps / 2][kWarpPatches];
   struct Batch {
     Operands chunks[kBatchChunks];
   };
@@ -37,7 +42,7 @@ class MediumGemm {
  public:
   using Shared = typename Output::Shared;
   static constexpr bool kCompiledApart = true;
-  static constexpr bool kMoreRegisters = Format::kScaled && kPatches == 4;
+  static constexpr bool kMoreRegisters = !Format::kPlain && kIsCrowded;
   static constexpr int kStageCapacity = Stages::kCapacity;
 
   static __device__ void load(const Arguments& arguments, LoadingTile& tile) {
@@ -45,12 +50,17 @@ class MediumGemm {
     // The gains were last used a step ago.
     const std::uint32_t gain = strips.begin * kBlockSide + tile.lane * kBlockSide;
     if (gain < strips.end * kBlockSide && gain < arguments.next_norm.size()) prefetch_to_l2(&arguments.next_norm[gain]);
-    load_stages(Stages(arguments.weights.template as<const char>(), arguments.shape.units, strips), tile);
+    const Stages stages(Format::matrix_of(arguments), arguments.shape.units, strips);
+    // A stage more in flight speeds a long stream, but a short one loses more by the slower signals of its neighbours.
+    constexpr std::size_t kLongStream = 600 * 1024;
+    // Quantised weights come sooner than they can be unpacked, so they gain nothing by looking ahead.
+    load_stages<!Format::kScaled>(stages, stages.bytes_left() > kLongStream ? Stages::kCapacity : 0, tile);
   }
 
   static __device__ void run(const Arguments& arguments, StreamingTile& tile, Shared& shared) {
     const Range strips = strips_of(arguments, tile);
     const int begin = strips.begin, end = strips.end;
+    const Matrix matrix = Format::matrix_of(arguments);
     Batch next{};
     fetch(next, arguments, 0, tile.thread);
 #pragma unroll 1
@@ -59,17 +69,18 @@ class MediumGemm {
       forget(tile.thread);
       Output(arguments, first, members, tile.thread, shared).prepare(first == begin);
 
-      float sums[kGroupStrips][kPatches][4] = {};
+      float sums[kGroupStrips][kWarpPatches][4] = {};
 #pragma unroll 1
       for (int chunk = 0, left = arguments.shape.units; left > 0; chunk += kBatchChunks) {
         // A wait for one load is a wait for all, so the next batch is asked for only when this one has come.
         const Batch batch = next;
-        if (kPatches == 4) forget(tile.thread);
+        if (kIsCrowded) forget(tile.thread);
         const bool starts_over = left <= kBatchChunks * Stages::kChunkUnits && first + kGroupStrips < end;
         fetch(next, arguments, starts_over ? 0 : chunk + kBatchChunks, tile.thread);
 #pragma unroll
         for (int i = 0; i < kBatchChunks; ++i, left -= Stages::kChunkUnits) {
-          if (i == 0 || left > 0) multiply_chunk(sums, batch.chunks[i], members, min(Stages::kChunkUnits, left), tile);
+          if (i == 0 || left > 0)
+            multiply_chunk(sums, matrix, batch.chunks[i], members, min(Stages::kChunkUnits, left), tile);
         }
       }
       forget(tile.thread);
@@ -90,22 +101,24 @@ class MediumGemm {
 
   /// Starts the loads of whatever the input has of a chunk.
   static __device__ void fetch(Operands& operands, const Arguments& arguments, int chunk, std::uint32_t thread) {
-    const unsigned column = chunk * kChunkColumns + thread / 32 * kWarpColumns;
+    const int unit = chunk * Stages::kChunkUnits + thread / 32 % Shape::kTeamWarps;
+    const unsigned first_patch = thread / 32 / Shape::kTeamWarps * kWarpPatches;
     const unsigned patches = kPatches <= 2 ? kPatches : ceil_div(arguments.shape.rows, 8);
-    const unsigned wanted = column < arguments.shape.units * Format::kUnitSteps * kBlockSide ? patches : 0;
-    const uint4* from = arguments.input.template as<const uint4>() + (column * patches + thread % 32);
+    const unsigned wanted = unit < arguments.shape.units ? patches - first_patch : 0;
+    const uint4* from = arguments.input.template as<const uint4>() +
+                        (unit * kWarpSteps * kBlockSide * patches + 32 * first_patch + thread % 32);
 #pragma unroll
     for (int half = 0; half < kWarpSteps / 2; ++half, from += 32 * patches) {
 #pragma unroll
-      for (int patch = 0; patch < kPatches; ++patch)
+      for (int patch = 0; patch < kWarpPatches; ++patch)
         load_past_l1(operands[half][patch], from + 32 * patch, patch < wanted);
     }
   }
 
-  static __device__ void multiply_chunk(float (&sums)[kGroupStrips][kPatches][4], const Operands& operands, int members,
-                                        int units, StreamingTile& tile) {
-    const unsigned lane = tile.thread % 32, step = tile.thread / 32 * kWarpSteps;
-    const int unit = step / Format::kUnitSteps;
+  static __device__ void multiply_chunk(float (&sums)[kGroupStrips][kWarpPatches][4], const Matrix& matrix,
+                                        const Operands& operands, int members, int units, StreamingTile& tile) {
+    const unsigned lane = tile.thread % 32;
+    const int unit = tile.thread / 32 % Shape::kTeamWarps;
     RingReader& ring = tile.ring();
 #pragma unroll
     for (int first = 0; first < kGroupStrips; first += kRunStrips) {
@@ -121,36 +134,37 @@ class MediumGemm {
         for (int strip = some; strip < some + kAtOnce; ++strip) {
           const unsigned index = strip == some ? strip : min(strip, members - first - 1);
           const auto* stage = static_cast<const char*>(ring.data(ring.place(run.first, index / Stages::kPieces)));
-          const Codes codes(stage + (index % Stages::kPieces * units + unit) * Format::kUnitBytes,
-                            step % Format::kUnitSteps, lane);
+          const Codes codes(matrix, stage + (index % Stages::kPieces * units + unit) * matrix.unit_bytes, 0, lane);
           multiply(sums[first + strip], codes, operands);
           seen |= codes.digest();
         }
       }
-      // A fence would wait for the next input too. So the release depends on what was read, through a note of zero.
-      ring.release_run(run, seen & block_state().note[run.first], stages, lane);
+      ring.release_seen(run, stages, seen, lane);
     }
   }
 
-  static __device__ void multiply(float (&sums)[kPatches][4], const Codes& codes, const Operands& operands) {
-    constexpr int kRun = smaller(kWarpSteps, Format::kGroupSteps);
+  static __device__ void multiply(float (&sums)[kWarpPatches][4], const Codes& codes, const Operands& operands) {
+    constexpr int kRun = Format::kGroupSteps;
+    // An mma waits for the one whose sums it takes.
+    constexpr int kChains = kWarpPatches == 1 && kRun == 8 ? 2 : 1;
 #pragma unroll
     for (int first = 0; first < kWarpSteps; first += kRun) {
-      float products[kPatches][4] = {};
+      float products[kChains][kWarpPatches][4] = {};
 #pragma unroll
       for (int step = first; step < first + kRun; ++step) {
         const uint4 weights = codes.unscaled(step);
 #pragma unroll
-        for (int patch = 0; patch < kPatches; ++patch) {
+        for (int patch = 0; patch < kWarpPatches; ++patch) {
           const uint4 both = operands[step / 2][patch];
-          mma<Weight>(Format::kScaled ? products[patch] : sums[patch], weights, step % 2 == 0 ? both.x : both.z,
-                      step % 2 == 0 ? both.y : both.w);
+          mma<Weight>(Format::kScaled ? products[step % kChains][patch] : sums[patch], weights,
+                      step % 2 == 0 ? both.x : both.z, step % 2 == 0 ? both.y : both.w);
         }
       }
       const float2 scales = codes.scales(first);
 #pragma unroll
-      for (int i = 0; Format::kScaled && i < 4 * kPatches; ++i) {
-        sums[i / 4][i % 4] += products[i / 4][i % 4] * (i % 4 < 2 ? scales.x : scales.y);
+      for (int i = 0; Format::kScaled && i < 4 * kWarpPatches * kChains; ++i) {
+        sums[i / 4 / kChains][i % 4] +=
+            products[i / 4 % kChains][i / 4 / kChains][i % 4] * (i % 4 < 2 ? scales.x : scales.y);
       }
     }
   }

@@ -7,14 +7,15 @@
 namespace everkernel::detail {
 
 /// A strip has kPatches patches. Patch p of a group is finished by warp p % 8.
-template <class Weight, int kPatches, class Arguments>
+template <class Format, int kPatches, class Arguments>
 class MediumOutput {
+  using Shape = MediumShape<Format, kPatches>;
   static constexpr int kRows = 8 * kPatches;
-  static constexpr int kGroupStrips = group_strips(kPatches);
+  static constexpr int kGroupStrips = Shape::kGroupStrips;
+  static constexpr int kWarpPatches = Shape::kWarpPatches;
   static constexpr int kTurns = ceil_div(kGroupStrips * kPatches, kComputeWarps);
-  static constexpr int kStages = kGroupStrips * kPatches / kStagePatches;
   template <Ending kEnding>
-  using Output = PatchOutput<Weight, 1, Arguments, kEnding>;
+  using Output = PatchOutput<typename Format::Number, 1, Arguments, kEnding>;
 
  public:
   /// The products take all registers, so what the epilogue needs from memory waits here.
@@ -51,34 +52,40 @@ class MediumOutput {
     }
   }
 
-  __device__ void finish(const float (&sums)[kGroupStrips][kPatches][4], StreamingTile& tile) const {
-    Stage stages[kStages] = {};
+  __device__ void finish(const float (&sums)[kGroupStrips][kWarpPatches][4], StreamingTile& tile) const {
+    RingReader& ring = tile.ring();
+    const std::uint32_t stages = ceil_div(members_ * kWarpPatches, kStagePatches);
+    const StageRun run = ring.acquire_run(stages, thread_ % 32);
+    // Where all warps put one of their patches.
+    const auto slot = [&](unsigned index) {
+      return static_cast<float4*>(ring.data(ring.place(run.first, index / kStagePatches))) +
+             index % kStagePatches * kStreamingThreads;
+    };
 #pragma unroll
-    for (int patch = 0; patch < kGroupStrips * kPatches; ++patch) {
-      if (patch / kPatches >= members_) break;
-      if (patch % kStagePatches == 0) stages[patch / kStagePatches] = tile.acquire();
-      const float* four = sums[patch / kPatches][patch % kPatches];
-      static_cast<float4*>(stages[patch / kStagePatches].data)[patch % kStagePatches * kStreamingThreads + thread_] = {
-          four[0], four[1], four[2], four[3]};
+    for (int patch = 0; patch < kGroupStrips * kWarpPatches; ++patch) {
+      if (patch % kStagePatches == 0 && patch / kWarpPatches >= members_) break;
+      const float* four = sums[patch / kWarpPatches][patch % kWarpPatches];
+      slot(patch)[thread_] = {four[0], four[1], four[2], four[3]};
     }
     tile.sync();
+    const unsigned patch = thread_ / 32 % kPatches, team = patch / kWarpPatches;
     float4 totals[kTurns] = {};
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      // A choice between the two stages would put them all on the stack.
-      const auto* first = static_cast<const float4*>(stages[2 * turn].data);
-      const int to_second = static_cast<const float4*>(stages[(2 * turn + 1) % kStages].data) - first;
-      if (member_of(turn) < members_)
-        totals[turn] = add_warps(first + to_second * static_cast<int>(thread_ / 32 / kStagePatches));
+      if (member_of(turn) >= members_) break;
+      totals[turn] = add_warps(slot(member_of(turn) * kWarpPatches + patch % kWarpPatches) +
+                               team * Shape::kTeamWarps * 32 + thread_ % 32);
     }
     fence_bulk_copies_to_shared();
-#pragma unroll
-    for (const Stage& stage : stages) tile.release<false>(stage);
+    ring.release_run(run, 0, stages, thread_ % 32);
 
     const float2 scales = row_scales();
 #pragma unroll 1
     for (int turn = 0; turn < kTurns && member_of(turn) < members_; ++turn) {
-      const float4 total = turn == 0 ? totals[0] : totals[kTurns - 1];
+      // Registers have no run-time index, so the totals move up.
+      const float4 total = totals[0];
+#pragma unroll
+      for (int i = 1; i < kTurns; ++i) totals[i - 1] = totals[i];
       const float4 scaled{total.x * scales.x, total.y * scales.y, total.z * scales.x, total.w * scales.y};
       if (arguments_.ending == Ending::gate) {
         store<Ending::gate>(turn, scaled);
@@ -132,11 +139,10 @@ class MediumOutput {
 
   static __device__ float4 plus(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 
-  __device__ float4 add_warps(const float4* stage) const {
-    const float4* patch = stage + thread_ / 32 % kStagePatches * kStreamingThreads + thread_ % 32;
+  static __device__ float4 add_warps(const float4* patch) {
     float4 total = patch[0];
 #pragma unroll
-    for (int warp = 1; warp < kComputeWarps; ++warp) total = plus(total, patch[32 * warp]);
+    for (int warp = 1; warp < Shape::kTeamWarps; ++warp) total = plus(total, patch[32 * warp]);
     return total;
   }
 

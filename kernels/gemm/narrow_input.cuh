@@ -35,9 +35,23 @@ class InputSlice {
   static constexpr int kSliceStages = smaller(kStages, kMostColumns / kStageColumns);
   static constexpr int kSlices = ceil_div(kStages, kSliceStages);
 
+ private:
+  static constexpr int kSteps = kSliceStages * kStageSteps;
+  static constexpr int kRun = smaller(Format::kGroupSteps, !kFolded || kSteps > 32 ? 8
+                                                           : kSteps > 16           ? 4
+                                                           : kSteps > 8            ? 2
+                                                                                   : 1);
+  static constexpr int kHeld = kFolded ? ceil_div(kSteps, 8 * kRun) * kRun : kSteps;
+  static constexpr int kAtOnce = kReady || kHeld <= 8 ? kHeld : kHeld / 2;
+  static constexpr bool kInOneGo = kSlices == 1 && kAtOnce == kHeld;
+
+ public:
+  /// The most that it takes, until `prepare` is over.
+  static constexpr int kRegisters = 2 * kHeld + kAtOnce * (sizeof(Four) / 4 + (kNorm ? 4 : 0));
+
   /// Starts the loads, if it can. `prepare` must follow.
   template <class Arguments>
-  __device__ InputSlice(const Arguments& arguments, int first_row, int rows, RowSquares& squares, std::uint32_t thread)
+  __device__ InputSlice(const Arguments& arguments, int first_row, int rows, RowSquares& squares, std::uint32_t& thread)
       : gains_(arguments.norm),
         thread_(thread),
         polled_(arguments.input.polled() && rows > first_row),
@@ -46,10 +60,12 @@ class InputSlice {
     // An unused row repeats the last one, and nobody stores its sums.
     const int row = kFolded ? 0 : max(0, min(first_row + column(), rows - 1));
     input_ = arguments.input.template as<const Input>() + row * kInputs;
+    make_opaque(polled_);
     if constexpr (kInOneGo) request(0, 0);
   }
 
   __device__ void prepare(StreamingTile& tile) {
+    make_opaque(polled_);
     if constexpr (kInOneGo) await(0, 0);
     if constexpr (kNorm && !kScalesLate) {
 #pragma unroll 1
@@ -109,17 +125,7 @@ class InputSlice {
   }
 
  private:
-  // bf16 has the range of a float, so the norm's scale can wait for the sums, and the product need not wait for it.
-  static constexpr bool kScalesLate = kNorm && kIsSame<Weight, Bf16>;
-
-  static constexpr int kSteps = kSliceStages * kStageSteps;
-  static constexpr int kRun = smaller(Format::kGroupSteps, !kFolded || kSteps > 32 ? 8
-                                                           : kSteps > 16           ? 4
-                                                           : kSteps > 8            ? 2
-                                                                                   : 1);
-  static constexpr int kHeld = kFolded ? ceil_div(kSteps, 8 * kRun) * kRun : kSteps;
-  static constexpr int kAtOnce = kReady || kHeld <= 8 ? kHeld : kHeld / 2;
-  static constexpr bool kInOneGo = kSlices == 1 && kAtOnce == kHeld;
+  static constexpr bool kScalesLate = kNorm && scales_late(kTypeOf<Weight>);
 
   __device__ int column() const { return thread_ % 32 / 4; }
 
@@ -186,6 +192,7 @@ class InputSlice {
   }
 
   __device__ void convert(int from) {
+    forget(thread_);
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const auto four = reinterpret_cast<const Several<Input, 4>&>(raw_[i]);
@@ -214,15 +221,15 @@ class InputSlice {
 
   const Input* input_;
   Activations<const float> gains_;
-  std::uint32_t thread_;
-  bool polled_;
+  std::uint32_t& thread_;
+  std::uint32_t polled_;
   RowSquares& shared_;
   float epsilon_;
   float squares_ = 0;
   float early_scale_ = 1;
   Several<float, 4> gain_[kAtOnce];
   Four raw_[kAtOnce];
-  uint2 operands_[kHeld];
+  uint2 operands_[kHeld] = {};  // Or ptxas would keep their registers from the start of the kernel.
 };
 
 }  // namespace everkernel::detail

@@ -10,13 +10,14 @@
 
 namespace everkernel::detail {
 
-/// A batch is 128 sums: one strip for 8 rows, or 8 strips for a single row. The first four warps finish one each.
-/// Releasing a stage waits for the warp's loads, so bias and residual are fetched before the batch.
-template <bool kOneRow>
+/// A batch is 128 sums: one strip for 8 rows, or up to 8 strips for a single row, which come kAtOnce at a time. The
+/// first four warps finish one each. Releasing a stage waits for the warp's loads, so bias and residual are fetched
+/// before the batch.
+template <bool kOneRow, int kAtOnce>
 class NarrowOutput {
   static constexpr int kWarps = kStreamingThreads / 32;
   static constexpr int kSums = 8 * kBlockSide;
-  static constexpr int kBatchStrips = kOneRow ? 8 : 1;
+  static constexpr int kBatchStrips = kOneRow ? 8 / kAtOnce * kAtOnce : 1;
 
  public:
   /// There are two, used in turn, so that each batch needs only one barrier.
@@ -25,17 +26,19 @@ class NarrowOutput {
   };
 
   /// Rows from `rows` on and strips from `end` on are not this tile's.
-  __device__ NarrowOutput(int first_row, int rows, int end, std::uint32_t thread, Shared& shared)
+  __device__ NarrowOutput(int first_row, int rows, int end, const std::uint32_t& thread, Shared& shared)
       : row_(first_row + (kOneRow ? 0 : thread / kBlockSide)), end_(end), thread_(thread), shared_(shared) {
     if (thread >= kSums || row_ >= rows) row_ = -1;
   }
 
   template <class Arguments>
   __device__ void begin_batch(const Arguments& arguments, int first) {
+    make_opaque(row_);
     const GemmShape& shape = arguments.shape;
     const int strip = first + (kOneRow ? thread_ / kBlockSide : 0), within = thread_ % kBlockSide;
     const int column = shape.gated ? strip * 8 + within % 8 : strip * kBlockSide + within;
-    const bool live = row_ >= 0 && strip < end_ && column < shape.outputs, is_up = shape.gated && within >= 8;
+    const bool live = row_ >= 0 && strip < min(first + kBatchStrips, end_) && column < shape.outputs,
+               is_up = shape.gated && within >= 8;
     first_ = first;
     index_ = live && !is_up ? row_ * shape.outputs + column : -1;
     bias_ = live && !arguments.bias.empty() ? arguments.bias[column + (is_up ? shape.outputs : 0)] : 0;
@@ -43,22 +46,29 @@ class NarrowOutput {
     poll(residual_, arguments.residual.data() + index_, index_ >= 0 && !arguments.residual.empty());
   }
 
-  /// Takes this warp's sums for the next strip. `scale(row)` multiplies a row's totals.
+  /// Takes this warp's sums for the next strips. `scale(row)` multiplies a row's totals.
   template <class Arguments, class Scale>
-  __device__ void finish(const Arguments& arguments, int strip, float4 sums, StreamingTile& tile, Scale scale) {
+  __device__ void finish(const Arguments& arguments, int strip, const float4 (&sums)[kAtOnce], StreamingTile& tile,
+                         Scale scale) {
     float* mine = shared_.sums[turn_][thread_ / 32];
     if constexpr (kOneRow) {
-      const float2 both{sum_across_lanes<1, 2>(sums.x), sum_across_lanes<1, 2>(sums.z)};
-      if (thread_ % 4 == 0) reinterpret_cast<float2*>(mine)[(strip - first_) * 8 + thread_ % 32 / 4] = both;
+      float2 both[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i)
+        both[i] = {sum_across_lanes<1, 2>(sums[i].x), sum_across_lanes<1, 2>(sums[i].z)};
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (thread_ % 4 == 0) reinterpret_cast<float2*>(mine)[(strip + i - first_) * 8 + thread_ % 32 / 4] = both[i];
+      }
     } else {
-      reinterpret_cast<float4*>(mine)[thread_ % 32] = sums;
+      reinterpret_cast<float4*>(mine)[thread_ % 32] = sums[0];
     }
-    if (strip + 1 < min(first_ + kBatchStrips, end_)) return;
+    if (strip + kAtOnce < min(first_ + kBatchStrips, end_)) return;
 
     tile.sync();
     if (thread_ < kSums) store(arguments, total() * scale(kOneRow ? 0 : thread_ / kBlockSide) + bias_, tile);
     turn_ ^= 1;
-    if (strip + 1 < end_) begin_batch(arguments, strip + 1);
+    if (strip + kAtOnce < end_) begin_batch(arguments, strip + kAtOnce);
   }
 
  private:
@@ -95,7 +105,7 @@ class NarrowOutput {
 
   int row_;  // Negative if this thread finishes nothing.
   int end_;
-  std::uint32_t thread_;
+  const std::uint32_t& thread_;
   Shared& shared_;
   int turn_ = 0;
   // Of the batch.

@@ -14,7 +14,7 @@ struct TileRows {
   using Arguments = TilingArguments;
   static constexpr bool kCompiledApart = true;
 
-  static constexpr bool kScalesLate = kNorm && kIsSame<Weight, Bf16>;
+  static constexpr bool kScalesLate = kNorm && scales_late(kTypeOf<Weight>);
 
   struct Shared {
     float scales[8];

@@ -3,7 +3,7 @@
 #pragma once
 
 #include <kernels/common/wgmma.cuh>
-#include <kernels/gemm/format.cuh>
+#include <kernels/gemm/compressed.cuh>
 #include <kernels/gemm/wide_output.cuh>
 
 namespace everkernel::detail {
@@ -14,7 +14,7 @@ struct WideGemm {
   using Weight = typename Format::Number;
   using Shared = WideShared;
 
-  static constexpr int kStageCapacity = kWideStrips * Format::kUnitBytes;
+  static constexpr int kStageCapacity = kWideStrips * Format::kMostUnitBytes;
   static constexpr bool kMoreRegisters = true;
   static constexpr int kUnitColumns = Format::kUnitSteps * kBlockSide;
 
@@ -27,11 +27,6 @@ struct WideGemm {
 
   static __device__ WidePlan plan_for(const Arguments& arguments, Tile tile, std::uint32_t lane) {
     return {arguments.shape, arguments.shape.live_rows(arguments.live_rows), kUnitColumns, tile.count, lane};
-  }
-
-  static __device__ const char* weights_of(const Arguments& arguments, const WideItem& item) {
-    return arguments.weights.template as<const char>() +
-           (std::size_t{1} * item.first_strip * arguments.shape.units + item.first_unit) * Format::kUnitBytes;
   }
 
   static __device__ void load(const Arguments& arguments, LoadingTile& tile) {
@@ -49,8 +44,10 @@ struct WideGemm {
                                    LoadingTile& tile) {
     const GemmShape& shape = arguments.shape;
     const std::uint32_t piece_stride = uniform(kRowBytes * tiled_rows(shape.rows));
-    const std::uint32_t strip_bytes = uniform(Format::kUnitBytes * shape.units);
-    const char* weights = uniform(weights_of(arguments, item));
+    const auto matrix = Format::matrix_of(arguments);
+    const std::uint32_t unit_bytes = Format::kVaries ? uniform(matrix.unit_bytes) : matrix.unit_bytes;
+    const std::uint32_t strip_bytes = uniform(unit_bytes * shape.units);
+    const char* weights = uniform(matrix.unit(std::size_t{1} * item.first_strip * shape.units + item.first_unit));
     const char* input = uniform(arguments.input.template as<const char>() + std::size_t{kRowBytes} * item.first_row +
                                 std::size_t{piece_stride} * item.first_unit * kUnitPieces);
     const int last_strip = uniform(shape.strips - 1 - item.first_strip);
@@ -71,8 +68,8 @@ struct WideGemm {
     };
 #pragma unroll 1
     for (int left = uniform(item.units); left > 0;
-         --left, weights += Format::kUnitBytes, input += std::size_t{piece_stride} * kUnitPieces) {
-      const auto unit = pieces<kWideStrips>(strip_at, kWideStrips, Format::kUnitBytes, rereads);
+         --left, weights += unit_bytes, input += std::size_t{piece_stride} * kUnitPieces) {
+      const auto unit = pieces<kWideStrips>(strip_at, kWideStrips, unit_bytes, rereads);
       kTall ? fill(unit, input_from(0), input_from(1)) : fill(unit, input_from(0));
       if (kUnitPieces > 2) kTall ? fill(input_from(2), input_from(3)) : fill(input_from(2));
     }
@@ -94,11 +91,11 @@ struct WideGemm {
       float sums[kMostSums] = {};
       const int height = progress.plan.height;
       if (height == 64) {
-        multiply<64>(sums, item, tile);
+        multiply<64>(sums, arguments, item, tile);
       } else if (kMostHeight == 128 || height == 128) {
-        multiply<128>(sums, item, tile);
+        multiply<128>(sums, arguments, item, tile);
       } else if constexpr (kMostHeight == 256) {
-        height == 192 ? multiply<192>(sums, item, tile) : multiply<256>(sums, item, tile);
+        height == 192 ? multiply<192>(sums, arguments, item, tile) : multiply<256>(sums, arguments, item, tile);
       }
       forget(tile.thread);
       WideOutput<Weight, Arguments>(arguments, shared, tile.thread).finish(sums, tile);
@@ -109,11 +106,12 @@ struct WideGemm {
 
   /// A round is four steps.
   template <int kHeight>
-  static __device__ void multiply(float (&sums)[kMostSums], const WideItem& item, StreamingTile& tile) {
+  static __device__ void multiply(float (&sums)[kMostSums], const Arguments& arguments, const WideItem& item,
+                                  StreamingTile& tile) {
 #if EVERKERNEL_SM90A
-    if (!Format::kScaled && tile.stages() >= 6) return multiply_in_place<kHeight>(sums, item, tile);
+    if (Format::kPlain && tile.stages() >= 6) return multiply_in_place<kHeight>(sums, item, tile);
 #endif
-    multiply_unpacked<kHeight>(sums, item, tile);
+    multiply_unpacked<kHeight>(sums, arguments, item, tile);
   }
 
 #if EVERKERNEL_SM90A
@@ -129,8 +127,8 @@ struct WideGemm {
       Stage stages[kHeld];
 #pragma unroll
       for (Stage& stage : stages) stage = tile.acquire();
-      const char* unit = static_cast<const char*>(stages[0].data) + tile.thread / 128 * 4 * Format::kUnitBytes;
-      const auto at = [&](int step) { return squares_at(unit, step, Format::kUnitBytes / 2); };
+      const char* unit = static_cast<const char*>(stages[0].data) + tile.thread / 128 * 4 * Format::kMostUnitBytes;
+      const auto at = [&](int step) { return squares_at(unit, step, Format::kMostUnitBytes / 2); };
       const std::uint64_t weights[4] = {at(0), at(1), at(2), at(3)};
       const void* const pieces[2] = {
           stages[1].data, static_cast<const char*>(stages[kHeld - 1].data) + (is_tall(kHeight) ? 0 : piece_bytes)};
@@ -150,18 +148,20 @@ struct WideGemm {
   /// No branch may come between a product's start and its end: ptxas then reuses the weights' registers too early. And
   /// if a product is left unfinished across rounds, it keeps them for the kernel's whole life.
   template <int kHeight>
-  static __device__ void multiply_unpacked(float (&sums)[kMostSums], const WideItem& item, StreamingTile& tile) {
+  static __device__ void multiply_unpacked(float (&sums)[kMostSums], const Arguments& arguments, const WideItem& item,
+                                           StreamingTile& tile) {
     constexpr bool kTall = is_tall(kHeight);
     const int piece_bytes = tiled_rows(item.rows) * kRowBytes;
+    const auto matrix = Format::matrix_of(arguments);
     int units = item.units;
 #pragma unroll 1
     do {
       const Stage weights = tile.acquire();
-      const char* unit = static_cast<const char*>(weights.data) + tile.thread / 32 * Format::kUnitBytes;
+      const char* unit = static_cast<const char*>(weights.data) + tile.thread / 32 * matrix.unit_bytes;
 #pragma unroll
       for (int step = 0; step < Format::kUnitSteps; step += 4) {
         const bool last = step + 4 == Format::kUnitSteps;
-        const typename Format::template Codes<4> codes(unit, step, tile.thread % 32);
+        const typename Format::template Codes<4> codes(matrix, unit, step, tile.thread % 32);
         if (last && kTall) tile.release(weights);
         const Stage first = tile.acquire(), second = kTall ? tile.acquire() : first;
 

@@ -3,6 +3,7 @@
 
 #include <everkernel/hand_off.cuh>
 
+#include <kernels/common/mma.cuh>
 #include <kernels/heads/arguments.hpp>
 
 namespace everkernel::detail {
@@ -33,7 +34,7 @@ struct PrepareHeads {
         if (first + i * kStreamingThreads < part.columns) squares += values[i] * values[i];
       }
     }
-    for (int distance = 16; distance > 0; distance /= 2) squares += __shfl_xor_sync(~0U, squares, distance);
+    squares = sum_across_lanes<1, 16>(squares);
     // The sums of the part before may still be being read.
     tile.sync();
     if (tile.thread % 32 == 0) shared.warp_squares[tile.thread / 32] = squares;

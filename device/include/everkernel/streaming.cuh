@@ -20,7 +20,7 @@ class LoadingTile : public Tile {
  public:
   __device__ LoadingTile(Tile tile, detail::RingWriter& ring, int capacity, int cap)
       : Tile(tile), lane(detail::lane()), bytes_in_flight(cap), ring_(ring), capacity_(capacity) {
-    asm volatile("" : "+r"(lane));
+    detail::make_opaque(lane);
     __builtin_assume(lane < 32);
   }
 
@@ -86,8 +86,7 @@ struct Stage {
 class StreamingTile : public Tile {
  public:
   __device__ StreamingTile(Tile tile, detail::RingReader& ring) : Tile(tile), thread(threadIdx.x), ring_(ring) {
-    asm volatile("" : "+r"(thread));
-    __builtin_assume(thread < kStreamingThreads);
+    detail::forget(thread);
   }
 
   /// threadIdx.x, but new for each tile as far as the compiler knows. What a task derives from threadIdx.x it may
