@@ -6,6 +6,7 @@ EVERKERNEL_QUANTIZERS names the folder that tests/run.sh installs their packages
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import quantizers
@@ -44,19 +45,22 @@ def test_a_published_format_agrees_with_its_makers(case, device, packed, perplex
 def test_the_decode_sample_reports_the_format_and_its_size(packed, decode_sample):
     dense, int4 = (
         describe(decode_sample, packed / "transformers_fp8_block-dense", *options)
-        for options in ([], ["--quantize", "int4"])
+        for options in (["--compress", "off"], ["--compress", "off", "--quantize", "int4"])
     )
     assert (dense["quantization"], int4["quantization"]) == ("none", "int4")
     layer_weights = 4 * 256 * 128 + 3 * 256 * 384
     assert dense["weight_bytes"] - int4["weight_bytes"] == layer_weights * (2 - 0.5 - 3 / 128)
 
 
-@pytest.mark.parametrize(("kind", "most"), [("fp8", 1.03), ("int4", 1.45)])
-def test_quantising_while_loading_costs_little_perplexity(kind, most, gpu, real_checkpoint, perplexity_sample):
+def test_quantising_while_loading_costs_little_perplexity(gpu, real_checkpoint, perplexity_sample):
     ids = text_ids(real_checkpoint)
-    plain, rounded = (
-        measure(perplexity_sample, real_checkpoint, ids, "--device", gpu, "--quantize", name)[0]
-        for name in ("none", kind)
-    )
-    assert rounded != plain
-    assert rounded < most * plain
+
+    def perplexity(kind):
+        return measure(perplexity_sample, real_checkpoint, ids, "--device", gpu, "--quantize", kind)[0]
+
+    # Nearly all of the time goes to compiling a kernel for each.
+    with ThreadPoolExecutor() as pool:
+        plain, fp8, int4 = pool.map(perplexity, ["none", "fp8", "int4"])
+    assert plain not in (fp8, int4)
+    assert fp8 < 1.03 * plain
+    assert int4 < 1.45 * plain
