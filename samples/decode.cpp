@@ -41,6 +41,10 @@ DecodeResult dump_logits(everkernel::Decoder& decoder, DecodeJob job, const std:
 
 Json number_or_null(std::optional<double> value) { return value ? Json(*value) : Json(); }
 
+double bits_per_weight(const everkernel::ModelInfo& model) {
+  return 8 * static_cast<double>(model.weight_bytes) / static_cast<double>(model.parameters);
+}
+
 void compile_ahead(const DecodeArguments& arguments) {
   const everkernel::LoadOptions loading = load_options(arguments.loading);
   const DecodeJob job = make_job(arguments, everkernel::Model::inspect(arguments.model, loading));
@@ -98,6 +102,7 @@ Json run(const DecodeArguments& arguments) {
               {"random_weights", model.info().random_weights},
               {"quantization", name_of(model.info().quantization)},
               {"weight_bytes", model.info().weight_bytes},
+              {"bits_per_weight", bits_per_weight(model.info())},
               {"load_seconds", load_seconds},
               {"ready_seconds", ready_seconds},
               {"jit_seconds", runtime.kernel_report().jit_seconds},
@@ -145,8 +150,10 @@ void print(const Json& report) {
   const auto tokens = report["tokens"].get<std::vector<std::int32_t>>();
   fmt::print("model        {}{}\n", text("model"),
              report["random_weights"].get<bool>() ? " (random weights: the tokens mean nothing)" : "");
-  fmt::print("weights      {:.2f} GB, quantisation {}; loaded in {:.2f} s, ready to decode in {:.2f} s\n",
-             number("weight_bytes") / 1e9, text("quantization"), number("load_seconds"), number("ready_seconds"));
+  fmt::print(
+      "weights      {:.2f} GB, {:.2f} bits each, quantisation {}; loaded in {:.2f} s, ready to decode in {:.2f} s\n",
+      number("weight_bytes") / 1e9, number("bits_per_weight"), text("quantization"), number("load_seconds"),
+      number("ready_seconds"));
   fmt::print("device       {} ({})\n", text("device"), text("device_name"));
   fmt::print("tokens       {} in, {} out, batch {}: {}\n", number("prompt_length"), tokens.size(), number("batch"),
              fmt::join(tokens, " "));

@@ -155,8 +155,18 @@ ModelSource open_folder_or_preset(const std::string& source, const LoadOptions& 
                                     fmt::join(Model::presets(), ", ")));
 }
 
+std::size_t count_parameters(const Inventory& inventory) {
+  std::size_t count = 0;
+  for (const DeclaredMatrix& matrix : inventory.matrices) {
+    count += std::size_t{1} * matrix.members * matrix.rows * matrix.columns;
+  }
+  for (const DeclaredVector& vector : inventory.vectors) count += vector.parts.empty() ? 0 : vector.size;
+  return count;
+}
+
 void count_bytes(Config& config) {
   ModelInfo& info = config.info;
+  info.parameters = count_parameters(config.inventory);
   const Inventory& inventory = config.inventory;
   info.weight_bytes = place_weights(inventory, info.type).bytes;
   for (const DeclaredMatrix& matrix : inventory.matrices) {

@@ -5,6 +5,7 @@ import re
 
 import everkernel as ek
 import pytest
+from safetensors.torch import load_file
 
 
 def test_figures_belong_together(command, tiny_model, device):
@@ -15,14 +16,20 @@ def test_figures_belong_together(command, tiny_model, device):
     assert report["tokens_per_second"] == pytest.approx(1e6 / report["median_us_per_token"])
     assert report["efficiency"] == pytest.approx(report["floor_us"] / report["median_us_per_token"])
     # The weights, and 16-bit keys and values of two layers for the prompt and half of the answer.
-    step_bytes = ek.Model.inspect(tiny_model).step_weight_bytes + 24 * 2 * 2 * 64 * 2
+    info = ek.Model.load(ek.Runtime(device="cpu"), tiny_model).info
+    step_bytes = info.step_weight_bytes + 24 * 2 * 2 * 64 * 2
     assert report["floor_us"] * report["read_gb_per_second"] * 1e3 == pytest.approx(step_bytes)
+    assert report["weight_bytes"] == info.weight_bytes
+    weights = sum(tensor.numel() for path in tiny_model.glob("*.safetensors") for tensor in load_file(path).values())
+    assert report["bits_per_weight"] == pytest.approx(8 * info.weight_bytes / weights)
+    assert report["load_seconds"] > 0
 
 
 def test_report_is_readable_and_the_trace_is_written(command, tiny_model, tmp_path):
     words = ["--model", tiny_model, "--device", "cpu", "--new-tokens", 4]
     output, errors = command.run("bench", *words, "--trace", tmp_path / "trace.json")
     assert re.search(r"speed +[\d.]+ tokens/s.*\nfirst token +[\d.]+ ms\nefficiency +[\d.]+%", output)
+    assert re.search(r"weights +[\d.]+ GB, [\d.]+ bits each; loaded in [\d.]+ s", output)
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert "Gemm" in errors
 

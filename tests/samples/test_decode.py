@@ -140,6 +140,7 @@ def test_the_plain_report_is_short(decode_sample, checkpoint):
     assert result.returncode == 0, result.stderr
     assert "3 in, 4 out" in result.stdout
     assert "efficiency" in result.stdout
+    assert "bits each" in result.stdout
     assert len(result.stdout.splitlines()) < 10
 
 

@@ -143,7 +143,8 @@ EverkernelStatus everkernel_model_info(EverkernelModel* model, EverkernelModelIn
                  .eos_count = from.eos_ids.size(),
                  .step_weight_bytes = from.step_weight_bytes,
                  .kv_bytes_per_token = from.kv_bytes_per_token,
-                 .weight_bytes = from.weight_bytes},
+                 .weight_bytes = from.weight_bytes,
+                 .parameters = from.parameters},
                 "info");
   });
 }

@@ -38,7 +38,7 @@ EVERKERNEL_FIELDS(Attention, shape, rows, qkv, sequences, page_table, cache, out
 EVERKERNEL_FIELDS(Sampling, rows, vocabulary, logits, requests, results, scratch, counts, bias, masks, results_copy)
 EVERKERNEL_FIELDS(ModelInfo, name, random_weights, type, hidden, layers, heads, kv_heads, head_dim, ffn, vocabulary,
                   context, eos_ids, step_weight_bytes, kv_bytes_per_token, windows, quantization, weight_bytes,
-                  state_bytes)
+                  state_bytes, parameters)
 EVERKERNEL_FIELDS(family::Shape, hidden, layers, heads, kv_heads, head_dim, ffn, vocabulary, context)
 EVERKERNEL_FIELDS(family::Norm, module, kind)
 EVERKERNEL_FIELDS(family::Projection, modules, bias, transposed)

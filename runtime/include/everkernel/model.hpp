@@ -39,6 +39,7 @@ struct ModelInfo {
   std::size_t step_weight_bytes;   ///< What one step reads: each weight once.
   std::size_t kv_bytes_per_token;  ///< Over all layers.
   std::size_t state_bytes;         ///< One recurrent state of one sequence, over all layers; 0 if there is none.
+  std::size_t parameters;          ///< How many weights there are. A tied table counts once.
 };
 
 struct LoadOptions {

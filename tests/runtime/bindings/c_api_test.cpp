@@ -273,6 +273,7 @@ TEST(CApiDecoding, AModelAndItsDecoderTellWhatTheyDoInCpp) {
   EXPECT_EQ(info.step_weight_bytes, expected.info().step_weight_bytes);
   EXPECT_EQ(info.kv_bytes_per_token, expected.info().kv_bytes_per_token);
   EXPECT_EQ(info.weight_bytes, expected.info().weight_bytes);
+  EXPECT_EQ(info.parameters, expected.info().parameters);
 
   const EverkernelDecoderOptions options{.size = sizeof(options), .cache_tokens = 32};
   std::size_t length = 0;

@@ -44,9 +44,13 @@ def _measure(arguments: Namespace) -> dict[str, Any]:
     times = {key: sorted(each[key] for each in rounds)[len(rounds) // 2] for key in rounds[0]}
     setup.write_trace(bytes_per_second)
     floor_us = 1e6 * times["step_bytes"] / bytes_per_second
+    weight_bytes = decoder.model.info.weight_bytes
     return {
         "model": arguments.model,
         "random_weights": info.random_weights,
+        "weight_bytes": weight_bytes,
+        "bits_per_weight": 8 * weight_bytes / info.parameters,
+        "load_seconds": setup.load_seconds,
         "device_name": setup.runtime.device.name,
         "prompt_length": arguments.prompt_length,
         "new_tokens": arguments.new_tokens,
@@ -62,6 +66,7 @@ def _measure(arguments: Namespace) -> dict[str, Any]:
 
 _REPORT = """\
 model        {model}{note}
+weights      {gigabytes:.2f} GB, {bits_per_weight:.2f} bits each; loaded in {load_seconds:.2f} s
 device       {device_name}
 tokens       {prompt_length} in, {new_tokens} out
 speed        {tokens_per_second:.1f} tokens/s: {median_us_per_token:.1f} us at the median, {p99_us_per_token:.1f} at p99
@@ -75,5 +80,6 @@ def bench(arguments: Namespace) -> int:
         print(json.dumps(report))
     else:
         note = " (random weights)" if report["random_weights"] else ""
-        print(_REPORT.format(**report, note=note, first_token_ms=report["first_token_us"] / 1000))
+        scaled = {"gigabytes": report["weight_bytes"] / 1e9, "first_token_ms": report["first_token_us"] / 1000}
+        print(_REPORT.format(**report, **scaled, note=note))
     return 0

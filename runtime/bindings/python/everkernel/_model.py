@@ -39,6 +39,7 @@ class ModelInfo:
     step_weight_bytes: int
     kv_bytes_per_token: int
     state_bytes: int
+    parameters: int
 
 
 class LoadOptions(TypedDict, total=False):

@@ -1,5 +1,6 @@
 """From the command's options to a Decoder, and the trace that it leaves."""
 
+import time
 from argparse import Namespace
 from functools import cached_property
 from pathlib import Path
@@ -29,6 +30,7 @@ class Setup:
     def __init__(self, arguments: Namespace, compile_for: int = 0) -> None:
         self._arguments = arguments
         self._adapter: Path | None = None
+        self.load_seconds = 0.0
         self.cache_format = CacheFormat(page_tokens=arguments.page_size, type=arguments.kv_dtype)
         if arguments.trace is not None:
             arguments.trace.open("a").close()
@@ -61,6 +63,7 @@ class Setup:
                 if done == total:
                     bar.set_description("Preparing the kernel")
 
+            start = time.perf_counter()
             model = Model.load(
                 self.runtime,
                 source,
@@ -70,6 +73,7 @@ class Setup:
                 quantize=arguments.quantize,
                 compress=arguments.compress,
             )
+            self.load_seconds = time.perf_counter() - start
             options["cache_format"] = self.cache_format
             return Decoder(model, **options)
 

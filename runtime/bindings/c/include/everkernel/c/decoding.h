@@ -39,6 +39,7 @@ typedef struct EverkernelModelInfo {
   size_t step_weight_bytes;
   size_t kv_bytes_per_token;
   size_t weight_bytes;
+  size_t parameters;
 } EverkernelModelInfo;
 
 /* `source` is a Hugging Face folder or the name of a preset. */
