@@ -14,6 +14,7 @@ struct EmbeddingArguments {
   PackedLayout layout;
   int id_stride;  ///< In words.
   float scale;
+  bool compressed;
 
   EVERKERNEL_PORTABLE int id(Tile tile) const { return ids[tile.index * id_stride]; }
 };

@@ -15,9 +15,12 @@ void embed_on_cpu(const EmbeddingArguments& arguments, Tile tile) {
   const PackedLayout& layout = arguments.layout;
   const int id = arguments.id(tile);
   if (id < 0 || id >= layout.rows) return;
+  const void* table = arguments.table.data();
   float* output = &arguments.output[std::size_t{tile.index} * layout.columns];
   for (int column = 0; column < layout.columns; ++column) {
-    const float value = arguments.scale * weight_at<Weight>(layout, arguments.table.data(), id, column);
+    const float weight = arguments.compressed ? static_cast<float>(compressed_weight_at(layout, table, id, column))
+                                              : weight_at<Weight>(layout, table, id, column);
+    const float value = arguments.scale * weight;
     output[column] = kAdd ? output[column] + value : value;
   }
 }
@@ -35,7 +38,7 @@ Task look_up(const PackedMatrix& table, Span<const std::int32_t> ids, int id_str
       "kernels/embedding/embedding.cuh",
       {.name = "Embedding",
        .scope = Scope::streaming,
-       .parameters = {parameter(table.type), parameter(kAdd)},
+       .parameters = {parameter(table.type), parameter(kAdd), parameter(table.storage != Storage::plain)},
        .tiles = [](const EmbeddingArguments& arguments, int) { return arguments.ids.size() / arguments.id_stride; },
        .cpu = table.type == DataType::bf16 ? embed_on_cpu<Bf16, kAdd> : embed_on_cpu<Fp16, kAdd>});
   return type({.table = table.data,
@@ -43,7 +46,8 @@ Task look_up(const PackedMatrix& table, Span<const std::int32_t> ids, int id_str
                .output = exactly("The output of the embedding", output, rows * table.columns, 4),
                .layout = layout,
                .id_stride = id_stride,
-               .scale = scale});
+               .scale = scale,
+               .compressed = table.storage == Storage::compressed});
 }
 
 }  // namespace

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 #include <span>
 #include <vector>
 
 #include "kernels/built_in.hpp"
+#include "kernels/gemm/formats/compressed.hpp"
 #include "kernels/gemm/layout.hpp"
 
 namespace everkernel::detail {
@@ -127,6 +129,53 @@ void unpack(const PackedLayout& layout, const std::uint8_t* strip, std::vector<f
   visit_format(layout.quantization, [&]<class Format>(Format) { unpack<T, Format>(layout, strip, weights.data()); });
 }
 
+/// The words of a compressed unit's high bytes, in the order of its low ones.
+void find_high_bytes(const std::uint8_t* matrix, const std::uint8_t* unit, std::uint32_t* __restrict high) {
+  constexpr std::size_t kPlaneWords = CompressedFormat::kPlaneBytes / 4;
+  UnitNotes notes;
+  std::memcpy(&notes, unit + CompressedFormat::kUnitBytes - sizeof(notes), sizeof(notes));
+  if (notes.has_record != 0) {
+    const std::size_t place = notes.exceptions[1] | std::size_t{notes.exceptions[2]} << 16;
+    std::memcpy(high, matrix + place * 16, CompressedFormat::kRecordBytes);
+    return;
+  }
+  const std::uint32_t* nibbles = reinterpret_cast<const std::uint32_t*>(unit) + 2 * kPlaneWords;
+  for (std::size_t row = 0; row < 8; ++row) {
+    const std::uint32_t upper = (notes.base + notes.offsets[row] % 16) * 0x01010101U;
+    const std::uint32_t lower = (notes.base + notes.offsets[row] / 16) * 0x01010101U;
+    for (std::size_t word = 16 * row; word < 16 * row + 16; ++word) {
+      high[word] = (nibbles[word] & 0x87878787) + upper;
+      high[kPlaneWords + word] = ((nibbles[word] << 4 | nibbles[word] >> 28) & 0x87878787) + lower;
+    }
+  }
+  for (const std::uint16_t entry : notes.exceptions) {
+    const auto eights = static_cast<std::uint32_t>(static_cast<std::int16_t>(entry) >> 10);
+    high[(entry >> 7 & 1) * kPlaneWords + (entry & 31) * 4 + (entry >> 5 & 3)] += eights * 8 << (entry >> 8 & 3) * 8;
+  }
+}
+
+/// As `unpack`, for one strip of a compressed matrix.
+void unpack_compressed(const PackedLayout& layout, const std::uint8_t* matrix, std::size_t strip, float* weights) {
+  constexpr std::size_t kColumns = CompressedFormat::kUnitColumns, kWeights = kBlockSide * kColumns;
+  const std::size_t units = layout.units();
+  std::uint32_t high_words[kWeights / 4];
+  const auto* high = reinterpret_cast<const std::uint8_t*>(high_words);
+  std::uint32_t bits[kWeights];
+  for (std::size_t unit = 0; unit < units; ++unit) {
+    const std::uint8_t* low = matrix + (strip * units + unit) * CompressedFormat::kUnitBytes;
+    find_high_bytes(matrix, low, high_words);
+    for (std::size_t i = 0; i < kWeights; ++i) bits[i] = static_cast<std::uint32_t>(high[i] << 8 | low[i]) << 16;
+    // Each of a row's four lanes has two of every 8 columns.
+    for (std::size_t row = 0; row < kBlockSide; ++row) {
+      float* to = weights + (row * units + unit) * kColumns;
+      for (std::size_t lane = 0; lane < 4; ++lane) {
+        const std::uint32_t* from = bits + row * kColumns + lane * 16;
+        for (std::size_t pair = 0; pair < 8; ++pair) std::memcpy(to + 8 * pair + 2 * lane, from + 2 * pair, 8);
+      }
+    }
+  }
+}
+
 float activate(Activation activation, float value) {
   if (activation == Activation::none) return value;
   if (activation == Activation::silu) return value / (1 + std::exp(-value));
@@ -177,8 +226,12 @@ void gemm_on_cpu(const GemmTypes& types, const CpuGemm& gemm, Tile tile) {
     std::vector<InputRow> inputs(std::min(kBatch, gemm.rows - first));
     for (std::size_t i = 0; i < inputs.size(); ++i) inputs[i] = input_row(types, gemm, first + i);
     for (std::size_t strip = begin; strip < end; ++strip) {
-      const std::uint8_t* packed = gemm.weights + strip * types.layout.strip_bytes();
-      with_type(types.weights, [&]<class T>(T) { unpack<T>(types.layout, packed, weights); });
+      if (gemm.compressed) {
+        unpack_compressed(types.layout, gemm.weights, strip, weights.data());
+      } else {
+        const std::uint8_t* packed = gemm.weights + strip * types.layout.strip_bytes();
+        with_type(types.weights, [&]<class T>(T) { unpack<T>(types.layout, packed, weights); });
+      }
       for (std::size_t i = 0; i < inputs.size(); ++i) {
         finish(gemm, first + i, strip, multiply(weights, inputs[i]));
       }

@@ -10,6 +10,8 @@ struct GemmTypes {
   DataType weights;
   DataType input;
   PackedLayout layout;  // Only its columns and quantisation count.
+  /// As well as plain weights, so that a variant never depends on the data.
+  bool reads_compressed = false;
 };
 
 /// The arguments of any kind of GEMM.
@@ -17,6 +19,7 @@ struct CpuGemm {
   template <class Arguments>
   explicit CpuGemm(const Arguments& arguments)
       : weights(arguments.weights.template as<const std::uint8_t>()),
+        compressed(arguments.compressed),
         input(arguments.input.data()),
         bias(arguments.bias.empty() ? nullptr : arguments.bias.data()),
         residual(arguments.residual.empty() ? nullptr : arguments.residual.data()),
@@ -33,6 +36,7 @@ struct CpuGemm {
   }
 
   const std::uint8_t* weights;
+  bool compressed;
   const void* input;
   const float* bias;
   const float* residual;

@@ -40,6 +40,7 @@ int square_parts(const Gemm& gemm, const Links& links) {
 /// The same, with each span cut to the size that is used.
 Gemm checked(Gemm gemm, const Links& links) {
   const PackedMatrix& matrix = gemm.weights;
+  // A compressed matrix is shorter than this, with all of its records.
   gemm.weights.data = matrix.data.slice(0, layout_of(matrix).bytes());
   require_range("Gemm::rows", gemm.rows, 1, kMostElements / (std::max(matrix.rows, matrix.columns) + 128) / 8 * 8);
   if (!(gemm.norm_epsilon >= 0)) throw InvalidArgument("Gemm::norm_epsilon must be 0 or more.");
@@ -84,7 +85,9 @@ GemmShape shape_of(const Gemm& gemm, Delivery delivery, int square_parts = 0) {
           .delivery = delivery};
 }
 
-GemmTypes types_of(const Gemm& gemm) { return {gemm.weights.type, gemm.input.type, layout_of(gemm.weights)}; }
+GemmTypes types_of(const Gemm& gemm) {
+  return {gemm.weights.type, gemm.input.type, layout_of(gemm.weights), gemm.weights.storage != Storage::plain};
+}
 
 template <class Weights>
 Task narrow(const Gemm& gemm, const Links& links) {
@@ -96,7 +99,8 @@ Task narrow(const Gemm& gemm, const Links& links) {
        .residual = {gemm.residual, links.polls_residual},
        .live_rows = gemm.live_rows,
        .output = gemm.output.data,
-       .shape = shape_of(gemm, links.hands_off ? Delivery::handed : Delivery::plain)});
+       .shape = shape_of(gemm, links.hands_off ? Delivery::handed : Delivery::plain),
+       .compressed = gemm.weights.storage == Storage::compressed});
 }
 
 Task narrow(const Gemm& gemm, const Links& links) {
@@ -123,7 +127,8 @@ Arguments tiled_arguments(const Gemm& gemm, const Links& links, Span<const void>
                       .live_rows = gemm.live_rows,
                       .bias = gemm.bias,
                       .residual = gemm.residual,
-                      .output = gemm.output.data};
+                      .output = gemm.output.data,
+                      .compressed = gemm.weights.storage == Storage::compressed};
   const Delivery untiled = can_give_pairs(gemm) ? Delivery::pairs : Delivery::plain;
   arguments.shape = shape_of(gemm, links.tiled_output ? Delivery::tiled : untiled, square_parts(gemm, links));
   if (links.hands_off) arguments.shape.delivery = Delivery::handed;

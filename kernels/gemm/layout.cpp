@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "kernels/built_in.hpp"
+#include "kernels/gemm/compress.hpp"
+#include "kernels/gemm/compressed_word.hpp"
 
 namespace everkernel {
 namespace detail {
@@ -48,13 +50,23 @@ FormatSizes require_format(std::string_view what, Quantization kind) {
 
 PackedLayout layout_of(const PackedMatrix& matrix) {
   const PackedLayout layout = shape_of(matrix);
-  require_bytes("PackedMatrix::data", matrix.data, layout.bytes(), 16);
+  require_range("PackedMatrix::storage", static_cast<int>(matrix.storage), 0, static_cast<int>(Storage::kept_plain));
+  require_rule(
+      matrix.storage == Storage::plain || is_compressed_by(Compression::automatic, matrix.type, matrix.quantization),
+      "PackedMatrix::storage must be plain, unless the matrix is bf16 and not quantised.");
+  require_bytes("PackedMatrix::data", matrix.data,
+                matrix.storage == Storage::compressed ? compressed_bytes(matrix, 0) : layout.bytes(), 16);
   if (matrix.type == DataType::fp32) throw InvalidArgument("PackedMatrix::type must be bf16 or fp16.");
   if (matrix.gated && matrix.rows % kBlockSide != 0) {
     throw InvalidArgument(
         fmt::format("PackedMatrix::rows is {}, but a gated matrix needs a multiple of 16.", matrix.rows));
   }
   return layout;
+}
+
+Bf16 compressed_weight_at(const PackedLayout& layout, const void* compressed, int row, int column) {
+  const CompressedWord word(compressed, layout.units(), layout.place_of(row), column / kBlockSide * 4 + column % 8 / 2);
+  return word.weights(compressed).values[column / 8 % 2 * 2 + column % 2];
 }
 
 }  // namespace detail

@@ -43,4 +43,7 @@ float weight_at(const PackedLayout& layout, const void* packed, int row, int col
   return weight;
 }
 
+/// The same for a compressed one.
+Bf16 compressed_weight_at(const PackedLayout& layout, const void* compressed, int row, int column);
+
 }  // namespace everkernel::detail

@@ -77,6 +77,8 @@ Task pack_rows(const PackedMatrix& matrix, const PackSource& source, int first_r
 
 Task pack(const PackedMatrix& matrix, const Numbers<const void>& source, int first_row) {
   const std::size_t row_bytes = detail::layout_of(matrix).columns * size_of(source.type);
+  detail::require_rule(matrix.storage == Storage::plain,
+                       "A matrix for which compression was asked cannot be written. Pack a new one.");
   detail::require_range("The first row to pack", first_row, 0, matrix.rows);
   const std::size_t rows = source.data.bytes() / row_bytes;
   if (source.data.bytes() % row_bytes != 0 || rows > static_cast<std::size_t>(matrix.rows - first_row)) {

@@ -12,12 +12,16 @@
 
 namespace everkernel::detail {
 
+inline std::string format_parameter(const GemmTypes& types) {
+  if (types.reads_compressed) return "everkernel::detail::CompressedWeights";
+  return fmt::format("everkernel::detail::WeightFormat<{}, everkernel::Quantization::{}, {}>", parameter(types.weights),
+                     quantization_names().at(static_cast<int>(types.layout.quantization)), types.layout.group);
+}
+
 template <class Weights>
 std::vector<std::string> weight_parameters(const GemmTypes& types) {
-  return {
-      std::is_same_v<Weights, Constant<void>> ? "everkernel::Constant<void>" : "everkernel::Streamed<void>",
-      fmt::format("everkernel::detail::WeightFormat<{}, everkernel::Quantization::{}, {}>", parameter(types.weights),
-                  quantization_names().at(static_cast<int>(types.layout.quantization)), types.layout.group)};
+  return {std::is_same_v<Weights, Constant<void>> ? "everkernel::Constant<void>" : "everkernel::Streamed<void>",
+          format_parameter(types)};
 }
 
 template <class Weights>

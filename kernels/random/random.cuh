@@ -1,4 +1,4 @@
-// Fills a buffer from a random sequence.
+// Fills a buffer with rows of random weights.
 #pragma once
 
 #include <everkernel/tile.hpp>
@@ -10,10 +10,17 @@ namespace everkernel::detail {
 struct FillRandom {
   using Arguments = RandomArguments;
 
-  static __device__ void run(const Arguments& arguments, Tile tile) {
-    const auto [begin, end] = tile.share(arguments.output.size());
-    for (std::size_t i = begin + threadIdx.x; i < end; i += kBlockThreads) {
-      arguments.output[i] = Bf16(arguments.sequence[arguments.first + i]);
+  static __device__ void run(const Arguments& given, Tile tile) {
+    const Arguments arguments = given;
+    const std::uint32_t columns = arguments.weights.columns;
+    const auto [begin, end] = tile.share(arguments.rows);
+#pragma unroll 1
+    for (std::uint32_t row = begin; row < end; ++row) {
+#pragma unroll 2
+      for (std::uint32_t column = threadIdx.x; column < columns; column += kBlockThreads) {
+        arguments.output[std::size_t{row} * columns + column] =
+            Bf16(arguments.weights(arguments.first_row + row, column));
+      }
     }
   }
 };

@@ -7,7 +7,7 @@
 
 namespace everkernel::detail {
 
-/// output[i] becomes sequence[first + i].
-Task fill_random(Span<Bf16> output, RandomSequence sequence, std::uint64_t first = 0);
+/// Fills the whole rows of `output` with those of `weights` from `first_row` on.
+Task fill_random(Span<Bf16> output, RandomWeights weights, std::uint32_t first_row = 0);
 
 }  // namespace everkernel::detail

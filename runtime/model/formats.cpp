@@ -5,6 +5,8 @@
 #include <optional>
 #include <span>
 
+#include "kernels/gemm/compress.hpp"
+
 namespace everkernel::detail {
 namespace {
 
@@ -98,7 +100,8 @@ void choose_formats(ModelSource& source, const LoadOptions& options) {
   info.type = options.dtype.value_or(choose_type(source));
   std::vector<DeclaredMatrix>& matrices = source.config.inventory.matrices;
   for (std::size_t index = 0; index < matrices.size(); ++index) {
-    const MatrixFormat format = choose_format(source.matrices[index], matrices[index], options.quantize);
+    MatrixFormat format = choose_format(source.matrices[index], matrices[index], options.quantize);
+    format.compress = is_compressed_by(options.compress, info.type, format.quantization);
     matrices[index].format = format;
     if (has_fewer_bits(format.quantization, info.quantization)) info.quantization = format.quantization;
   }

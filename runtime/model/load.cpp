@@ -10,11 +10,15 @@
 #include <optional>
 #include <span>
 
+#include "kernels/gemm/compress.hpp"
 #include "kernels/random/random.hpp"
 #include "runtime/checkpoint/chunk.hpp"
-#include "runtime/executor/executor.hpp"
+#include "runtime/executor/engine.hpp"
+#include "runtime/model/batches.hpp"
+#include "runtime/model/compression.hpp"
 #include "runtime/model/source.hpp"
 #include "runtime/model/state.hpp"
+#include "runtime/step/arena.hpp"
 
 namespace everkernel::detail {
 namespace {
@@ -33,19 +37,25 @@ struct Upload {
   std::uint32_t part_number;  ///< Among those of all matrices.
 };
 
-std::vector<Upload> plan_uploads(const ModelSource& source) {
+std::vector<Upload> plan_uploads(const ModelSource& source, const Batches& batches) {
   // The device stages one chunk, which must add less than a tenth to a small model too.
   const std::size_t most_bytes = std::min(kMaxChunkBytes, source.config.info.weight_bytes / 12);
+  std::vector<std::uint32_t> first_parts{0};
+  for (const auto& parts : source.matrices) first_parts.push_back(first_parts.back() + parts.size());
+
   std::vector<Upload> uploads;
-  std::uint32_t number = 0;
-  for (std::size_t matrix = 0; matrix < source.matrices.size(); ++matrix) {
-    const std::vector<MatrixPart>& parts = source.config.inventory.matrices[matrix].parts;
-    for (std::size_t part = 0; part < parts.size(); ++part, ++number) {
-      for (const Chunk& chunk : Chunk::cut(source.matrices[matrix][part], most_bytes)) {
-        uploads.push_back({chunk, matrix, &parts[part], number});
+  const auto add = [&](const Batch& batch) {
+    for (const std::size_t matrix : batch.matrices) {
+      const std::vector<MatrixPart>& parts = source.config.inventory.matrices[matrix].parts;
+      for (std::uint32_t part = 0; part < parts.size(); ++part) {
+        for (const Chunk& chunk : Chunk::cut(source.matrices[matrix][part], most_bytes)) {
+          uploads.push_back({chunk, matrix, &parts[part], first_parts[matrix] + part});
+        }
       }
     }
-  }
+  };
+  std::ranges::for_each(batches.compressed, add);
+  add(batches.rest);
   return uploads;
 }
 
@@ -55,35 +65,32 @@ std::size_t staging_bytes(std::span<const Upload> uploads) {
   return bytes;
 }
 
-// The memory of the weights, and the staging buffer.
-std::pair<Buffer<std::byte>, Buffer<std::byte>> allocate(Runtime& runtime, const ModelInfo& info,
-                                                         std::size_t staging_bytes) {
+OutOfMemory shortage(const ModelInfo& info, std::size_t needed, std::string_view reason) {
+  return OutOfMemory(fmt::format("{} needs {} of memory to load. {} Choose a smaller model{}.", info.name,
+                                 readable_bytes(needed), reason,
+                                 info.quantization == Quantization::int4 ? "" : ", or quantise it to int4"));
+}
+
+/// Returns the free bytes. Throws OutOfMemory if they are fewer than `needed`.
+std::size_t require_free_memory(Runtime& runtime, std::size_t needed) {
   const DeviceInfo& device = runtime.device();
-  const std::size_t needed = info.weight_bytes + staging_bytes;
-  const auto shortage = [&](std::string_view reason) {
-    return OutOfMemory(fmt::format("{} needs {} of memory to load. {} Choose a smaller model{}.", info.name,
-                                   readable_bytes(needed), reason,
-                                   info.quantization == Quantization::int4 ? "" : ", or quantise it to int4"));
-  };
-  // The host would promise the memory, and end the process once it is used.
-  if (needed > device.memory_bytes) {
-    throw shortage(fmt::format("{} has only {}.", device.name, readable_bytes(device.memory_bytes)));
-  }
-  try {
-    return {runtime.allocate<std::byte>(info.weight_bytes), runtime.allocate<std::byte>(staging_bytes)};
-  } catch (const OutOfMemory& error) {
-    throw shortage(error.what());
-  }
+  Engine& engine = Private::engine(runtime)->here();
+  // While commands are queued, only a park frees what has been released.
+  if (needed > engine.free_bytes() && needed <= device.memory_bytes) runtime.park();
+  const std::size_t free = engine.free_bytes();
+  if (needed <= free) return free;
+  throw OutOfMemory(fmt::format("{} has only {}{}.", device.name, readable_bytes(free),
+                                free < device.memory_bytes ? " free of " + readable_bytes(device.memory_bytes) : ""));
 }
 
 // A variance of 1 / inputs keeps each product as large as its input. Attention is turned down because it hands all
 // positions much the same average, and a model that hears little else repeats one token.
 Task random_rows(const Upload& upload, const Inventory& inventory, Span<void> staging) {
-  const std::size_t columns = inventory.matrices[upload.matrix].columns;
+  const std::uint32_t columns = inventory.matrices[upload.matrix].columns;
   const float gain = upload.part->name.ends_with("o_proj") ? 0.125F : 1;
   const RandomSequence sequence{upload.part_number, gain * std::sqrt(3.0F / static_cast<float>(columns))};
-  return fill_random(staging.as<Bf16>().slice(0, upload.chunk.rows() * columns), sequence,
-                     upload.chunk.first_row() * columns);
+  return fill_random(staging.as<Bf16>().slice(0, std::size_t{columns} * upload.chunk.rows()), {sequence, columns},
+                     upload.chunk.first_row());
 }
 
 /// `number` counts among the parts of all vectors.
@@ -145,37 +152,108 @@ class ReadAhead {
   std::array<std::future<void>, kReaders> reads_;  // They wait for their threads, so they go before the memory.
 };
 
-void load_matrices(Runtime& runtime, const ModelSource& source, std::span<const Upload> uploads, const Weights& weights,
-                   Span<void> staging, const LoadOptions& options) {
-  const Inventory& inventory = source.config.inventory;
-  std::size_t total = 0;
-  std::vector<Task> tasks;
-  for (const Upload& upload : uploads) {
-    const PlacedMatrix& matrix = weights.matrices[upload.matrix];
-    tasks.push_back(
-        upload.chunk.pack(staging, matrix.members[upload.part->member], upload.part->first_row, matrix.order));
-    total += upload.chunk.bytes();
-  }
-  std::optional<ReadAhead> reader;
-  if (source.mapped) {
-    reader.emplace(runtime, uploads, staging.bytes());
-  } else {
-    tasks.push_back(random_rows(uploads.front(), inventory, staging));
+/// Packs the uploads in their order, and tells of its progress.
+class MatrixLoader {
+ public:
+  /// Compiles all that the load needs. `weights` need have no memory yet.
+  MatrixLoader(Runtime& runtime, const ModelSource& source, std::span<const Upload> uploads, const Weights& weights,
+               const LoadOptions& options)
+      : runtime_(runtime),
+        inventory_(source.config.inventory),
+        uploads_(uploads),
+        options_(options),
+        staging_(runtime.allocate<std::byte>(staging_bytes(uploads))) {
+    std::vector<Task> tasks;
+    for (const Upload& upload : uploads) {
+      if (upload.chunk.first_row() == 0) tasks.push_back(pack_task(upload, weights));
+      total_ += upload.chunk.bytes();
+    }
+    if (source.mapped) {
+      reader_.emplace(runtime, uploads, staging_.bytes());
+    } else {
+      tasks.push_back(random_rows(uploads.front(), inventory_, staging_));
+    }
+    // Those to be compressed come first.
+    const PackedMatrix& first = weights.matrices[uploads.front().matrix].members.front();
+    if (first.storage != Storage::plain) tasks.push_back(count_records(first, {}));
+    report();
+    runtime.prepare(tasks);
   }
 
-  std::size_t done = 0;
-  if (options.progress) options.progress(done, total);
-  runtime.prepare(tasks);
-  for (std::size_t index = 0; index < uploads.size(); ++index) {
-    if (reader) {
-      reader->upload(runtime, index, staging);
-    } else {
-      runtime.submit(random_rows(uploads[index], inventory, staging));
+  /// For each batch in turn.
+  void load(const Batch& batch, const Weights& weights) {
+    for (const std::size_t matrix : batch.matrices) {
+      for (; next_ < uploads_.size() && uploads_[next_].matrix == matrix; ++next_) {
+        const Upload& upload = uploads_[next_];
+        if (reader_) {
+          reader_->upload(runtime_, next_, staging_);
+        } else {
+          runtime_.submit(random_rows(upload, inventory_, staging_));
+        }
+        runtime_.submit(pack_task(upload, weights)).wait();
+        done_ += upload.chunk.bytes();
+        report();
+      }
     }
-    runtime.submit(tasks[index]).wait();
-    done += uploads[index].chunk.bytes();
-    if (options.progress) options.progress(done, total);
   }
+
+ private:
+  [[nodiscard]] Task pack_task(const Upload& upload, const Weights& weights) const {
+    const PlacedMatrix& matrix = weights.matrices[upload.matrix];
+    return upload.chunk.pack(staging_, matrix.members[upload.part->member], upload.part->first_row, matrix.order);
+  }
+
+  void report() const {
+    if (options_.progress) options_.progress(done_, total_);
+  }
+
+  Runtime& runtime_;
+  const Inventory& inventory_;
+  std::span<const Upload> uploads_;
+  const LoadOptions& options_;
+  Buffer<std::byte> staging_;
+  std::optional<ReadAhead> reader_;
+  std::size_t next_ = 0;
+  std::size_t done_ = 0;
+  std::size_t total_ = 0;
+};
+
+/// Returns the batch's memory. With its plain copy, it never takes more than `room`, if that copy alone does not.
+Buffer<std::byte> load_compressed(ModelState& model, MatrixLoader& loader, const Batch& batch, std::size_t room) {
+  const auto plain = model.runtime.allocate<std::byte>(batch.plain_bytes);
+  Arena arena(plain);
+  std::vector<MatrixStack> stacks;
+  for (const std::size_t matrix : batch.matrices) {
+    for (PackedMatrix& member : stacks.emplace_back(model.weights.matrices[matrix].members)) {
+      member.data = arena.take(packed_bytes(member));
+    }
+  }
+  loader.load(batch, model.weights);
+  return compress_stacks(model.runtime, stacks, plain, room - std::min(room, plain.bytes()));
+}
+
+/// `room` is what the weights may take at any time.
+void load_weights(ModelState& model, const ModelSource& source, const Batches& batches, MatrixLoader& loader,
+                  std::size_t room) {
+  ModelInfo& info = model.config.info;
+  std::size_t held = 0;
+  for (const Batch& batch : batches.compressed) {
+    held += model.memory.emplace_back(load_compressed(model, loader, batch, room - std::min(room, held))).bytes();
+    // It frees the plain copy even if other threads keep the queue busy.
+    model.runtime.park();
+  }
+
+  const Span<void> rest = model.memory.emplace_back(model.runtime.allocate<std::byte>(batches.rest.plain_bytes));
+  Weights weights = place_weights(model.config.inventory, info.type, rest, Placing::rest);
+  for (const Batch& batch : batches.compressed) {
+    for (const std::size_t matrix : batch.matrices) weights.matrices[matrix] = model.weights.matrices[matrix];
+  }
+  weights.bytes += held;
+  model.weights = std::move(weights);
+  load_vectors(model.runtime, source, model.weights);
+  loader.load(batches.rest, model.weights);
+  info.weight_bytes = model.weights.bytes;
+  info.step_weight_bytes = count_step_bytes(model.config, model.weights);
 }
 
 /// Finds a faulty block before the long part of the load. A block may build something else for each number of rows.
@@ -191,14 +269,24 @@ void try_building(const ModelState& model) {
 
 std::shared_ptr<const ModelState> load_model(Runtime runtime, const ModelSource& source, const LoadOptions& options) {
   const Config& config = source.config;
-  const std::vector<Upload> uploads = plan_uploads(source);
-  const auto [memory, staging] = allocate(runtime, config.info, staging_bytes(uploads));
-  auto state = std::make_shared<const ModelState>(
-      ModelState{runtime, config, memory, place_weights(config.inventory, config.info.type, memory)});
-  try_building(*state);
-  load_vectors(runtime, source, state->weights);
-  load_matrices(runtime, source, uploads, state->weights, staging, options);
-  return state;
+  const Batches batches = plan_batches(config.inventory, config.info.type);
+  const std::vector<Upload> uploads = plan_uploads(source, batches);
+  const std::size_t staging = staging_bytes(uploads);
+  std::size_t needed = batches.least_bytes + staging;
+  try {
+    const std::size_t room = std::min(batches.most_bytes, require_free_memory(runtime, needed) - staging);
+    // If memory runs out from here on, the weights may not have compressed.
+    needed = batches.most_bytes + staging;
+    const Span<void> unplaced(nullptr, batches.most_bytes);
+    auto state = std::make_shared<ModelState>(
+        ModelState{runtime, config, {}, place_weights(config.inventory, config.info.type, unplaced)});
+    try_building(*state);
+    MatrixLoader loader(runtime, source, uploads, state->weights, options);
+    load_weights(*state, source, batches, loader, room);
+    return state;
+  } catch (const OutOfMemory& error) {
+    throw shortage(config.info, needed, error.what());
+  }
 }
 
 }  // namespace everkernel::detail

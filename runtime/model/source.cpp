@@ -9,8 +9,8 @@
 
 #include "kernels/gemm/layout.hpp"
 #include "runtime/checkpoint/files.hpp"
+#include "runtime/model/batches.hpp"
 #include "runtime/model/formats.hpp"
-#include "runtime/step/weights.hpp"
 
 namespace everkernel::detail {
 namespace {
@@ -168,23 +168,33 @@ void count_bytes(Config& config) {
   ModelInfo& info = config.info;
   info.parameters = count_parameters(config.inventory);
   const Inventory& inventory = config.inventory;
-  info.weight_bytes = place_weights(inventory, info.type).bytes;
-  for (const DeclaredMatrix& matrix : inventory.matrices) {
-    const bool only_looked_up =
-        matrix.role == MatrixRole::positions || (matrix.role == MatrixRole::embeddings && !config.architecture.tied);
-    if (only_looked_up) continue;
-    info.step_weight_bytes += matrix.members * packed_bytes(packed_shape(matrix, info.type));
-    if (matrix.format.reordered) info.step_weight_bytes += sizeof(std::int32_t) * matrix.columns;
-  }
-  for (const DeclaredVector& vector : inventory.vectors) {
-    if (!vector.parts.empty()) info.step_weight_bytes += sizeof(float) * vector.size;
-  }
+  info.weight_bytes = plan_batches(inventory, info.type).most_bytes;
+  info.step_weight_bytes = count_step_bytes(config, place_weights(inventory, info.type));
   for (const family::PagedKv& kv : inventory.pages) {
     info.kv_bytes_per_token += 2 * size_of(info.type) * kv.kv_heads * kv.head_dim;
   }
 }
 
 }  // namespace
+
+std::size_t count_step_bytes(const Config& config, const Weights& weights) {
+  const Inventory& inventory = config.inventory;
+  std::size_t bytes = 0;
+  for (std::size_t index = 0; index < inventory.matrices.size(); ++index) {
+    const DeclaredMatrix& matrix = inventory.matrices[index];
+    const bool only_looked_up =
+        matrix.role == MatrixRole::positions || (matrix.role == MatrixRole::embeddings && !config.architecture.tied);
+    if (only_looked_up) continue;
+    for (const PackedMatrix& member : weights.matrices[index].members) {
+      bytes += member.storage == Storage::compressed ? member.data.bytes() : packed_bytes(member);
+    }
+    if (matrix.format.reordered) bytes += sizeof(std::int32_t) * matrix.columns;
+  }
+  for (const DeclaredVector& vector : inventory.vectors) {
+    if (!vector.parts.empty()) bytes += sizeof(float) * vector.size;
+  }
+  return bytes;
+}
 
 ModelSource open_source(const std::string& source, const LoadOptions& options) {
   require_format("LoadOptions::quantize", options.quantize);

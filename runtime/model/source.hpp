@@ -7,6 +7,7 @@
 
 #include "runtime/checkpoint/chunk.hpp"
 #include "runtime/model/config.hpp"
+#include "runtime/step/weights.hpp"
 
 namespace everkernel::detail {
 
@@ -20,6 +21,9 @@ struct ModelSource {
 
 /// A folder, or else a preset. Throws CheckpointError.
 ModelSource open_source(const std::string& source, const LoadOptions& options);
+
+/// ModelInfo::step_weight_bytes. Only compressed matrices need to have memory.
+std::size_t count_step_bytes(const Config& config, const Weights& weights);
 
 /// As Model::check_files.
 CheckpointFiles check_checkpoint_files(const std::string& given, const std::optional<std::vector<std::string>>& listing,

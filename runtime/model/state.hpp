@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "runtime/model/config.hpp"
 #include "runtime/step/weights.hpp"
@@ -14,7 +15,7 @@ struct ModelSource;
 struct ModelState {
   Runtime runtime;
   Config config;
-  Buffer<std::byte> memory;
+  std::vector<Buffer<std::byte>> memory;
   Weights weights;
 };
 

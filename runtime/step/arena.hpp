@@ -10,12 +10,14 @@ class Arena {
  public:
   static constexpr std::size_t kAlignment = 256;
 
+  static std::size_t padded(std::size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
+
   explicit Arena(Span<void> memory) : memory_(memory) {}
 
   template <class T = void>
   Span<T> take(std::size_t count) {
     const Span<void> part = memory_.slice(used_, count * kElementBytes<T>);
-    used_ += (count * kElementBytes<T> + kAlignment - 1) / kAlignment * kAlignment;
+    used_ += padded(count * kElementBytes<T>);
     return part.as<T>();
   }
 

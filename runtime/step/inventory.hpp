@@ -26,6 +26,7 @@ struct MatrixFormat {
   Quantization quantization = Quantization::none;
   int group = 128;
   bool reordered = false;  ///< Its columns are packed in an order of their own.
+  bool compress = false;   ///< If it gains, which shows only once it is packed.
 };
 
 struct DeclaredMatrix {

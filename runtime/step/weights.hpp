@@ -1,8 +1,9 @@
-// Where the matrices and vectors of an Inventory lie in a model's one allocation.
+// Where the matrices and vectors of an Inventory lie in a model's memory.
 #pragma once
 
 #include <everkernel/gemm.hpp>
 
+#include <cstdint>
 #include <vector>
 
 #include "runtime/step/inventory.hpp"
@@ -23,7 +24,12 @@ struct Weights {
 /// One member, without memory.
 PackedMatrix packed_shape(const DeclaredMatrix& matrix, DataType type);
 
+enum class Placing : std::uint8_t {
+  all,   ///< As if none gained from compression.
+  rest,  ///< The matrices that are to be compressed get no memory.
+};
+
 /// Without `memory` all spans are empty, and the rest is the same.
-Weights place_weights(const Inventory& inventory, DataType type, Span<void> memory = {});
+Weights place_weights(const Inventory& inventory, DataType type, Span<void> memory = {}, Placing which = Placing::all);
 
 }  // namespace everkernel::detail

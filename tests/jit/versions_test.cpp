@@ -235,7 +235,7 @@ std::vector<detail::Variant> one_of_each_type(Quantization weights) {
   const char* probes = "kernels/bandwidth/read_memory.cuh";
   const auto nothing = [](const auto&, Tile) {};
   runtime.prepare(std::vector{
-      sort_keys<float>(numbers, scratch), detail::fill_random(runtime.allocate<Bf16>(8), {}),
+      sort_keys<float>(numbers, scratch), detail::fill_random(runtime.allocate<Bf16>(8), {.columns = 8}),
       detail::norm({.columns = 128, .input = numbers, .output = numbers, .gains = runtime.allocate<float>(128)}),
       detail::built_in<detail::FillProbeArguments>(probes, {.name = "FillProbe", .cpu = nothing})({}),
       detail::prepare_heads({.gains = numbers, .settings = {.head_dim = 128, .turning_pairs = 48}}),

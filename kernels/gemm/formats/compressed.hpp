@@ -15,6 +15,9 @@ namespace everkernel::detail {
 /// Each of the three planes has four words for each lane, one for each block. A word's bytes are the lane's four
 /// columns of the block, in their order. A word of nibbles is `upper | rotr(lower, 4)`, where each byte of `upper` and
 /// `lower` is `sign << 7 | distance`.
+///
+/// A row's base is 7 below its largest high byte in the unit, unless the unit's largest base is more than 15 above
+/// that. Padding is never an exception, and stands for small, finite numbers.
 struct CompressedFormat {
   static constexpr int kUnitColumns = 64;
   static constexpr int kPlaneBytes = 512;

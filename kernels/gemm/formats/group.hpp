@@ -11,8 +11,10 @@
 
 #ifdef __CUDA_ARCH__
 #define EVERKERNEL_KEEP_LOOP _Pragma("unroll 1")
+#define EVERKERNEL_UNROLL _Pragma("unroll")
 #else
 #define EVERKERNEL_KEEP_LOOP
+#define EVERKERNEL_UNROLL
 #endif
 
 namespace everkernel::detail {

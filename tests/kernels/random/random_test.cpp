@@ -12,19 +12,22 @@ using detail::RandomSequence;
 
 EVERKERNEL_SUITE(RandomTask);
 
-TEST_P(RandomTask, GivesTheHostsBitsFromAnyPlaceInTheSequence) {
+TEST_P(RandomTask, GivesTheHostsBitsFromAnyRowOn) {
   Runtime runtime = make_runtime();
-  constexpr RandomSequence kSequence{7, 0.3F};
-  for (const std::size_t count : {0, 1, 100'003}) {
-    for (const std::uint64_t first : {0ULL, 0xFFFF'FF00ULL}) {
-      Guarded output(runtime, count, DataType::bf16);
-      const Task task = detail::fill_random(output.bytes().as<Bf16>(), kSequence, first);
+  constexpr std::uint32_t kColumns = 5003;
+  constexpr detail::RandomWeights kWeights{{7, 0.3F}, kColumns};
+  for (const std::uint32_t rows : {0, 1, 20}) {
+    for (const std::uint32_t first : {0, 0xFF'FF00}) {
+      Guarded output(runtime, std::size_t{rows} * kColumns, DataType::bf16);
+      const Task task = detail::fill_random(output.bytes().as<Bf16>(), kWeights, first);
       runtime.prepare(task);
       runtime.submit(task);
 
-      std::vector<Expected> expected(count);
-      for (std::size_t i = 0; i < count; ++i) expected[i] = {rounded(kSequence[first + i], DataType::bf16), 0};
-      EXPECT_TRUE(matches(output.read(), expected)) << count << " from " << first;
+      std::vector<Expected> expected;
+      for (std::uint32_t i = 0; i < rows * kColumns; ++i) {
+        expected.push_back({rounded(kWeights(first + i / kColumns, i % kColumns), DataType::bf16), 0});
+      }
+      EXPECT_TRUE(matches(output.read(), expected)) << rows << " from " << first;
     }
   }
 }
