@@ -59,7 +59,7 @@ TEST_F(WithOwnCache, CompilingAheadForALargeModelTakesNoMemoryForItsWeights) {
   };
   const auto before = peak_kib();
   const Runtime runtime({.compile_for = 89, .on_compile = [](const auto&) {}});
-  EXPECT_GT(Model::load(runtime, "llama-3.1-8b").info().step_weight_bytes, std::size_t{13} << 30);
+  EXPECT_GT(Model::load(runtime, "llama-3.1-8b").info().step_weight_bytes, std::size_t{10} << 30);
   EXPECT_LT(peak_kib() - before, 1 << 20);
   EXPECT_GT(detail::KernelCache().count_ahead(89), 0U);
   EXPECT_THAT(runtime.kernel_report().compiler, StartsWith("NVRTC 1"));

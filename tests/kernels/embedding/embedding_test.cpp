@@ -2,7 +2,10 @@
 
 #include <array>
 #include <climits>
+#include <cmath>
+#include <numeric>
 
+#include "tests/support/compressed.hpp"
 #include "tests/support/executors.hpp"
 #include "tests/support/numeric.hpp"
 
@@ -77,6 +80,33 @@ TEST_P(EmbeddingTask, ScalesTokensAndAddsTheirPositions) {
   }
   expected.resize(kTokens.size() * kColumns);
   EXPECT_TRUE(matches(lookup.output.read(), expected));
+}
+
+TEST_P(EmbeddingTask, ReadsEveryFiniteWeightOfACompressedTableAndOfOneKeptPlain) {
+  Runtime runtime = make_runtime();
+  std::mt19937 engine(3);
+  std::vector<std::int32_t> ids(kVocabulary + 1);
+  std::iota(ids.begin(), ids.end(), 0);
+  const auto tokens = runtime.upload(ids);
+  for (const int columns : {8, 40, 576, 4104}) {
+    std::vector<Bf16> weights = arbitrary_weights(engine, kVocabulary, columns);
+    std::vector<Expected> expected;
+    for (Bf16& weight : weights) {
+      if (!std::isfinite(static_cast<float>(weight))) weight.bits = 0x7F7F;
+      expected.push_back({static_cast<float>(weight), 0});
+    }
+    expected.resize(ids.size() * columns);
+    OwnedMatrix plain =
+        pack(runtime, {.rows = kVocabulary, .columns = columns}, runtime.upload(weights), Compression::off);
+    plain.matrix.storage = Storage::kept_plain;
+    for (const OwnedMatrix& table : {plain, force_compression(runtime, plain.matrix)}) {
+      Guarded output(runtime, expected.size());
+      const Task task = detail::embedding(table.matrix, tokens, output.floats());
+      runtime.prepare(task);
+      runtime.submit(task);
+      EXPECT_TRUE(matches(output.read(), expected)) << columns;
+    }
+  }
 }
 
 TEST(EmbeddingRefusal, NamesAnOutputThatIsTooShort) {

@@ -9,6 +9,7 @@
 
 #include "kernels/built_in.hpp"
 #include "kernels/gemm/layout.hpp"
+#include "tests/support/compressed.hpp"
 
 namespace everkernel::test {
 namespace {
@@ -26,6 +27,12 @@ Values random_rows(std::mt19937& engine, const GemmCase& given) {
     const Values more = random_values(engine, given.inputs, 0.5 + 0.125 * row, given.input);
     values.insert(values.end(), more.begin(), more.end());
   }
+  return values;
+}
+
+Values random_weights(std::mt19937& engine, const GemmCase& given, std::size_t rows) {
+  Values values = random_values(engine, rows * given.inputs, 3 / std::sqrt(given.inputs), given.source);
+  if (given.outliers) plant_outliers(engine, values, given.inputs);
   return values;
 }
 
@@ -55,8 +62,7 @@ GemmTrial::GemmTrial(const Runtime& runtime, const GemmCase& given)
     : case_(given),
       weight_rows_(given.gated ? 2 * given.outputs : given.outputs),
       engine_(given.rows + given.inputs + given.outputs),
-      weights_(random_values(engine_, std::size_t{1} * weight_rows_ * given.inputs, 3 / std::sqrt(given.inputs),
-                             given.source)),
+      weights_(random_weights(engine_, given, weight_rows_)),
       input_(random_rows(engine_, given)),
       gains_(random_values(engine_, given.norm ? given.inputs : 0, 2)),
       bias_(random_values(engine_, given.bias ? weight_rows_ : 0, 1)),

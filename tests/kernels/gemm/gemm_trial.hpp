@@ -25,6 +25,7 @@ struct GemmCase {
   int group = 128;
   std::optional<Activation> activation{};
   bool scratch = rows > kMaxRows;
+  bool outliers = false;  ///< Among the weights, which must be bf16.
 };
 
 class GemmTrial {

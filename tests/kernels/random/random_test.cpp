@@ -1,6 +1,9 @@
 #include "kernels/random/random.hpp"
 
+#include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <vector>
 
 #include "tests/support/executors.hpp"
 #include "tests/support/numeric.hpp"
@@ -30,6 +33,35 @@ TEST_P(RandomTask, GivesTheHostsBitsFromAnyRowOn) {
       EXPECT_TRUE(matches(output.read(), expected)) << rows << " from " << first;
     }
   }
+}
+
+TEST(RandomWeights, HaveMoreExceptionsThanTrainedOnesAndInClusters) {
+  constexpr std::uint32_t kRows = 2048, kColumns = 4096;
+  constexpr detail::RandomWeights kWeights{{1, 0.027F}, kColumns};
+  // For each unit of the compressed format.
+  std::vector<int> exceptions(kRows / 16 * kColumns / 64);
+  for (std::uint32_t row = 0; row < kRows; ++row) {
+    for (std::uint32_t first = 0; first < kColumns; first += 64) {
+      int highs[64];
+      int largest = 0;
+      for (std::uint32_t i = 0; i < 64; ++i) {
+        highs[i] = Bf16(kWeights(row, first + i)).bits >> 8 & 127;
+        largest = std::max(largest, highs[i]);
+      }
+      int& count = exceptions[(row / 16 * kColumns + first) / 64];
+      for (const int high : highs) count += high < largest - 7 ? 1 : 0;
+    }
+  }
+  const auto share_with = [&](int least) {
+    const auto units = std::ranges::count_if(exceptions, [&](int count) { return count >= least; });
+    return static_cast<double>(units) / static_cast<double>(exceptions.size());
+  };
+  EXPECT_GT(std::accumulate(exceptions.begin(), exceptions.end(), 0), 1.3e-4 * kRows * kColumns);
+  // SmolLM2-135M has 8.4%, 0.4% and none.
+  EXPECT_GT(share_with(1), 0.11);
+  EXPECT_GT(share_with(2), 0.008);
+  EXPECT_GT(share_with(4), 0);
+  EXPECT_LT(share_with(4), 0.01);
 }
 
 TEST(RandomSequence, IsUniformAndIndependentOfItsNeighbourAndOfTheNextSeed) {

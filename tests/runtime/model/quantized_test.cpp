@@ -34,7 +34,10 @@ Values unpack(const Model& model, const detail::PlacedMatrix& linear) {
   Values values(static_cast<std::size_t>(matrix.rows) * matrix.columns);
   for (int i = 0; i < std::ssize(values); ++i) {
     const int row = i / matrix.columns, column = i % matrix.columns;
-    values.at(i - column + (order.empty() ? column : order[column])) = read(layout, bytes.data(), row, column);
+    values.at(i - column + (order.empty() ? column : order[column])) =
+        matrix.storage == Storage::compressed
+            ? static_cast<float>(detail::compressed_weight_at(layout, bytes.data(), row, column))
+            : read(layout, bytes.data(), row, column);
   }
   return values;
 }
@@ -203,13 +206,20 @@ TEST(StepWeightBytes, AreThoseOfThePackedMatricesAndTheVectors) {
 
 EVERKERNEL_SUITE(Loading);
 
-TEST_P(Loading, PeaksAtLessThanATenthAboveTheWeights) {
+TEST_P(Loading, PeaksAtLessThanATenthAboveThePlainWeights) {
   TinyCheckpoint checkpoint({.hidden = 256, .layers = 1, .ffn = 512, .type = DataType::fp32, .tied = true});
   const auto expect_peak = [&](Quantization kind) {
-    const Runtime runtime = make_runtime();
-    const std::size_t weights = Model::load(runtime, checkpoint.folder(), {.quantize = kind}).info().weight_bytes;
-    EXPECT_GT(runtime.statistics().peak_memory_bytes, weights);
-    EXPECT_LE(runtime.statistics().peak_memory_bytes, weights + weights / 10);
+    for (const Compression compress : {Compression::off, Compression::automatic}) {
+      const Runtime runtime = make_runtime();
+      const LoadOptions options{.quantize = kind, .compress = compress};
+      const std::size_t weights = Model::load(runtime, checkpoint.folder(), options).info().weight_bytes;
+      const std::size_t bound = Model::inspect(checkpoint.folder(), options).weight_bytes;
+      EXPECT_GT(runtime.statistics().peak_memory_bytes, weights);
+      EXPECT_LE(runtime.statistics().peak_memory_bytes, bound + bound / 10);
+      EXPECT_EQ(bound,
+                Model::inspect(checkpoint.folder(), {.quantize = kind, .compress = Compression::off}).weight_bytes);
+      EXPECT_TRUE(compress == Compression::off ? weights == bound : weights <= bound);
+    }
   };
   expect_peak(none);
   expect_peak(int4);
