@@ -41,10 +41,6 @@ DecodeResult dump_logits(everkernel::Decoder& decoder, DecodeJob job, const std:
 
 Json number_or_null(std::optional<double> value) { return value ? Json(*value) : Json(); }
 
-double bits_per_weight(const everkernel::ModelInfo& model) {
-  return 8 * static_cast<double>(model.weight_bytes) / static_cast<double>(model.parameters);
-}
-
 void compile_ahead(const DecodeArguments& arguments) {
   const everkernel::LoadOptions loading = load_options(arguments.loading);
   const DecodeJob job = make_job(arguments, everkernel::Model::inspect(arguments.model, loading));

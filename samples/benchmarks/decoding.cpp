@@ -1,15 +1,18 @@
 // Checks and times many decoding workloads in one process. It reads a JSON list of them, each a list of the decode
-// sample's arguments, and prints a JSON object with the read bandwidth or the results.
+// sample's arguments, and prints a line of JSON for each as soon as it is done.
 #include <everkernel/decoder.hpp>
 
 #include <fmt/core.h>
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <chrono>
 #include <cmath>
+#include <cstdio>
 #include <iostream>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <string_view>
 #include <utility>
 
 #include "runtime/measure/bandwidth.hpp"
@@ -29,7 +32,7 @@ using Json = nlohmann::ordered_json;
 constexpr double kMostDifference = 0.1;
 /// More than any chunk, so that the cache's size does not narrow the steps, and a model has one kernel.
 constexpr std::size_t kLeastCacheTokens = 16384;
-constexpr std::size_t kLeastFirstTokens = 3;
+constexpr std::size_t kLeastFirstTokens = 5;
 
 DecodeArguments read_workload(const std::vector<std::string>& words) {
   std::vector<std::string> line{"decoding"};
@@ -68,6 +71,7 @@ double relative_difference(std::span<const float> logits, std::span<const float>
 struct Checked {
   DecodeResult result;
   double difference;
+  std::size_t digest;  ///< Of all their logits, in whatever order the requests got them.
 };
 
 /// Of the first and the last request of the batch. Decoding and prefill take different kernels to the same logits.
@@ -75,13 +79,16 @@ Checked check(Decoder& decoder, DecodeJob job, const std::string& dump_path) {
   LogitsFile dump(dump_path);
   std::map<int, std::vector<float>> last;
   std::map<int, std::vector<std::int32_t>> best;
+  std::size_t digest = 0;
   if (job.batch > 1) job.watched.push_back(job.batch - 1);
   job.on_logits = [&](int request, std::span<const float> row) {
     last[request].assign(row.begin(), row.end());
     best[request].push_back(static_cast<std::int32_t>(std::ranges::max_element(row) - row.begin()));
+    digest += std::hash<std::string_view>()({reinterpret_cast<const char*>(row.data()), row.size_bytes()});
     if (request == 0) dump.write(row);
   };
-  Checked checked{timed_decode(decoder, job), 0};
+  Checked checked{timed_decode(decoder, job), 0, 0};
+  checked.digest = digest;
   const bool greedy = job.sampling().temperature == 0 && job.options.repetition_penalty == 1;
   for (const int request : job.watched) {
     const std::vector<std::int32_t>& tokens = checked.result.tokens[request];
@@ -125,6 +132,7 @@ Json measure(Decoder& decoder, const DecodeArguments& arguments, const DecodeJob
           {"steps", (after.steps - before.steps) / trials},
           {"step_bytes", step_bytes(decoder, job, checked.result, kv_bytes)},
           {"difference_from_prefill", checked.difference},
+          {"logits_digest", fmt::format("{:016x}", checked.digest)},
           {"tokens", checked.result.tokens.front()}};
 }
 
@@ -141,8 +149,13 @@ class Models {
     // A Runtime for each, or the kernel would keep the variants of the models before.
     everkernel::Runtime runtime(options_);
     loaded_ = wanted;
-    return model_.emplace(everkernel::Model::load(runtime, arguments.model, load_options(arguments.loading)));
+    const auto start = std::chrono::steady_clock::now();
+    model_.emplace(everkernel::Model::load(runtime, arguments.model, load_options(arguments.loading)));
+    load_seconds_ = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    return *model_;
   }
+
+  [[nodiscard]] double load_seconds() const { return load_seconds_; }
 
   Decoder& decoder(const DecodeArguments& arguments, const DecodeJob& job) {
     const everkernel::Model& model = load(arguments);
@@ -165,6 +178,7 @@ class Models {
   everkernel::RuntimeOptions options_;
   std::pair<std::string, LoadArguments> loaded_;
   std::optional<everkernel::Model> model_;
+  double load_seconds_ = 0;
   everkernel::DecoderOptions made_with_;
   std::optional<Decoder> decoder_;
 };
@@ -175,9 +189,17 @@ Json run(Models& models, const Json& words, int trials) try {
   DecodeJob job = make_job(arguments, model.info());
   job.draft = wrong_draft(arguments, model.info());
   Decoder& decoder = models.decoder(arguments, job);
-  return trials == 0 ? Json::object() : measure(decoder, arguments, job, trials);
+  Json report = trials == 0 ? Json::object() : measure(decoder, arguments, job, trials);
+  report["bits_per_weight"] = bits_per_weight(model.info());
+  report["load_seconds"] = models.load_seconds();
+  return report;
 } catch (const std::exception& error) {
   return {{"error", error.what()}};
+}
+
+void print_line(const Json& report) {
+  fmt::print("{}\n", report.dump(-1, ' ', false, Json::error_handler_t::replace));
+  std::fflush(stdout);
 }
 
 }  // namespace
@@ -186,24 +208,22 @@ int main(int argc, char** argv) try {
   int trials = 1;
   bool bandwidth = false;
   CLI::App app("Checks and times the workloads on its input: a JSON list of lists of the decode sample's arguments.");
-  app.add_option("--trials", trials, "Timed runs of each; 0 only compiles the kernels")->check(CLI::Range(0, 1000));
+  app.add_option("--trials", trials, "Timed runs of each; 0 only loads and compiles")->check(CLI::Range(0, 1000));
   app.add_flag("--bandwidth", bandwidth, "Measures how fast the device reads its memory instead");
   CLI11_PARSE(app, argc, argv);
 
   const everkernel::RuntimeOptions options;
   // It also keeps the CUDA context alive from one model to the next.
   const everkernel::Runtime runtime(options);
-  Json report{{"device", runtime.device().name},
-              {"gpu", runtime.device().kind == everkernel::Device::gpu},
-              {"sms", runtime.device().sms}};
   if (bandwidth) {
-    report["read_gb_per_second"] = everkernel::detail::measure_read_bandwidth(options) / 1e9;
-  } else {
-    Models models(options);
-    report["results"] = Json::array();
-    for (const Json& words : Json::parse(std::cin)) report["results"].push_back(run(models, words, trials));
+    print_line({{"device", runtime.device().name},
+                {"gpu", runtime.device().kind == everkernel::Device::gpu},
+                {"sms", runtime.device().sms},
+                {"read_gb_per_second", everkernel::detail::measure_read_bandwidth(options) / 1e9}});
+    return 0;
   }
-  fmt::print("{}\n", report.dump(-1, ' ', false, Json::error_handler_t::replace));
+  Models models(options);
+  for (const Json& words : Json::parse(std::cin)) print_line(run(models, words, trials));
   return 0;
 } catch (const std::exception& error) {
   fmt::print(stderr, "decoding: {}\n", error.what());

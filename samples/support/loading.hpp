@@ -31,3 +31,7 @@ inline everkernel::LoadOptions load_options(const LoadArguments& given) {
   }
   return options;
 }
+
+inline double bits_per_weight(const everkernel::ModelInfo& model) {
+  return 8 * static_cast<double>(model.weight_bytes) / static_cast<double>(model.parameters);
+}

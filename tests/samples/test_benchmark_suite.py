@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
@@ -12,14 +13,25 @@ import torch
 sys.path.insert(0, str(Path(__file__).parents[2] / "samples/benchmarks"))
 from suite import torch_peers, torch_sampler
 from suite.__main__ import main
-from suite.plan import LLAMA_3_2_1B, Plan, Workload
+from suite.plan import LLAMA_3_2_1B, QWEN3_8B, Plan, Workload, first_tokens, steps
 from suite.programs import Command, Programs
 from suite.results import BenchmarkError
+from suite.workloads import prompt_flops
 
 SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 300}
 CONFIG = LLAMA_3_2_1B | SHAPE | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 KV_BYTES_PER_TOKEN = 2 * 2 * 2 * 16 * 2  # Layers, keys and values, heads, their size, and bf16.
 COMPILED = "torch.compile in a CUDA graph"
+
+
+def variants(workload, options):
+    return tuple(dataclasses.replace(workload, name=each, options=each) for each in options)
+
+
+def table_rows(text):
+    """Of all tables, by their first cell."""
+    lines = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if line.startswith("| ")]
+    return {cells[0]: cells[1:] for cells in lines}
 
 
 @pytest.fixture(scope="module")
@@ -28,8 +40,15 @@ def plan(tmp_path_factory):
     peers.save_checkpoint()
     model = str(peers.checkpoint)
     options = ["--top-p 0.9", "--lock-step logits", "--batch 3", "--time-draft 4"]
-    workloads = tuple(Workload(each, model, f"--prompt-length 5 --new-tokens 4 {each}") for each in options)
-    return Plan("tiny", CONFIG, model, 6, 5, (6, 40), workloads, (2,))
+    tiny = Workload("tiny", model, prompt_length=5, new_tokens=4)
+    return dataclasses.replace(
+        Plan("tiny", CONFIG, model, 6, 5, (6, 40), variants(tiny, options), (2,)),
+        widths=(*steps(tiny, 1, 3), dataclasses.replace(tiny, name="other", quantize="fp8")),
+        prompts=(*first_tokens(tiny, 40),),
+        compression=(*steps(tiny, 3), *first_tokens(tiny, 40)),
+        vllm_preset=model,
+        vllm_config=CONFIG,
+    )
 
 
 @pytest.fixture(scope="module")
@@ -109,8 +128,8 @@ def test_a_failing_workload_spares_the_others(run, plan):
 
 
 def test_requests_with_their_own_prompts_decode_together_and_read_them_all(run, plan):
-    shared = Workload("shared", plan.preset, "--batch 3 --prompt-length 100 --new-tokens 6 --chunk-size 32")
-    own = dataclasses.replace(shared, name="own", options=f"{shared.options} --own-prompts")
+    shared = Workload("shared", plan.preset, "--batch 3 --chunk-size 32", prompt_length=100, new_tokens=6)
+    own = dataclasses.replace(shared, name="own", options="--chunk-size 32", requests=3)
     status, sections = run("workloads", plan=dataclasses.replace(plan, workloads=(shared, own)))
     shared_row, own_row = sections["workloads"]["rows"]
     assert status == 0
@@ -121,10 +140,111 @@ def test_requests_with_their_own_prompts_decode_together_and_read_them_all(run, 
 
 def test_a_workload_does_not_inherit_the_width_of_the_one_before(run, plan):
     options = ["--batch 4 --max-running 2", "--batch 4", "--batch 40"]
-    workloads = tuple(Workload(each, plan.preset, f"--prompt-length 5 --new-tokens 4 {each}") for each in options)
-    status, sections = run("workloads", plan=dataclasses.replace(plan, workloads=workloads))
+    status, sections = run("workloads", plan=dataclasses.replace(plan, workloads=variants(plan.widths[0], options)))
     assert status == 0
     assert [row["steps"] for row in sections["workloads"]["rows"]] == [1 + 2 * 4, 1 + 4, 1 + 4]
+
+
+def test_sections_share_loads_and_timings_and_are_written_as_they_come(run, plan, tmp_path, monkeypatch, capsys):
+    processes, decoding = [], Programs.decoding
+
+    def record(self, workloads, trials):
+        processes.append((len(workloads), (tmp_path / "results.json").read_text().count('"logits_digest"')))
+        return decoding(self, workloads, trials)
+
+    monkeypatch.setattr(Programs, "decoding", record)
+    status, sections = run("widths", "prompts", "compression", "--no-vllm")
+    assert status == 0
+    # Compressed, FP8 and plain. Two of the first process's results stand in two tables.
+    assert processes == [(3, 0), (1, 5), (2, 6)]
+    (_, wide, _), (prompt,), (step, first) = (section["rows"] for section in sections.values())
+    assert (step["us"], first["us"]) == (wide["us"], prompt["us"])
+    assert wide["efficiency"] == pytest.approx(wide["floor_us"] / wide["us"], rel=1e-4)
+    assert "efficiency" not in prompt
+    plain = step["peers"]["--compress off"]
+    assert "--compress off" in plain["arguments"]
+    assert step["same_logits"]
+    assert step["logits_digest"] != first["logits_digest"]
+    assert table_rows(capsys.readouterr().out)["tiny, 3 requests"][4] == f"{step['us'] / plain['us']:.3f}"
+
+
+def test_a_checkpoint_is_timed_and_loaded_with_and_without_compression(run, plan, tmp_path, capsys):
+    peers = torch_peers.TorchPeers(CONFIG | {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}, tmp_path)
+    peers.save_checkpoint()
+    arguments = ["compression", "loading", "--checkpoints", str(peers.checkpoint)]
+    status, sections = run(*arguments, plan=dataclasses.replace(plan, compression=()))
+    assert status == 0
+    (step,), (load, _) = (section["rows"] for section in sections.values())
+    assert step["name"] == load["name"] == "checkpoint"
+    assert step["same_logits"]
+    plain = load["peers"]["--compress off"]
+    *_, share, bits = table_rows(capsys.readouterr().out)["checkpoint"]
+    assert share == f"{load['us'] / plain['us']:.3f}"
+    assert 12 <= float(bits) < 15
+
+
+@pytest.mark.parametrize("option", ["--checkpoints", "--vllm-python"])
+def test_a_wrong_path_is_refused_at_once(option, decode_sample, tmp_path, capsys):
+    words = ["run", "--build", str(decode_sample.parents[1]), "--output", str(tmp_path / "results.json")]
+    assert main([*words, option, str(tmp_path / "absent")], Plan()) == 1
+    assert "absent" in capsys.readouterr().err
+    assert not (tmp_path / "results.json").exists()
+
+
+@pytest.mark.parametrize(("ending", "message"), [("os.abort()", "status -6"), ("time.sleep(600)", "more than 5 s")])
+def test_a_program_that_crashes_or_hangs_loses_only_that_workload(ending, message, tmp_path):
+    program = tmp_path / "samples/benchmarks/decoding"
+    program.parent.mkdir(parents=True)
+    program.write_text(
+        f"#!{sys.executable}\nimport json, os, sys, time\nfor (us,) in json.load(sys.stdin):\n"
+        f"    print(json.dumps({{'us': int(us) or {ending}}}), flush=True)\n"
+    )
+    program.chmod(0o755)
+    before, failed, after = Programs(tmp_path, time_limit=5).decoding([["1"], ["0"], ["3"]], trials=1)
+    assert (before, after) == ({"us": 1}, {"us": 3})
+    assert message in failed["error"]
+
+
+@pytest.fixture
+def pretended_vllm(probed, run, monkeypatch):
+    monkeypatch.setattr(Programs, "device", lambda self: probed | {"gpu": True})
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("pretended_vllm")), prepend=os.pathsep)
+
+
+def test_vllm_stands_beside_the_rows_of_its_shape(run, plan, pretended_vllm, tmp_path, capsys):
+    status, sections = run("widths", "prompts")
+    assert status == 0, capsys.readouterr().err
+    (one, three, other), (prompt,) = (section["rows"] for section in sections.values())
+    # Steps in which some request has not begun, or has ended, do not count.
+    assert [row["peers"]["vLLM"]["us"] for row in (one, three, prompt)] == [1000, 3000, 40000]
+    assert "peers" not in other
+    assert sections["widths"]["versions"]["vLLM"] == "pretended"
+    assert table_rows(capsys.readouterr().out)["tiny, 3 requests"][3:] == ["3.00", f"{3000 / three['us']:.2f}"]
+    assert main(["report", str(tmp_path / "results.json"), "--charts", str(tmp_path)], plan) == 0
+    assert "3.00" in ElementTree.parse(tmp_path / "vllm.svg").getroot().itertext()
+
+
+def test_a_failing_job_of_vllm_spares_the_others(run, plan, pretended_vllm):
+    widths = steps(plan.widths[0], 1, 5, 3)  # Five requests never all run together there.
+    status, sections = run("widths", plan=dataclasses.replace(plan, widths=widths))
+    assert status == 1
+    assert all("us" in row for row in sections["widths"]["rows"])
+    assert ["us" in row["peers"]["vLLM"] for row in sections["widths"]["rows"]] == [True, False, True]
+
+
+def test_a_python_without_vllm_is_no_failure(run, pretended_vllm, tmp_path):
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nexec "{sys.executable}" -I -S "$@"\n')
+    python.chmod(0o755)
+    status, sections = run("prompts", "--vllm-python", str(python))
+    assert status == 0
+    assert "has no vLLM" in sections["prompts"]["rows"][0]["peers"]["vLLM"]["missing"]
+
+
+def test_a_prompt_takes_two_operations_for_each_weight_and_causal_attention():
+    # Qwen3-8B has 6.95 billion weights outside its embeddings and head.
+    assert prompt_flops(QWEN3_8B, 1) == pytest.approx(2 * 6.95e9, rel=1e-3)
+    assert prompt_flops(QWEN3_8B, 2) - 2 * prompt_flops(QWEN3_8B, 1) == 36 * 4 * 4096
 
 
 def test_what_is_missing_is_no_failure(run, decode_sample, tmp_path, monkeypatch):

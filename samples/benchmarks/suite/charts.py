@@ -71,6 +71,25 @@ def efficiency(results: Json) -> Any:
     return figure
 
 
+def beside_vllm(results: Json) -> Any:
+    if not (rows := [row for row in timed(results, "widths") if "us" in row.get("peers", {}).get("vLLM", {})]):
+        return None
+    figure = Figure(figsize=(8, 1.3 + 0.5 * len(rows)), layout="constrained")
+    figure.suptitle(f"A decoding step: {results['card']}", x=0.01, ha="left", fontweight="bold", fontsize=11)
+    axes = figure.subplots()
+    sides = {"everkernel": (rows, OURS, -0.2), "vLLM": ([row["peers"]["vLLM"] for row in rows], PEER, 0.2)}
+    for name, (times, colour, offset) in sides.items():
+        places = [place + offset for place in range(len(rows))]
+        drawn = axes.barh(places, [side["us"] / 1e3 for side in times], color=colour, height=0.38, label=name)
+        axes.bar_label(drawn, fmt="%.2f", padding=4)
+    axes.set(xlabel="ms; less is better", yticks=range(len(rows)), yticklabels=[row["name"] for row in rows])
+    axes.margins(x=0.1, y=0.02)
+    axes.invert_yaxis()
+    axes.tick_params(axis="y", length=0)
+    figure.legend(frameon=False, ncols=2, loc="upper right")
+    return figure
+
+
 def speed_ups(results: Json) -> Any:
     panels = {"gemm": ("GEMM beside cuBLAS", "rows"), "sort": ("Sort beside CUB", "items")}
     if not (drawn := [name for name in panels if timed(results, name)]):
@@ -95,6 +114,7 @@ def speed_ups(results: Json) -> Any:
 def draw(results: Json, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context(STYLE):
-        for name, chart in {"decode": headline, "efficiency": efficiency, "speed-ups": speed_ups}.items():
+        charts = {"decode": headline, "efficiency": efficiency, "vllm": beside_vllm, "speed-ups": speed_ups}
+        for name, chart in charts.items():
             if figure := chart(results):
                 figure.savefig(folder / f"{name}.svg", metadata={"Date": None, "Creator": None})

@@ -1,19 +1,22 @@
-"""The sections of the suite. Each names the commands that compile its kernels, and returns its rows."""
+"""The sections that are timed one by one, and the commands that compile all sections' kernels."""
 
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 from typing import TYPE_CHECKING
 
 from .plan import Plan, Workload
 from .programs import Command, Programs
 from .results import BenchmarkError, Json, outcome
+from .workloads import PLAIN, as_first_token, as_step, chosen_workloads
 
 if TYPE_CHECKING:
     from .torch_peers import TorchPeers
 
 Timers = dict[str, Callable[[], Json]]
+LOADS = 3
 SORT_BITS = "14,16,18,20,22,24,26,28"
 
 
@@ -32,29 +35,18 @@ class Session:
     def prompt(self, length: int) -> list[int]:
         return random.Random(length).choices(range(self.plan.config["vocab_size"]), k=length)
 
-    def decoding(self, workloads: list[list[str]], trials: int) -> list[Json]:
-        results: list[Json] = self.programs.run(Command("decoding", ["--trials", str(trials)], workloads))["results"]
-        return results
-
-    def with_floor(self, result: Json) -> Json:
-        if "us" not in result:
-            return result
-        floor_us = result["step_bytes"] / self.read_gb_per_second / 1e3
-        kept = {key: value for key, value in result.items() if key != "tokens"}
-        return kept | {"floor_us": floor_us, "efficiency": floor_us / result["us"]}
-
     def on_checkpoint(self, section: str, lengths: list[int], new_tokens: int, trials: int) -> list[Json]:
         """Our results for prompts of these lengths, if their logits pass the judge, each with its peers'."""
         model = str(self.torch.checkpoint) if self.torch else self.plan.preset
         workloads = [
             [
-                *Workload("", model, f"--new-tokens {new_tokens}").arguments(),
+                *("--model", model, "--ignore-eos", "--new-tokens", str(new_tokens)),
                 *("--prompt-ids", ",".join(map(str, self.prompt(length)))),
                 *("--dump-logits", str(self.folder / f"logits{length}")),
             ]
             for length in lengths
         ]
-        results = zip(lengths, self.decoding(workloads, trials), strict=True)
+        results = zip(lengths, self.programs.decoding(workloads, trials), strict=True)
         return [
             outcome(self.judged, length, result) | {"peers": self.time_peers(section, length)}
             for length, result in results
@@ -76,32 +68,30 @@ class Session:
 def decode(session: Session) -> list[Json]:
     plan = session.plan
     (result,) = session.on_checkpoint("decode", [plan.prompt_length], plan.new_tokens, trials=3)
-    return [{"name": plan.name, "prompt_length": plan.prompt_length} | session.with_floor(result)]
+    return [{"name": plan.name, "prompt_length": plan.prompt_length} | as_step(result, session.read_gb_per_second)]
 
 
 def first_token(session: Session) -> list[Json]:
     lengths = list(session.plan.first_token_prompts)
-    rows = []
     # The second token lets `decoding` compare decoding with prefill.
-    for length, result in zip(
-        lengths, session.on_checkpoint("first-token", lengths, new_tokens=2, trials=15), strict=True
-    ):
-        row = {
-            key: value for key, value in result.items() if key not in {"us", "p99_us", "steps", "step_bytes", "tokens"}
-        }
-        if "first_token_us" in row:
-            row["us"] = row.pop("first_token_us")
-        rows.append({"name": f"{session.plan.name}, {length} tokens"} | row)
-    return rows
-
-
-def workloads(session: Session) -> list[Json]:
-    chosen = session.plan.workloads
-    results = session.decoding([workload.arguments() for workload in chosen], trials=1)
+    results = session.on_checkpoint("first-token", lengths, new_tokens=2, trials=15)
     return [
-        {"name": workload.name, "arguments": " ".join(workload.arguments())} | session.with_floor(result)
-        for workload, result in zip(chosen, results, strict=True)
+        {"name": f"{session.plan.name}, {length} tokens"} | as_first_token(result)
+        for length, result in zip(lengths, results, strict=True)
     ]
+
+
+def loading(session: Session) -> list[Json]:
+    def summary(loads: list[Json]) -> Json:
+        failed = [load for load in loads if "error" in load]
+        return failed[0] if failed else loads[0] | {"us": 1e6 * median(load["load_seconds"] for load in loads)}
+
+    rows = []
+    for model in (*session.plan.checkpoints, Workload(session.plan.name, session.plan.preset)):
+        # Taking turns makes `decoding` load anew each time.
+        loads = session.programs.decoding([model.arguments(), model.plain().arguments()] * LOADS, trials=0)
+        rows.append({"name": model.name} | summary(loads[0::2]) | {"peers": {PLAIN: summary(loads[1::2])}})
+    return rows
 
 
 def sampling(session: Session) -> list[Json]:
@@ -141,7 +131,7 @@ def round_trip(session: Session) -> list[Json]:
 SECTIONS = {
     "decode": decode,
     "first-token": first_token,
-    "workloads": workloads,
+    "loading": loading,
     "sampling": sampling,
     "sort": sort,
     "gemm": gemm,
@@ -152,6 +142,10 @@ ON_CHECKPOINT = (
     "All sides load one checkpoint of random bf16 weights. The logits of each may be twice as far from those of "
     "transformers in fp32 as its bf16 ones are. Without PyTorch, it is a preset that is checked like the workloads."
 )
+VLLM = (
+    "vLLM has random weights of its own, so only the number of its tokens is checked. It has its defaults, but for a "
+    "fixed KV cache without prefix caching, and CUDA graphs for these widths only."
+)
 METHODS = {
     "decode": "The median time between greedy tokens as the host sees them. The compiled peer has fused matrices, a "
     "static cache and coordinate-descent tuning, and keeps two steps queued. generate's time is a mean. "
@@ -161,8 +155,16 @@ METHODS = {
     "workloads": "The median time of a step, on presets with random weights. The floor is the bytes that a step must "
     "read over the read bandwidth. For the first and the last request, the last logits must be within 0.1 of their "
     "size of those that prefill gives, and greedy tokens the best of theirs. The timed run must repeat the tokens. "
-    "A batch shares its prompt unless it has --own-prompts, and begins to decode when all prompts are computed. The "
-    "first token of a single request is the median of three.",
+    "The first token is the median of five.",
+    "widths": "The median time of a step of greedy requests, checked like the workloads. Each has a prompt of its own, "
+    "of 32 tokens unless stated, and gets 128 more. " + VLLM,
+    "prompts": "The time from a prompt on the host to its first token there: the median of five in a row, checked like "
+    "the workloads. It is bound by arithmetic, so TFLOPS stand in place of an efficiency. " + VLLM,
+    "compression": "The same workloads with --compress auto and off. Each side's efficiency counts its own bytes. "
+    "The logits are the same if all those of the first and the last request are equal bit for bit. That is promised "
+    "only while no step, a prompt's included, has more than 32 rows.",
+    "loading": f"The time of Model::load with --compress auto and off, which take turns: the median of {LOADS}, with "
+    "files and kernels in their caches. A preset makes its weights on the device, and reads no file.",
     "sampling": "The time of a task among many that are queued, on flat fp32 logits; ours is a mean over seeds. On "
     "both sides the tokens must be among those that the request keeps, and our results must be the CPU executor's.",
     "sort": "Random 32-bit keys, alone or with 32-bit values. The output must equal that of cub::DeviceRadixSort, "
@@ -174,15 +176,27 @@ METHODS = {
 }
 
 
+def distinct_weights(plan: Plan, names: list[str]) -> list[Workload]:
+    """One for each kernel that decodes."""
+    models = [each.weights() for each in chosen_workloads(plan, names)]
+    if {"decode", "first-token", "loading"} & set(names):
+        models.append(Workload("", plan.preset))
+    if "loading" in names:
+        loaded = [each.weights() for each in (*plan.checkpoints, Workload("", plan.preset))]
+        models += [side for each in loaded for side in (each, each.plain())]
+    return list(dict.fromkeys(models))
+
+
 def warming_commands(plan: Plan, names: list[str]) -> list[Command]:
     """One for each kernel, the slowest first."""
-    models = [Workload("", plan.preset)] if {"decode", "first-token"} & set(names) else []
-    models += [Workload("", each.model, quantize=each.quantize) for each in plan.workloads if "workloads" in names]
     others = {
         "gemm": Command("gemm", ["--json", "--trials", "1"]),
         "sort": Command("sort", ["--json", "--sizes", "14", "--trials", "1"]),
         "sampling": Command("sampling", ["--json", "--vocabulary", "1024"]),
         "round-trip": Command("latency", ["--json"]),
     }
-    decoders = [Command("decoding", ["--trials", "0"], [model.arguments()]) for model in dict.fromkeys(models)]
+    decoders = [
+        Command("decoding", ["--trials", "0"], [each.arguments()], large=each.model in plan.large_presets)
+        for each in distinct_weights(plan, names)
+    ]
     return decoders + [command for name, command in others.items() if name in names]

@@ -15,6 +15,22 @@ def time(side: Json, key: str = "us") -> str:
     return number(side[key]) if key in side else "missing" if "missing" in side else "refused"
 
 
+def milliseconds(side: Json) -> str:
+    return (
+        f"{side['us'] / 1e3:.{3 if side['us'] < 1e3 else 2 if side['us'] < 1e4 else 1}f}"
+        if "us" in side
+        else time(side)
+    )
+
+
+def efficiency(side: Json) -> str:
+    return f"{side['efficiency']:.1%}" if "efficiency" in side else ""
+
+
+def share(row: Json, peer: Json) -> str:
+    return f"{row['us'] / peer['us']:.3f}" if "us" in row and "us" in peer else ""
+
+
 def speed_up(row: Json, peer: Json) -> str:
     return f"{peer['us'] / row['us']:.2f}" if "us" in row and "us" in peer else ""
 
@@ -39,18 +55,60 @@ def decode(rows: list[Json]) -> Table:
     table = [[row["name"], "Per token", "Tokens/s", "Efficiency", "Logits' rms error"]]
     for name, side in {"everkernel": row, **row["peers"]}.items():
         speed = f"{1e6 / side['us']:,.0f}" if "us" in side else ""
-        efficiency = f"{row['floor_us'] / side['us']:.1%}" if "us" in side and "floor_us" in row else ""
+        of_floor = f"{row['floor_us'] / side['us']:.1%}" if "us" in side and "floor_us" in row else ""
         error = f"{side['logits_rms_error']:.4f}" if "logits_rms_error" in side else ""
-        table.append([name, time(side), speed, efficiency, error])
+        table.append([name, time(side), speed, of_floor, error])
     return table
 
 
 def workloads(rows: list[Json]) -> Table:
     table = [["Workload", "Median", "p99", "Floor", "Efficiency", "First token"]]
     for row in rows:
-        efficiency = f"{row['efficiency']:.1%}" if "us" in row else ""
         median, p99, floor, first = (time(row, key) for key in ("us", "p99_us", "floor_us", "first_token_us"))
-        table.append([row["name"], median, p99, floor, efficiency, first])
+        table.append([row["name"], median, p99, floor, efficiency(row), first])
+    return table
+
+
+def beside_vllm(row: Json) -> list[str]:
+    peer = row.get("peers", {}).get("vLLM")
+    return [milliseconds(peer), speed_up(row, peer)] if peer else ["", ""]
+
+
+def widths(rows: list[Json]) -> Table:
+    table = [["A step", "everkernel, ms", "Efficiency", "Tokens/s", "vLLM, ms", "Speed-up"]]
+    for row in rows:
+        speed = f"{1e6 * row['requests'] / row['us']:,.0f}" if "us" in row else ""
+        table.append([row["name"], milliseconds(row), efficiency(row), speed, *beside_vllm(row)])
+    return table
+
+
+def prompts(rows: list[Json]) -> Table:
+    table = [["A prompt", "everkernel, ms", "TFLOPS", "vLLM, ms", "Speed-up"]]
+    for row in rows:
+        rate = f"{row['flops'] / row['us'] / 1e6:.0f}" if "us" in row and "flops" in row else ""
+        table.append([row["name"], milliseconds(row), rate, *beside_vllm(row)])
+    return table
+
+
+def bits_per_weight(row: Json) -> str:
+    return f"{row['bits_per_weight']:.2f}" if "bits_per_weight" in row else ""
+
+
+def compression(rows: list[Json]) -> Table:
+    table = [["", "Compressed, ms", "Efficiency", "Plain, ms", "Efficiency", "Share", "Bits per weight", "Same logits"]]
+    for row in rows:
+        (plain,) = row["peers"].values()
+        times = [milliseconds(row), efficiency(row), milliseconds(plain), efficiency(plain), share(row, plain)]
+        same = {True: "yes", False: "no", None: ""}[row.get("same_logits")]
+        table.append([row["name"], *times, bits_per_weight(row), same])
+    return table
+
+
+def loading(rows: list[Json]) -> Table:
+    table = [["Loading", "Compressed, ms", "Plain, ms", "Share", "Bits per weight"]]
+    for row in rows:
+        (plain,) = row["peers"].values()
+        table.append([row["name"], milliseconds(row), milliseconds(plain), share(row, plain), bits_per_weight(row)])
     return table
 
 
@@ -78,6 +136,10 @@ def sort(rows: list[Json]) -> Table:
 LAYOUTS: dict[str, Callable[[list[Json]], Table]] = {
     "decode": decode,
     "workloads": workloads,
+    "widths": widths,
+    "prompts": prompts,
+    "compression": compression,
+    "loading": loading,
     "sampling": by_rows,
     "gemm": by_rows,
     "sort": sort,
@@ -90,7 +152,7 @@ def markdown(table: Table) -> str:
 
 
 def tables(results: Json) -> str:
-    parts = [f"# {results['card']}", "Times are in us."]
+    parts = [f"# {results['card']}", "Times are in us, unless a column says ms."]
     for name, section in results["sections"].items():
         rows = section["rows"]
         layout = beside_peers if rows[0]["name"] == "all" else LAYOUTS.get(name, beside_peers)

@@ -30,7 +30,8 @@ def randomise(model: Any) -> None:
         if weight.dim() == 1:
             weight.uniform_(0.5, 1.5)
         else:
-            weight.normal_(std=weight.shape[1] ** -0.5)
+            # Drawn in bf16 on the CPU, too many would be zeros for the matrix to compress.
+            weight.copy_(weight.float().normal_(std=weight.shape[1] ** -0.5))
 
 
 def judge(tokens: list[int], logits: Tensor, exact: Tensor, rounded: Tensor) -> Json:
