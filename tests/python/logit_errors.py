@@ -6,12 +6,16 @@ from random_llama import model_class
 from transformers import AutoConfig
 
 
-def reference_logits(folder, dtype, ids, rows, torch_device):
+def reference_model(folder, dtype, torch_device):
     # Loaded anew for each type: converting a loaded model would round RoPE's frequencies, and flatter our error.
     config = AutoConfig.from_pretrained(folder)
     # PyTorch's fused attention has no cap on scores, and transformers then leaves it out.
     options = {"attn_implementation": "eager"} if config.model_type == "gemma2" else {}
-    model = model_class(config).from_pretrained(folder, dtype=dtype, **options).to(torch_device)
+    return model_class(config).from_pretrained(folder, dtype=dtype, **options).to(torch_device)
+
+
+def reference_logits(folder, dtype, ids, rows, torch_device):
+    model = reference_model(folder, dtype, torch_device)
     with torch.no_grad():
         return model(torch.tensor([ids], device=torch_device), logits_to_keep=rows).logits[0].float().cpu().numpy()
 
