@@ -31,7 +31,10 @@ def random_model(config, dtype=torch.bfloat16, torch_device="cpu"):
             elif weight.dim() == 3:
                 weight.normal_(std=weight.shape[2] ** -0.5)
             else:
-                weight.normal_(std=weight.shape[0 if isinstance(module, Conv1D) else 1] ** -0.5)
+                deviation = weight.shape[0 if isinstance(module, Conv1D) else 1] ** -0.5
+                weight.normal_(std=deviation)
+                # PyTorch's draws in bf16 have so many zeros that the matrix would not be compressed, as real ones are.
+                weight.masked_fill_(weight == 0, deviation / 64)
     return model
 
 

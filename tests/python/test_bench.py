@@ -39,17 +39,23 @@ def test_too_long_a_run_is_refused_before_the_load(command):
 
 
 def test_formats_reach_the_model_and_the_cache(command, tiny_model):
-    model = ["--model", tiny_model, "--device", "cpu"]
+    model = ["--model", tiny_model, "--device", "cpu", "--compress", "off"]
 
     def step_bytes(*words):
         report = json.loads(command.run("bench", *model, "--new-tokens", 2, "--json", *words)[0])
         return report["floor_us"] * report["read_gb_per_second"]
 
     plain = step_bytes()
+    assert step_bytes("--compress", "auto") < 0.85 * plain
     assert step_bytes("--kv-dtype", "int8") < 0.98 * plain
     assert step_bytes("--quantize", "int4") < 0.8 * plain
     words = [*model, "--cache-tokens", 1, "--page-size", 48, "x" * 100]
     assert "cache of 48" in command.refusal("generate", *words)
+
+
+@pytest.mark.parametrize("words", [["generate", "x"], ["chat"], ["bench"], ["compile", "--architectures", "90"]])
+def test_an_unknown_compression_is_refused(command, words):
+    assert re.search(r"--compress: invalid choice: .*auto.*off", command.refusal(*words, "--compress", "on", status=2))
 
 
 def test_speculation_changes_no_text(command, tiny_model, tmp_path):

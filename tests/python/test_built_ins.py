@@ -64,6 +64,37 @@ def test_gemm_agrees_with_torch(runtime, run, rows):
     torch.testing.assert_close(y, expected, atol=2e-3, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("pruned", "compress", "storage"),
+    [(False, "auto", "compressed"), (True, "auto", "kept_plain"), (False, "off", "plain")],
+)
+def test_a_runtime_packs_a_matrix_that_keeps_every_weight(runtime, run, pruned, compress, storage):
+    weights = torch.randn(256, 128).bfloat16()
+    weights[3, 5], weights[200, 127] = 2.0**40, 2.0**-40
+    if pruned:
+        weights[:, ::2] = 0
+    if weights.is_cuda:
+        torch.cuda.synchronize()
+    shape = ek.PackedMatrix(rows=256, columns=128)
+    matrix = runtime.pack(shape, weights, compress=compress)
+    assert matrix["storage"] == storage
+    assert matrix["data"].nbytes <= (0.8 if storage == "compressed" else 1) * ek.packed_bytes(shape)
+    y, scratch = torch.empty(128, 256), runtime.allocate(ek.gemm_scratch_bytes(128, 128))
+    run(ek.gemm(weights=matrix, rows=128, input=torch.eye(128), output=y, scratch=scratch))
+    assert torch.equal(y.T, weights.float())
+
+
+def test_packing_refuses_what_it_cannot_do():
+    runtime, shape = ek.Runtime(device="cpu"), ek.PackedMatrix(rows=16, columns=64)
+    weights = np.ones((16, 64), np.float32)
+    with pytest.raises(ek.InvalidArgument, match="`compress` takes one of 'auto', 'off', not True"):
+        runtime.pack(shape, weights, compress=True)
+    with pytest.raises(ek.InvalidArgument, match="source"):
+        runtime.pack(shape, weights[:8])
+    with pytest.raises(ek.InvalidArgument, match="cannot be written"):
+        ek.pack(runtime.pack(shape, weights), weights)
+
+
 def test_attention_agrees_with_torch(runtime, run):
     rows, shape = 20, ek.AttentionShape(heads=2, kv_heads=2, head_dim=64, type="fp16")
     qkv, output = torch.randn(rows, 3, 2, 64), torch.empty(rows, 2, 64, dtype=torch.float16)

@@ -90,9 +90,15 @@ def check_all(model: ek.Model, oracle: Oracle, default_chunk: int) -> None:
     check_busy_chunks(usual, oracle)
 
 
+def is_compressed(model: ek.Model) -> bool:
+    return 8 * model.info.weight_bytes < 15 * model.info.parameters
+
+
 def test_every_program_agrees_with_transformers(runtime: ek.Runtime, device: str, saved_tiny_model: Path) -> None:
     chunk = 128 if device == "cpu" else 2048
-    check_all(ek.Model.load(runtime, saved_tiny_model), Oracle(saved_tiny_model, "cpu"), chunk)
+    model = ek.Model.load(runtime, saved_tiny_model)
+    assert is_compressed(model)
+    check_all(model, Oracle(saved_tiny_model, "cpu"), chunk)
 
 
 @pytest.mark.parametrize("compress", ["auto", "off"])
@@ -105,6 +111,7 @@ def test_every_program_of_a_wide_model_agrees_with_transformers(compress: str, g
     save_random_llama(tmp_path, torch_device="cuda", num_hidden_layers=2, **sizes, **heads)
     try:
         model = ek.Model.load(ek.Runtime(device=gpu), tmp_path, compress=compress)
+        assert is_compressed(model) == (compress == "auto")
         check_all(model, Oracle(tmp_path, "cuda"), 2048)
     finally:
         # pytest keeps the folders of its last runs.

@@ -114,6 +114,16 @@ def test_the_cache_format_reaches_the_logits(report, tmp_path):
     assert 0 < math.dist(plain, small) < 0.1 * math.hypot(*plain)
 
 
+def test_compression_saves_bits_and_changes_no_logit(report, tmp_path):
+    def decode(*arguments):
+        result = report(*PROMPT, "--new-tokens", 8, "--ignore-eos", "--dump-logits", tmp_path / "logits", *arguments)
+        return result["bits_per_weight"], (tmp_path / "logits").read_bytes()
+
+    (fewer_bits, logits), (bits, plain_logits) = decode(), decode("--compress", "off")
+    assert fewer_bits < 0.85 * bits
+    assert logits == plain_logits
+
+
 def test_a_prompt_may_fill_the_context_and_takes_a_step_for_each_chunk(report):
     result = report("--prompt-length", CONTEXT, "--new-tokens", 1, "--chunk-size", 50)
     assert (len(result["tokens"]), result["steps"]) == (1, 4)

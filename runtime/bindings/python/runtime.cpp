@@ -1,4 +1,6 @@
 // Runtime, Ticket and Trace.
+#include <everkernel/owned_matrix.hpp>
+
 #include "runtime/bindings/described_type.hpp"
 #include "runtime/bindings/python/module.hpp"
 #include "runtime/executor/engine.hpp"
@@ -50,6 +52,15 @@ nb::typed<nb::tuple, nb::object, int> allocate(const OwnedRuntime& self, nb::han
   return nb::make_tuple(std::move(buffer), address);
 }
 
+nb::typed<nb::tuple, nb::object, Fields> pack_owned(const OwnedRuntime& self, nb::handle given, nb::handle values,
+                                                    nb::handle compress, nb::handle uses) {
+  const auto shape = from_python<PackedMatrix>("matrix", given);
+  const auto source = from_python<Numbers<const void>>("source", values, uses);
+  const auto compression = from_python<Compression>("compress", compress);
+  OwnedMatrix packed = without_gil([&] { return pack(*self, shape, source, compression); });
+  return nb::make_tuple(Owned(std::move(packed.memory)), to_python(packed.matrix));
+}
+
 void copy_bytes(const OwnedRuntime& self, std::uintptr_t to, std::size_t room, std::uintptr_t from, std::size_t bytes) {
   self->copy({reinterpret_cast<void*>(to), room}, {reinterpret_cast<const void*>(from), bytes});
 }
@@ -66,6 +77,7 @@ void bind_trace(nb::module_& module) {
 void bind_runtime(nb::module_& module) {
   bind_trace(module);
   const nb::class_<Owned<Buffer<void>>> memory(module, "Memory");
+  const nb::class_<Owned<Buffer<std::byte>>> matrix_memory(module, "MatrixMemory");
   const nb::class_<Owned<Program>> program(module, "Program");
   nb::class_<Owned<Ticket>>(module, "Ticket")
       .def(
@@ -79,6 +91,7 @@ void bind_runtime(nb::module_& module) {
       .def("statistics", [](const OwnedRuntime& self) { return ask([&] { return self->statistics(); }); })
       .def("kernel_report", [](const OwnedRuntime& self) { return ask([&] { return self->kernel_report(); }); })
       .def("allocate", &allocate)
+      .def("pack", &pack_owned)
       .def("copy", &copy_bytes, WithoutGil())
       .def(
           "install",

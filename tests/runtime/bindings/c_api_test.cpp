@@ -282,6 +282,28 @@ TEST(CApiDecoding, AModelAndItsDecoderTellWhatTheyDoInCpp) {
   EXPECT_EQ(length, Decoder(expected, {.cache_tokens = 32}).max_length());
 }
 
+TEST(CApiDecoding, WeightsAreCompressedUnlessThatIsTurnedOff) {
+  const TinyCheckpoint checkpoint({.hidden = 64, .layers = 1, .heads = 2, .head_dim = 32, .ffn = 128});
+  CClient c;
+  const auto bytes_with = [&](const EverkernelLoadOptions& options) {
+    auto* model = c.make<EverkernelModel>(everkernel_model_load, c.runtime, checkpoint.folder().c_str(), &options);
+    EverkernelModelInfo info{.size = sizeof(info)};
+    succeed(everkernel_model_info, model, &info);
+    return info.weight_bytes;
+  };
+  EverkernelLoadOptions options{.size = sizeof(options)};
+  const std::size_t by_default = bytes_with(options);
+  options.compress = EVERKERNEL_COMPRESS_OFF;
+  EXPECT_LT(by_default, bytes_with(options));
+
+  options.compress = 2;
+  EverkernelModel* model = nullptr;
+  EXPECT_THAT(failure_of(everkernel_model_load, c.runtime, checkpoint.folder().c_str(), &options, &model),
+              HasSubstr("`compress` is 2"));
+  options.size = offsetof(EverkernelLoadOptions, dtype);  // An older program's struct ends here.
+  EXPECT_EQ(bytes_with(options), by_default);
+}
+
 TEST(CApiDecoding, ZeroGivesANewSeedAndLetsAFilterSampleUnlessItIsMeant) {
   const TinyCheckpoint checkpoint;
   CClient c;

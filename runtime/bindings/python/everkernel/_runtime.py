@@ -5,7 +5,7 @@ import operator
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, overload
+from typing import Any, Literal, cast, overload
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -15,6 +15,7 @@ from everkernel import _native
 from everkernel._buffer import CPU, CUDA, PINNED, Array, Buffer, as_buffer, element_type
 from everkernel._cuda import Stream, stream_handle, wheel_folders
 from everkernel._errors import InvalidArgument
+from everkernel._gemm import Compression, PackedMatrix
 from everkernel._reports import DeviceInfo, KernelReport, RuntimeOptions, Statistics, Trace
 from everkernel._tasks import Graph, Task, TaskId, TaskType, require_type
 from everkernel._uses import InFlight, Uses, require_reachable
@@ -103,6 +104,19 @@ class Runtime:
                 require_reachable(f"`{name}`", buffer, self._place)
         self._handle.copy(written.address, written.nbytes, read.address, read.nbytes)
         self._in_flight.release()
+
+    def pack(self, matrix: PackedMatrix, source: Array, *, compress: Compression = "auto") -> PackedMatrix:
+        """Packs all rows of a matrix of this shape into memory of its own, which the result keeps, and waits."""
+        uses = Uses()
+        values = uses.take("source", source, False, "", 1)
+        uses.require_reachable(self._place)
+        try:
+            owner, packed = self._handle.pack({**matrix, "data": None}, values, compress, uses)
+        finally:
+            self._in_flight.hold(uses)
+        address, size = packed["data"]
+        data = Buffer(address, (size,), element_type(np.uint8), True, self._place, owner, self._handle)
+        return cast(PackedMatrix, packed | {"data": data})
 
     def add_type(self, task_type: TaskType) -> TaskType:
         """Compiles it into the kernel now. Otherwise the first `compile` or `prepare` that meets it does."""
