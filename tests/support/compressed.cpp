@@ -49,12 +49,13 @@ std::vector<Bf16> arbitrary_weights(std::mt19937& engine, int rows, int columns)
         }
       }
       const int kind = below(8);
-      const int strays = kind < 6 ? kind % 4 : kind == 6 ? 4 + below(2) : 2000;
-      for (int i = 0; i < strays; ++i) {
-        const int row = top + below(height);
+      const int strays = std::array{0, 1, 2, 3, 2, 3, 4, 2000}[kind];
+      const bool share_a_word = (kind == 4 || kind == 5) && width > 8;
+      for (int i = 0, row = top; i < strays; ++i) {
+        if (i == 0 || !share_a_word) row = top + below(height);
+        const int column = left + (share_a_word ? std::array{1, 8, 9}[i] : 1 + below(width - 1));
         const int high = below(kind == 7 ? 128 : std::max((bits(row, left) >> 8 & 127) - 7, 1));
-        // Some share a word.
-        bits(row, left + 1 + below(kind < 4 ? width - 1 : kind < 7 ? 2 : width - 1)) = (engine() & 0x80FF) | high << 8;
+        bits(row, column) = (engine() & 0x80FF) | high << 8;
       }
     }
   }

@@ -26,9 +26,9 @@ TEST_P(RandomTask, GivesTheHostsBitsFromAnyRowOn) {
       runtime.prepare(task);
       runtime.submit(task);
 
-      std::vector<Expected> expected;
+      std::vector<Expected> expected(std::size_t{rows} * kColumns);
       for (std::uint32_t i = 0; i < rows * kColumns; ++i) {
-        expected.push_back({rounded(kWeights(first + i / kColumns, i % kColumns), DataType::bf16), 0});
+        expected[i] = {rounded(kWeights(first + i / kColumns, i % kColumns), DataType::bf16), 0};
       }
       EXPECT_TRUE(matches(output.read(), expected)) << rows << " from " << first;
     }
