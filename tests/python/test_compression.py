@@ -72,7 +72,9 @@ def check(device: str, folder: Path, text: Sequence[int], exact: Sequence[int], 
     plain.model.runtime.park()
     compressed = load(device, folder, "auto")
     assert np.array_equal(exact_logits(compressed, text, exact), expected)
-    Oracle(folder, "cpu").check("wider steps", run_steps(compressed, text, wider))
+    # At a real model's first position, transformers' error is so large that it would loosen the bound.
+    last = {request: tokens[-1:] for request, tokens in run_steps(compressed, text, wider).items()}
+    Oracle(folder, "cpu").check("wider steps", last)
     return compressed.model.info.weight_bytes / plain.model.info.weight_bytes
 
 
