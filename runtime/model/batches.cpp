@@ -30,7 +30,7 @@ StoredSizes stored_sizes(const DeclaredMatrix& matrix, DataType type) {
 
 }  // namespace
 
-Batches plan_batches(const Inventory& inventory, DataType type) {
+Batches plan_batches(const Inventory& inventory, DataType type, std::size_t room) {
   Batches batches{.rest = {.plain_bytes = place_weights(inventory, type, {}, Placing::rest).bytes}};
   std::vector<std::size_t> order;
   std::vector<StoredSizes> sizes(inventory.matrices.size());
@@ -45,23 +45,25 @@ Batches plan_batches(const Inventory& inventory, DataType type) {
   std::ranges::stable_sort(order, std::greater(), [&](std::size_t index) { return sizes[index].plain; });
 
   // An allocation takes time and is rounded up, so batches are as large as this allows. That makes about five.
-  const std::size_t wanted_peak = all.most + all.most / 16;
+  const std::size_t wanted_peak = std::min({all.most + all.most / 16, all.plain, room});
   std::size_t least_peak = all.least;
   batches.most_bytes = all.plain;
   StoredSizes done;
   StoredSizes batch;
   for (const std::size_t index : order) {
     const StoredSizes grown = batch + sizes[index];
-    if (batches.compressed.empty() || done.most + grown.plain + grown.most > std::min(wanted_peak, all.plain)) {
+    if (batches.compressed.empty() || done.most + grown.plain + grown.most > wanted_peak) {
       batches.compressed.emplace_back();
       done = done + batch;
       batch = {};
     }
+    // The bounds are those of batches of one matrix. No larger batch exceeds `wanted_peak`.
+    const StoredSizes with_it = done + batch + sizes[index];
+    least_peak = std::max(least_peak, with_it.least + sizes[index].plain);
+    batches.most_bytes = std::max(batches.most_bytes, with_it.most + sizes[index].plain);
     batch = batch + sizes[index];
     batches.compressed.back().matrices.push_back(index);
     batches.compressed.back().plain_bytes = batch.plain;
-    least_peak = std::max(least_peak, done.least + batch.plain + batch.least);
-    batches.most_bytes = std::max(batches.most_bytes, done.most + batch.plain + batch.most);
   }
   batches.least_bytes = std::min(least_peak, all.plain);
   return batches;

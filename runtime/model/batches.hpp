@@ -5,6 +5,7 @@
 #include <everkernel/numbers.hpp>
 
 #include <cstddef>
+#include <limits>
 #include <vector>
 
 #include "runtime/step/inventory.hpp"
@@ -25,6 +26,8 @@ struct Batches {
   std::size_t least_bytes = 0;
 };
 
-Batches plan_batches(const Inventory& inventory, DataType type);
+/// The less `room` there is for the weights, the smaller the batches. It changes neither the order nor the two bounds.
+Batches plan_batches(const Inventory& inventory, DataType type,
+                     std::size_t room = std::numeric_limits<std::size_t>::max());
 
 }  // namespace everkernel::detail

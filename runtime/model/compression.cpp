@@ -80,7 +80,12 @@ Buffer<std::byte> compress_stacks(Runtime& runtime, std::span<const MatrixStack>
   for (const MatrixMove& move : moves) move.matrix->storage = Storage::kept_plain;
   if (bytes > room || std::ranges::none_of(moves, &MatrixMove::gains)) return plain;
 
-  auto memory = runtime.allocate<std::byte>(bytes);
+  Buffer<std::byte> memory;
+  try {
+    memory = runtime.allocate<std::byte>(bytes);
+  } catch (const OutOfMemory&) {
+    return plain;
+  }
   std::vector<Ticket> writes;
   for (const MatrixMove& move : moves) {
     PackedMatrix& matrix = *move.matrix;

@@ -13,7 +13,7 @@ namespace everkernel::detail {
 using MatrixStack = std::span<PackedMatrix>;
 
 /// The stacks lie in `plain`. Returns the memory in which they lie afterwards, which is still that if none gains, or if
-/// the new memory would be more than `room` bytes. The kernel must have the type of `count_records`.
+/// the new memory would be more than `room` bytes or cannot be had. The kernel must have the type of `count_records`.
 Buffer<std::byte> compress_stacks(Runtime& runtime, std::span<const MatrixStack> stacks, const Buffer<std::byte>& plain,
                                   std::size_t room);
 

@@ -71,14 +71,13 @@ OutOfMemory shortage(const ModelInfo& info, std::size_t needed, std::string_view
                                  info.quantization == Quantization::int4 ? "" : ", or quantise it to int4"));
 }
 
-/// Returns the free bytes. Throws OutOfMemory if they are fewer than `needed`.
-std::size_t require_free_memory(Runtime& runtime, std::size_t needed) {
+void require_free_memory(Runtime& runtime, std::size_t needed) {
   const DeviceInfo& device = runtime.device();
   Engine& engine = Private::engine(runtime)->here();
   // While commands are queued, only a park frees what has been released.
   if (needed > engine.free_bytes() && needed <= device.memory_bytes) runtime.park();
   const std::size_t free = engine.free_bytes();
-  if (needed <= free) return free;
+  if (needed <= free) return;
   throw OutOfMemory(fmt::format("{} has only {}{}.", device.name, readable_bytes(free),
                                 free < device.memory_bytes ? " free of " + readable_bytes(device.memory_bytes) : ""));
 }
@@ -233,9 +232,9 @@ Buffer<std::byte> load_compressed(ModelState& model, MatrixLoader& loader, const
 }
 
 /// `room` is what the weights may take at any time.
-void load_weights(ModelState& model, const ModelSource& source, const Batches& batches, MatrixLoader& loader,
-                  std::size_t room) {
+void load_weights(ModelState& model, const ModelSource& source, MatrixLoader& loader, std::size_t room) {
   ModelInfo& info = model.config.info;
+  const Batches batches = plan_batches(model.config.inventory, info.type, room);
   std::size_t held = 0;
   for (const Batch& batch : batches.compressed) {
     held += model.memory.emplace_back(load_compressed(model, loader, batch, room - std::min(room, held))).bytes();
@@ -274,7 +273,7 @@ std::shared_ptr<const ModelState> load_model(Runtime runtime, const ModelSource&
   const std::size_t staging = staging_bytes(uploads);
   std::size_t needed = batches.least_bytes + staging;
   try {
-    const std::size_t room = std::min(batches.most_bytes, require_free_memory(runtime, needed) - staging);
+    require_free_memory(runtime, needed);
     // If memory runs out from here on, the weights may not have compressed.
     needed = batches.most_bytes + staging;
     const Span<void> unplaced(nullptr, batches.most_bytes);
@@ -282,7 +281,9 @@ std::shared_ptr<const ModelState> load_model(Runtime runtime, const ModelSource&
         ModelState{runtime, config, {}, place_weights(config.inventory, config.info.type, unplaced)});
     try_building(*state);
     MatrixLoader loader(runtime, source, uploads, state->weights, options);
-    load_weights(*state, source, batches, loader, room);
+    // The loader's buffers and its kernel have taken their share by now.
+    const std::size_t free = Private::engine(runtime)->here().free_bytes();
+    load_weights(*state, source, loader, std::min(batches.most_bytes, free));
     return state;
   } catch (const OutOfMemory& error) {
     throw shortage(config.info, needed, error.what());

@@ -23,6 +23,7 @@
 #include "tests/jit/warp_task.hpp"
 #include "tests/support/checkpoint.hpp"
 #include "tests/support/executors.hpp"
+#include "tests/support/wrapped_cpu.hpp"
 
 namespace everkernel::test {
 namespace {
@@ -182,32 +183,17 @@ void add_wide_gemm(Runtime& runtime, Quantization weights) {
 }
 
 /// The CPU executor, which also tells the task types that it was given last.
-class NotingExecutor final : public detail::Executor {
+class NotingExecutor final : public WrappedCpu {
  public:
   explicit NotingExecutor(std::vector<detail::Variant>& loaded) : loaded_(loaded) {}
 
   void load(std::span<const detail::Variant> variants, const detail::Kernel* kernel) override {
     loaded_.assign(variants.begin(), variants.end());
-    cpu_->load(variants, kernel);
+    WrappedCpu::load(variants, kernel);
   }
-
-  [[nodiscard]] const DeviceInfo& info() const override { return cpu_->info(); }
-  [[nodiscard]] std::uint64_t driver_calls() const override { return 0; }
-  [[nodiscard]] std::optional<detail::Target> target() const override { return std::nullopt; }
-  detail::Allocation allocate(std::size_t bytes, Memory where) override { return cpu_->allocate(bytes, where); }
-  void free(const detail::Allocation& allocation) noexcept override { cpu_->free(allocation); }
-  void copy(void* to, const void* from, std::size_t bytes) override { cpu_->copy(to, from, bytes); }
-  void copy_live(std::uint64_t* to, const std::uint64_t* from, std::size_t words) override {
-    cpu_->copy_live(to, from, words);
-  }
-  void launch(const detail::Launch& launch) override { cpu_->launch(launch); }
-  bool idle() override { return cpu_->idle(); }
-  void run_after(Stream /*stream*/) override {}
-  void run_before(Stream /*stream*/) override {}
 
  private:
   std::vector<detail::Variant>& loaded_;
-  std::unique_ptr<detail::Executor> cpu_ = detail::make_cpu_executor({.sms = 2});
 };
 
 Task read_memory_task() {

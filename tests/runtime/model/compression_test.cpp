@@ -1,4 +1,6 @@
 // Models with and without compression.
+#include <everkernel/owned_matrix.hpp>
+
 #include <algorithm>
 #include <iterator>
 #include <numeric>
@@ -11,6 +13,7 @@
 #include "tests/support/checkpoint.hpp"
 #include "tests/support/compressed.hpp"
 #include "tests/support/executors.hpp"
+#include "tests/support/wrapped_cpu.hpp"
 
 namespace everkernel::test {
 namespace {
@@ -193,6 +196,75 @@ TEST(CompressedModels, NeverExceedWhatInspectTellsAndGiveThePlainMemoryBack) {
       }
     }
   }
+}
+
+class SmallDevice final : public WrappedCpu {
+ public:
+  explicit SmallDevice(std::size_t bytes) : free_(bytes) {}
+
+  std::optional<std::size_t> free_bytes() override { return free_; }
+
+  detail::Allocation allocate(std::size_t bytes, Memory where) override {
+    if (where == Memory::device && bytes > free_) throw OutOfMemory("The device is full.");
+    if (where == Memory::device) free_ -= bytes;
+    return WrappedCpu::allocate(bytes, where);
+  }
+
+  void free(const detail::Allocation& allocation) noexcept override {
+    if (allocation.where == Memory::device) free_ += allocation.bytes;
+    WrappedCpu::free(allocation);
+  }
+
+ private:
+  std::size_t free_;
+};
+
+/// Its device has `bytes` free.
+Runtime small_runtime(std::size_t bytes) {
+  Runtime runtime({.device = Device::cpu, .sms = 2});
+  auto& engine = detail::Private::engine(runtime);
+  constexpr std::size_t kAmple = std::size_t{1} << 30;
+  engine = detail::Engine::make({}, 0, std::make_unique<SmallDevice>(kAmple));
+  const std::size_t own = kAmple - engine->free_bytes();
+  engine = detail::Engine::make({}, 0, std::make_unique<SmallDevice>(own + bytes));
+  return runtime;
+}
+
+TEST(CompressedModels, LoadIntoLittleMoreThanTheirCompressedSize) {
+  const TinyCheckpoint checkpoint({.hidden = 128, .layers = 8, .heads = 2, .head_dim = 64, .ffn = 128});
+  const auto load = [&](std::size_t bytes, const LoadOptions& options = {}) {
+    return Model::load(small_runtime(bytes), checkpoint.folder(), options);
+  };
+  const std::size_t bytes = load(std::size_t{1} << 30).info().weight_bytes;
+  constexpr std::size_t kPiece = sizeof(Bf16) * 128 * 128;
+  const std::size_t tight = bytes + bytes / 25 + kPiece;
+  const Model model = load(tight);
+  EXPECT_THAT(storages_in(model), Each(Storage::compressed));
+  EXPECT_EQ(model.info().weight_bytes, bytes);
+
+  const auto never = [](std::size_t, std::size_t) { ADD_FAILURE() << "It began to load."; };
+  const auto is_refused = refuses<OutOfMemory>("of memory to load");
+  EXPECT_THAT([&] { load(tight, {.compress = Compression::off, .progress = never}); }, is_refused);
+  EXPECT_THAT([&] { load(bytes, {.progress = never}); }, is_refused);
+}
+
+TEST(CompressedModels, KeepPlainATableThatFitsOnlyOnce) {
+  const TinyCheckpoint checkpoint({.hidden = 64, .layers = 1, .vocabulary = 4000, .tied = true});
+  const std::size_t bytes = Model::inspect(checkpoint.folder(), {.compress = Compression::off}).weight_bytes;
+  const Model model = Model::load(small_runtime(bytes + bytes / 4), checkpoint.folder());
+  using enum Storage;
+  EXPECT_THAT(storages_in(model), ElementsAre(kept_plain, compressed, compressed, compressed, compressed));
+}
+
+TEST(OwnedMatrices, StayPlainIfThereIsNoRoomToCompressThem) {
+  const PackedMatrix shape{.rows = 128, .columns = 128};
+  const std::vector values(128 * 128, 1.0F);
+  const auto storage_within = [&](std::size_t bytes) {
+    Runtime runtime = small_runtime(sizeof(float) * values.size() + bytes);
+    return pack(runtime, shape, runtime.upload(values)).matrix.storage;
+  };
+  EXPECT_EQ(storage_within(packed_bytes(shape) * 2), Storage::compressed);
+  EXPECT_EQ(storage_within(packed_bytes(shape) * 3 / 2), Storage::kept_plain);
 }
 
 }  // namespace
