@@ -258,7 +258,7 @@ void load_weights(ModelState& model, const ModelSource& source, MatrixLoader& lo
 /// Finds a faulty block before the long part of the load. A block may build something else for each number of rows.
 void try_building(const ModelState& model) {
   try {
-    for (int rows = 1; rows <= kWidestTrial; rows *= 2) trial_steps(model, {})(rows);
+    for (int rows = 1; rows <= kWidestTrial; rows *= 2) trial_sizes(model, {})(rows);
   } catch (const InvalidArgument& error) {
     blame_family(model.config, error);
   }

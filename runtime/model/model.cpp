@@ -110,7 +110,7 @@ std::size_t Model::cache_bytes(std::size_t pages, const CacheFormat& format, Cac
 
 std::size_t Model::workspace_bytes(int rows, const CacheFormat& format) const {
   detail::require_range("The number of rows", rows, 1, ForwardStep::kMostRows);
-  return detail::workspace_bytes(detail::trial_steps(*state_, format), rows);
+  return detail::workspace_bytes(detail::trial_sizes(*state_, format), rows);
 }
 
 void Model::embed(Graph& graph, Span<const std::int32_t> tokens, Span<float> hidden) const {
@@ -123,7 +123,7 @@ void Model::forward(Graph& graph, const ForwardStep& step) const {
   detail::check_step(*this, step);
   const detail::Dataflow flow = detail::record_step(*state_, step);
   const detail::Workspace work =
-      detail::divide_workspace(detail::trial_steps(*state_, step.cache_format), flow, step.rows, step.workspace);
+      detail::divide_workspace(detail::trial_sizes(*state_, step.cache_format), flow, step.rows, step.workspace);
   // All tasks are made before any is added, so that a refusal leaves the Graph as it was.
   std::vector<Task> tasks = detail::lower_step(flow, detail::allocate_values(flow, work.values), work.scratches);
   for (Task& task : tasks) graph.add(std::move(task));

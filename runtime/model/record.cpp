@@ -1,5 +1,7 @@
 // One step of a model: the positions' embeddings, each block in turn, and the head.
 #include <algorithm>
+#include <mutex>
+#include <tuple>
 #include <utility>
 
 #include "kernels/embedding/embedding.hpp"
@@ -77,16 +79,30 @@ Dataflow record_step(const ModelState& model, const ForwardStep& step) {
   }
   if (!step.logits.empty()) wanted.logits = step.logits;
   if (!step.final_hidden.empty()) wanted.final_hidden = step.final_hidden;
-  return record_with(model, step, {wanted});
+  Dataflow flow = record_with(model, step, {wanted});
+  if (step.discards_hidden) prune_nodes(flow);
+  return flow;
 }
 
-TrialStep trial_steps(const ModelState& model, const CacheFormat& format) {
+Dataflow record_trial(const ModelState& model, int rows, const CacheFormat& format) {
+  const NodeRows most_picked{.count = std::max(rows, kMaxRows), .are_picked = true};
+  // A head for all rows and one for picked rows each have values that the other lacks.
+  const HeadOutputs of_all{{.count = rows}, Span<void>(), std::nullopt};
+  const HeadOutputs of_picked{most_picked, Span<void>(), Span<void>()};
+  return record_with(model, {.rows = rows, .cache_format = format}, {of_all, of_picked});
+}
+
+TrialSizes trial_sizes(const ModelState& model, const CacheFormat& format) {
   return [&model, format](int rows) {
-    const NodeRows most_picked{.count = std::max(rows, kMaxRows), .are_picked = true};
-    // A head for all rows and one for picked rows each have values that the other lacks.
-    const HeadOutputs of_all{{.count = rows}, Span<void>(), std::nullopt};
-    const HeadOutputs of_picked{most_picked, Span<void>(), Span<void>()};
-    return record_with(model, {.rows = rows, .cache_format = format}, {of_all, of_picked});
+    MeasuredTrials& trials = *model.trials;
+    const std::tuple key(rows, format.page_tokens, format.type);
+    std::unique_lock lock(trials.mutex);
+    if (const auto known = trials.sizes.find(key); known != trials.sizes.end()) return known->second;
+    // A user's block may wait for another thread, as one in Python does.
+    lock.unlock();
+    StepSizes sizes = measure_step(record_trial(model, rows, format));
+    lock.lock();
+    return trials.sizes.try_emplace(key, std::move(sizes)).first->second;
   };
 }
 

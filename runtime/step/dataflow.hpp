@@ -1,5 +1,6 @@
 // A forward step as nodes that pass values to each other. Recording fills it, link.cpp chooses how each value travels,
-// allocate.cpp where it lies, and lower.cpp asks each node for its tasks. None of the three knows what a node computes.
+// allocate.cpp where it lies, prune.cpp finds needless work, and lower.cpp asks each node for its tasks. None of the
+// four knows what a node computes.
 #pragma once
 
 #include <everkernel/step_builder.hpp>
@@ -74,6 +75,8 @@ struct StepNode {
   std::function<std::vector<Task>(const NodeOperands& operands)> tasks{};
   /// Set by link_values: for each earlier node, whether this one's inputs prove that it has stored all its outputs.
   std::vector<bool> follows{};
+  bool only_writes_outputs = false;  ///< Its tasks leave nothing else that a later task or the caller could see.
+  bool pruned = false;               ///< Set by prune_nodes: it gets no tasks.
 };
 
 /// One input of one node.
@@ -103,10 +106,14 @@ struct Dataflow {
   std::vector<FlowValue> values;
   /// The residual stream comes in the caller's memory as value 0, and this value is to end up in the same.
   int result = 0;
+  bool returns_result = true;
 };
 
 /// Chooses each value's link and companion, and hides a scratch wherever the values order its users.
 void link_values(Dataflow& flow);
+
+/// Gives up the result, and each node that serves nothing else.
+void prune_nodes(Dataflow& flow);
 
 struct ValueMemory {
   std::vector<Span<void>> values;

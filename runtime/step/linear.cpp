@@ -36,7 +36,8 @@ StepNode linear_node(const Gemm& gemm, family::Value input, std::optional<family
                    .can_tile = !residual && can_give_tiled(gemm),
                    .can_write_companion = can_give_normed(gemm)}},
       .scratch = {kGemmScratch, gemm.scratch.bytes()},
-      .tasks = [gemm](const NodeOperands& on) { return linear_tasks(gemm, on); }};
+      .tasks = [gemm](const NodeOperands& on) { return linear_tasks(gemm, on); },
+      .only_writes_outputs = true};
   if (can_take_normed(gemm)) node.inputs.front().companion = {normed_bytes(gemm.rows, gemm.weights.columns), gemm.norm};
   if (residual) {
     node.inputs.push_back({.value = residual->index, .can_poll = polls});

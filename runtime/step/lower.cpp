@@ -33,6 +33,7 @@ std::vector<Task> lower_step(const Dataflow& flow, const ValueMemory& memory, co
   if (!memory.polled.empty()) tasks.push_back(clear(memory.polled));
   for (int index = 0; index < std::ssize(flow.nodes); ++index) {
     const StepNode& node = flow.nodes[index];
+    if (node.pruned) continue;
     NodeOperands operands{.hides_scratch = node.scratch.hidden};
     if (node.scratch.bytes > 0) operands.scratch = scratches.at(node.scratch.name).slice(0, node.scratch.bytes);
     for (int input = 0; input < std::ssize(node.inputs); ++input) {
@@ -45,7 +46,9 @@ std::vector<Task> lower_step(const Dataflow& flow, const ValueMemory& memory, co
     }
     for (Task& task : node.tasks(operands)) tasks.push_back(std::move(task));
   }
-  copy_unless_there(tasks, flow.values[flow.result], memory.values[flow.result], memory.values.front());
+  if (flow.returns_result) {
+    copy_unless_there(tasks, flow.values[flow.result], memory.values[flow.result], memory.values.front());
+  }
   return tasks;
 }
 

@@ -27,7 +27,7 @@ family::Value record_norm(Recording& recording, const NodeRows& rows, family::Va
   };
 
   const family::Value output = recording.new_value(rows.count, input.width, options.type, options.given);
-  StepNode node{.inputs = {{input.index}}, .outputs = {{output.index}}, .tasks = tasks};
+  StepNode node{.inputs = {{input.index}}, .outputs = {{output.index}}, .tasks = tasks, .only_writes_outputs = true};
   if (options.residual) {
     node.inputs.push_back({options.residual->index});
     node.outputs.front() = {.value = output.index, .may_overwrite = 1, .updates = true};

@@ -23,82 +23,84 @@ namespace {
 // No attention needs more scratch for kMaxRows rows. With that much, the GEMM's has one place for all models.
 constexpr AttentionShape kRoomiestShape{.heads = 1, .kv_heads = 1, .head_dim = 128};
 
-/// The most that any of some steps needs.
-struct PartSizes {
-  std::vector<std::pair<std::string, std::size_t>> scratches;
-  std::size_t values = 0;
+void cover_scratch(StepSizes& sizes, const std::string& name, std::size_t bytes) {
+  auto known = std::ranges::find(sizes.scratches, name, [](const auto& entry) { return entry.first; });
+  if (known == sizes.scratches.end()) known = sizes.scratches.emplace(known, name, 0);
+  known->second = std::max(known->second, bytes);
+}
 
-  void cover_scratches(const Dataflow& flow) {
-    for (const StepNode& node : flow.nodes) {
-      if (node.scratch.bytes == 0) continue;
-      auto known = std::ranges::find(scratches, node.scratch.name, [](const auto& entry) { return entry.first; });
-      if (known == scratches.end()) known = scratches.emplace(known, node.scratch.name, 0);
-      known->second = std::max(known->second, node.scratch.bytes);
-    }
-  }
+void cover_scratches(StepSizes& sizes, const StepSizes& other) {
+  for (const auto& [name, bytes] : other.scratches) cover_scratch(sizes, name, bytes);
+}
 
-  void cover_values(const Dataflow& flow) { values = std::max(values, allocate_values(flow).bytes); }
+void cover_values(StepSizes& sizes, const StepSizes& other) { sizes.values = std::max(sizes.values, other.values); }
 
-  /// The values get all that is left.
-  [[nodiscard]] Workspace divide(Span<void> memory) const {
-    Arena arena(memory);
-    Workspace parts;
-    for (const auto& [name, bytes] : scratches) parts.scratches[name] = arena.take(bytes);
-    parts.values = memory.slice(arena.used());
-    return parts;
-  }
+/// The values get all that is left.
+Workspace divide_part(const StepSizes& sizes, Span<void> memory) {
+  Arena arena(memory);
+  Workspace parts;
+  for (const auto& [name, bytes] : sizes.scratches) parts.scratches[name] = arena.take(bytes);
+  parts.values = memory.slice(arena.used());
+  return parts;
+}
 
-  [[nodiscard]] std::size_t bytes() const {
-    Arena arena({});
-    for (const auto& scratch : scratches) arena.take(scratch.second);
-    return arena.used() + values;
-  }
-};
+std::size_t part_bytes(const StepSizes& sizes) {
+  Arena arena({});
+  for (const auto& scratch : sizes.scratches) arena.take(scratch.second);
+  return arena.used() + sizes.values;
+}
 
 /// With the values of the trials that have fewer than `rows` rows.
-PartSizes narrow_part(const TrialStep& trial, int rows) {
-  PartSizes sizes{{{kAttentionScratch, attention_scratch_bytes(kRoomiestShape, kMaxRows)}, {kGemmScratch, 0}}};
+StepSizes narrow_part(const TrialSizes& trial, int rows) {
+  StepSizes sizes{{{kAttentionScratch, attention_scratch_bytes(kRoomiestShape, kMaxRows)}, {kGemmScratch, 0}}};
   for (int tried = 1; tried <= kMaxRows; tried *= 2) {
-    const Dataflow flow = trial(tried);
-    sizes.cover_scratches(flow);
-    if (tried < rows) sizes.cover_values(flow);
+    const StepSizes step = trial(tried);
+    cover_scratches(sizes, step);
+    if (tried < rows) cover_values(sizes, step);
   }
   return sizes;
 }
 
 }  // namespace
 
-std::size_t workspace_bytes(const TrialStep& trial, int rows) {
-  PartSizes narrow = narrow_part(trial, rows);
-  if (rows <= kMaxRows) {
-    narrow.cover_values(trial(rows));
-    return narrow.bytes();
+StepSizes measure_step(const Dataflow& flow) {
+  StepSizes sizes{.values = allocate_values(flow).bytes};
+  for (const StepNode& node : flow.nodes) {
+    if (node.scratch.bytes > 0) cover_scratch(sizes, node.scratch.name, node.scratch.bytes);
   }
-  PartSizes wide;
-  for (int tried = 2 * kMaxRows; tried < 2 * rows; tried *= 2) {
-    const Dataflow flow = trial(tried);
-    wide.cover_scratches(flow);
-    wide.cover_values(tried <= rows ? flow : trial(rows));
-  }
-  return narrow.bytes() + wide.bytes();
+  return sizes;
 }
 
-Workspace divide_workspace(const TrialStep& trial, const Dataflow& flow, int rows, Span<void> memory) {
-  PartSizes sizes = narrow_part(trial, kMaxRows + 1);
-  Workspace parts = sizes.divide(memory.slice(0, sizes.bytes()));
+std::size_t workspace_bytes(const TrialSizes& trial, int rows) {
+  StepSizes narrow = narrow_part(trial, rows);
+  if (rows <= kMaxRows) {
+    cover_values(narrow, trial(rows));
+    return part_bytes(narrow);
+  }
+  StepSizes wide;
+  for (int tried = 2 * kMaxRows; tried < 2 * rows; tried *= 2) {
+    cover_scratches(wide, trial(tried));
+    cover_values(wide, trial(std::min(tried, rows)));
+  }
+  return part_bytes(narrow) + part_bytes(wide);
+}
+
+Workspace divide_workspace(const TrialSizes& trial, const Dataflow& flow, int rows, Span<void> memory) {
+  StepSizes sizes = narrow_part(trial, kMaxRows + 1);
+  Workspace parts = divide_part(sizes, memory.slice(0, part_bytes(sizes)));
   if (rows > kMaxRows) {
-    const Span<void> rest = memory.slice(sizes.bytes());
+    const Span<void> rest = memory.slice(part_bytes(sizes));
     sizes = {};
     for (int tried = 2 * kMaxRows; tried <= ForwardStep::kMostRows; tried *= 2) {
       // The scratches for `tried` rows, beside the values of half as many, are the least that any step between needs.
-      const Dataflow wider = trial(tried);
-      PartSizes next = sizes;
-      next.cover_scratches(wider);
-      if (next.bytes() > rest.bytes()) break;
+      const StepSizes wider = trial(tried);
+      StepSizes next = sizes;
+      cover_scratches(next, wider);
+      if (part_bytes(next) > rest.bytes()) break;
       sizes = std::move(next);
-      sizes.cover_values(wider);
+      cover_values(sizes, wider);
     }
-    parts = sizes.divide(rest);
+    parts = divide_part(sizes, rest);
   }
 
   const auto fits = [&](const StepNode& node) {

@@ -134,6 +134,26 @@ def test_block_keeps_a_recurrent_state_between_steps(runtime, tiny_model, embedd
     assert np.array_equal(forward(summing, embeddings, [3, 4, 5]), expected)
 
 
+def test_a_step_that_discards_its_hidden_rows_does_not_finish_them(runtime, tiny_model, embeddings):
+    def hidden_after(model, **options):
+        graph, hidden = ek.Graph(), runtime.upload(embeddings)
+        model.forward(
+            graph,
+            rows=len(embeddings),
+            hidden=hidden,
+            sequences=runtime.upload(np.array([[position, 0] for position in range(len(embeddings))], np.int32)),
+            page_table=runtime.upload(np.zeros(1, np.int32)),
+            cache=runtime.allocate(model.cache_bytes(1), np.uint8),
+            workspace=runtime.allocate(model.workspace_bytes(len(embeddings)), np.uint8),
+            **options,
+        )
+        runtime.submit(runtime.compile(graph)).wait()
+        return runtime.download(hidden)
+
+    model = ek.Model.load(runtime, tiny_model)
+    assert not np.array_equal(hidden_after(model, discards_hidden=True), hidden_after(model))
+
+
 def test_llamas_layer_written_in_python_gives_the_same_bits(runtime, tiny_model, embeddings):
     def rewritten(attention, feed_forward):
         def block(declare):

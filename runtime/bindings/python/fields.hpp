@@ -72,7 +72,7 @@ EVERKERNEL_FIELDS(LoadOptions, dtype, adapter, quantize, compress, families, pro
 EVERKERNEL_FIELDS(CacheFormat, page_tokens, type)
 EVERKERNEL_FIELDS(ForwardStep, rows, hidden, sequences, page_table, cache, workspace, live_rows, logits, final_hidden,
                   cache_format, window_cache, window_page_table, logit_rows, live_logit_rows, states, state_rows,
-                  separate_rows)
+                  separate_rows, discards_hidden)
 EVERKERNEL_FIELDS(StepLogits, rows, logits, hidden)
 EVERKERNEL_FIELDS(DecoderOptions, max_running, cache_tokens, cache_states, cache_share, share_prefixes, final_hidden,
                   cache_format, chunk_tokens, busy_chunk_tokens)

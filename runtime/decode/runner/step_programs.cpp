@@ -64,7 +64,8 @@ class ProgramBuilder {
                      .logits = rows_of(memory_.logits, sizes_.logit_rows, 0, shape.logit_rows),
                      .final_hidden = rows_of(memory_.final_hidden, sizes_.logit_rows, 0, shape.logit_rows),
                      .cache_format = options_.cache_format,
-                     .separate_rows = shape.separate};
+                     .separate_rows = shape.separate,
+                     .discards_hidden = shape.logit_rows == 0};
     if (shape.rows > 1) step.live_rows = Span(&descriptor().live_rows, 1);
     if (memory_.caches.size() > 1) {
       step.window_cache = memory_.caches.back();

@@ -107,6 +107,8 @@ struct ForwardStep {
   Span<void> states{};
   Span<const StateRow> state_rows{};  ///< [rows]: which of `states` each row starts from, and which it writes.
   bool separate_rows = false;         ///< As Attention::separate_rows: a promise that no two rows are of one sequence.
+  /// A promise that nobody reads `hidden` after the step. Products and norms that serve nothing else are left out.
+  bool discards_hidden = false;
 };
 
 /// A handle: copies share the weights, which never change. Any thread may call any function.

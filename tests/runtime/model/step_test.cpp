@@ -251,7 +251,7 @@ TEST(ModelSteps, OfALargeModelPassTheirActivationsTiledFrom32RowsOn) {
                                  {},
                                  detail::place_weights(config.inventory, config.info.type, unread)};
   for (const int rows : {32, 512}) {
-    const detail::Dataflow flow = detail::trial_steps(model, {})(rows);
+    const detail::Dataflow flow = detail::record_trial(model, rows, {});
     EXPECT_GE(std::ranges::count(flow.values, detail::Link::tiled, &detail::FlowValue::link), 2 * config.info.layers);
   }
 }
@@ -260,16 +260,19 @@ TEST(ModelSteps, OfAnyModelsKeepTheirCountersInOnePlaceOfAWorkspace) {
   const Runtime runtime({.device = Device::cpu, .sms = 1});
   const TinyCheckpoint checkpoint;
   const Bench bench(Model::load(runtime, checkpoint.folder()), {});
-  const detail::TrialStep real = detail::trial_steps(*detail::Private::state(bench.model), {});
-  const detail::Scratches first = detail::divide_workspace(real, real(1), 1, bench.workspace).scratches;
+  const detail::ModelState& model = *detail::Private::state(bench.model);
+  const detail::Scratches first =
+      detail::divide_workspace(detail::trial_sizes(model, {}), detail::record_trial(model, 1, {}), 1, bench.workspace)
+          .scratches;
   for (int size = 2; size <= 256; size += 2) {
-    const detail::TrialStep trial = [&](int rows) {
+    const auto flow = [&](int rows) {
       const std::size_t bytes = attention_scratch_bytes({.heads = 6, .kv_heads = 2, .head_dim = size}, rows);
       return detail::Dataflow{{{.scratch = {detail::kAttentionScratch, bytes}}},
                               {{rows, 8, DataType::fp32, Span<void>()}}};
     };
+    const auto trial = [&](int rows) { return detail::measure_step(flow(rows)); };
     const detail::Scratches other =
-        detail::divide_workspace(trial, trial(kMaxRows), kMaxRows, bench.workspace).scratches;
+        detail::divide_workspace(trial, flow(kMaxRows), kMaxRows, bench.workspace).scratches;
     ASSERT_EQ(other.at(detail::kGemmScratch).data(), first.at(detail::kGemmScratch).data());
   }
 }

@@ -86,6 +86,7 @@ class ForwardStep(TypedDict, total=False):
     states: Array | None
     state_rows: Array | None
     separate_rows: bool
+    discards_hidden: bool
 
 
 @dataclass(frozen=True, eq=False, repr=False)
