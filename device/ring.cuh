@@ -46,6 +46,25 @@ class RingReader {
     return {first, came};
   }
 
+  /// Waits for `count` stages whose copies all count as the first one's.
+  __device__ StageRun acquire_joined(std::uint32_t count) {
+    const std::uint32_t first = at_.stage;
+    const auto has_landed = [&] { return block_state().full[first].has_passed(at_.parity()); };
+    const bool came = has_landed() || spin_until(has_landed, Stall::stage);
+    at_.advance(shape_.stages, came ? count : 0);
+    return {first, came};
+  }
+
+  /// Whether the next stage is there. It does not wait.
+  __device__ bool has_come() const { return block_state().full[at_.stage].has_passed_already(at_.parity(), true); }
+
+  /// Takes stages that are known to have come.
+  __device__ StageRun pass(std::uint32_t count) {
+    const std::uint32_t first = at_.stage;
+    at_.advance(shape_.stages, count);
+    return {first, true};
+  }
+
   /// Releases `count` of a run's stages, from its `begin`th on, with no fence.
   __device__ void release_run(StageRun run, std::uint32_t begin, std::uint32_t count, std::uint32_t lane) const {
     __syncwarp();
@@ -183,6 +202,7 @@ class RingWriter {
     }
   }
 
+  __device__ int stages() const { return shape_.stages; }
   __device__ Stall stall() const { return static_cast<Stall>(stall_); }
   __device__ RingCursor position() const { return at_; }
 

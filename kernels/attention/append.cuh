@@ -16,11 +16,11 @@ class AppendKv {
   static constexpr int kVectorLanes = power_of_two_from(ceil_div(Variant::kHeadDim / 2, kRun));
   using Vector = HeadVector<Variant, kVectorLanes, kRun>;
 
-  // A job is one warp's: a few heads of its rows, which share their angles and are loaded together.
+  // A job is one warp's: a run of the heads of its rows, which share their angles.
   static constexpr int kJobRows = 32 / kVectorLanes;
-  static constexpr int kJobHeads = kRun == 16 ? 1 : 3;
   static constexpr int kAllHeads = Variant::kHeads + 2 * Variant::kKvHeads;
-  static constexpr unsigned kJobsAcross = ceil_div(kAllHeads, kJobHeads);
+  /// One head ahead is on its way to registers, and so many to L2.
+  static constexpr int kAhead = 2;
 
  public:
   using Arguments = typename Variant::Arguments;
@@ -29,54 +29,71 @@ class AppendKv {
 
   static __device__ void run(const Arguments& arguments, StreamingTile& tile, Shared& shared) {
     const AttentionOperands& operands = arguments.operands;
-    const unsigned workers = max(tile.count - 1, 1U), jobs = ceil_div(operands.rows.size(), kJobRows) * kJobsAcross;
+    const unsigned workers = max(tile.count - 1, 1U), groups = ceil_div(operands.rows.size(), kJobRows);
     if (tile.index + 1 == tile.count) Bands::write(operands, tile, shared);
     if (tile.index >= workers) return;
+    const unsigned across = min(max(kComputeWarps * workers / groups, 1U), kAllHeads);
 #pragma unroll 1
-    for (unsigned job = tile.thread / 32 * workers + tile.index; job < jobs; job += kComputeWarps * workers) {
-      prepare(operands, job / kJobsAcross * kJobRows + tile.thread % 32 / kVectorLanes, job % kJobsAcross * kJobHeads,
-              tile.thread);
+    for (unsigned job = tile.thread / 32 * workers + tile.index; job < groups * across;
+         job += kComputeWarps * workers) {
+      const unsigned part = job % across;
+      prepare(operands, job / across * kJobRows + tile.thread % 32 / kVectorLanes, part * kAllHeads / across,
+              (part + 1) * kAllHeads / across, tile.thread);
     }
   }
 
  private:
-  static __device__ void prepare(const AttentionOperands& operands, int index, int first_head, unsigned thread) {
+  static __device__ void prepare(const AttentionOperands& operands, int index, int first_head, int end_head,
+                                 unsigned thread) {
     constexpr CacheLayout kLayout = Variant::layout();
     const int rows = operands.rows.size(), at = min(index, rows - 1);
     const AttentionRow row = operands.rows[at];
     const bool is_live = index < rows && row.position >= 0;
     if (!__any_sync(kAllLanes, is_live)) return;
 
-    Vector vectors[kJobHeads];
+    const float* qkv = operands.qkv.as<const float>() + kLayout.qkv_index(at, 0);
+    const auto load = [&](int head) {
+      return Vector(Activations<const float>(operands.qkv).from(kLayout.qkv_index(at, head)), thread, true);
+    };
+    const auto prefetch = [&](int head) {
+      if (head < end_head)
+        prefetch_to_l2(qkv + head * Variant::kHeadDim + thread % kVectorLanes * Variant::kHeadDim / kVectorLanes);
+    };
+    Vector next = load(first_head);
 #pragma unroll
-    for (int i = 0; i < kJobHeads; ++i) {
-      const int first = kLayout.qkv_index(at, min(first_head + i, kAllHeads - 1));
-      vectors[i] = {Activations<const float>(operands.qkv).from(first), thread, true};
-    }
+    for (int i = 1; i < kAhead; ++i) prefetch(first_head + i);
     const int page = is_live ? Variant::page_of(operands, row) : 0;
     typename Vector::Rotation rotation(operands.frequencies, thread);
     rotation.turn_to(row.position);
 
-#pragma unroll
-    for (int i = 0; i < kJobHeads; ++i) {
-      const int head = first_head + i;
-      if (head >= kAllHeads) break;
-      const bool is_query = head < Variant::kHeads, is_value = head >= Variant::kHeads + Variant::kKvHeads;
-      Vector& vector = vectors[i];
-      vector.prepare(is_value, Vector::gains(operands, is_query, thread), operands.norm_epsilon, rotation, thread);
+    // The queries, and then the rest.
+#pragma unroll 1
+    for (int head = first_head; head < end_head;) {
+      const bool is_query = head < Variant::kHeads;
       // The prefill looks for peaks before it scales.
-      if (is_query && operands.scale < 0) vector.negate();
+      const float sign = is_query && operands.scale < 0 ? -1.0F : 1.0F;
+      Vector gains = Vector::gains(operands, is_query, thread);
+      if constexpr (Variant::kNorm) gains.multiply(sign);
+#pragma unroll 1
+      for (const int end = is_query ? min(end_head, Variant::kHeads) : end_head; head < end; ++head) {
+        const bool is_value = head >= Variant::kHeads + Variant::kKvHeads;
+        Vector vector = next;
+        next = load(min(head + 1, end_head - 1));
+        prefetch(head + kAhead);
+        vector.prepare(is_value, gains, operands.norm_epsilon, rotation, thread);
+        if constexpr (!Variant::kNorm) vector.multiply(sign);
 
-      Byte* query = operands.scratch.as<Byte>() + ScratchLayout{kLayout}.query(rows, at, head);
-      const int kv_head = head - Variant::kHeads - (is_value ? Variant::kKvHeads : 0),
-                slot = row.position % kLeafTokens;
-      Byte* leaf = operands.appended.as<Byte>() + kLayout.leaf(page, kv_head, row.position);
-      if (Variant::kCoded && !is_query) {
-        const float scale = vector.scale(thread);
-        if (is_live) vector.store_codes(leaf, is_value, slot, kPieceStride, scale, thread);
-      } else if (is_live) {
-        vector.store_numbers(is_query ? query : leaf + kLayout.vector(is_value, slot),
-                             is_query ? kPieceBytes : kPieceStride, thread);
+        Byte* query = operands.scratch.as<Byte>() + ScratchLayout{kLayout}.query(rows, at, head);
+        const int kv_head = head - Variant::kHeads - (is_value ? Variant::kKvHeads : 0);
+        const int slot = row.position % kLeafTokens;
+        Byte* leaf = operands.appended.as<Byte>() + kLayout.leaf(page, kv_head, row.position);
+        if (Variant::kCoded && !is_query) {
+          const float scale = vector.scale(thread);
+          if (is_live) vector.store_codes(leaf, is_value, slot, kPieceStride, scale, thread);
+        } else if (is_live) {
+          vector.store_numbers(is_query ? query : leaf + kLayout.vector(is_value, slot),
+                               is_query ? kPieceBytes : kPieceStride, thread);
+        }
       }
     }
   }

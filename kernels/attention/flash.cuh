@@ -13,6 +13,8 @@ class FlashSoftmax {
 
   // Scores may pass the recorded peak by this much, which makes rescaling rare. A weight times a scale must fit fp16.
   static constexpr float kSlack = Variant::kCoded && kIsSame<T, Fp16> ? 0 : 8;
+  // What a lane's weights of one step may add up to. bf16 has the range of a float, and the sums need some of it.
+  static constexpr float kMostWeight = kIsSame<T, Fp16> ? 0x1p15F : 0x1p30F;
 
  public:
   /// They lie like mma's sums, eight tokens or dimensions after eight.
@@ -28,7 +30,7 @@ class FlashSoftmax {
   /// For the second product to add to.
   __device__ Sums& sums() { return output_; }
 
-  // A step goes through these in their order. `leaves` is read only for the scales of codes.
+  // A step goes through the next three in their order. `leaves` is read only for the scales of codes.
 
   /// Turns the products of queries and keys into scores, but for a factor.
   __device__ void correct(Scores& scores, const void* leaves) const {
@@ -43,18 +45,64 @@ class FlashSoftmax {
     }
   }
 
-  /// Each column sees the tokens less than `window` before its own, which is so far `ahead` of the first.
-  __device__ void mask(Scores& scores, int2 ahead, int window) const {
-    const unsigned distances[2] = {ahead.x - lane_ % 4 * 2, ahead.y - lane_ % 4 * 2};
+  /// Each column sees the tokens less than `window` before its own, which is so far `ahead` of this lane's first.
+  static __device__ void mask(Scores& scores, int2 ahead, int window) {
 #pragma unroll
     for (int i = 0; i < 8 * kLeaves; ++i) {
-      const unsigned distance = distances[i / 2 % 2] - (i / 4 * 8 + i % 2);
+      const unsigned distance = (i / 2 % 2 == 0 ? ahead.x : ahead.y) - (i / 4 * 8 + i % 2);
       scores[i / 4][i % 4] = distance < static_cast<unsigned>(window) ? scores[i / 4][i % 4] : minus_infinity();
     }
   }
 
-  /// Turns scores into weights, without a branch. Returns what the sums so far are to be multiplied by.
-  __device__ float2 weigh(Scores& scores) {
+  /// Turns scores into weights.
+  __device__ void weigh(Scores& scores, const void* leaves, Weights& weights) {
+    raise_peaks(scores);
+#pragma unroll
+    for (int i = 0; i < 8 * kLeaves; ++i) {
+      float& score = scores[i / 4][i % 4];
+      weight_[i / 2 % 2] += score = weight_of(score, i / 2 % 2);
+    }
+    round(scores, leaves, weights);
+  }
+
+  /// A quicker way, for some leaves without codes: it keeps the peaks, and the scores. The weights add to `added`.
+  template <int kFirst, int kEnd>
+  __device__ void try_peaks(const Scores& scores, Weights& weights, float2& added) const {
+#pragma unroll
+    for (int i = 4 * kFirst; i < 4 * kEnd; ++i) {
+      const int column = i % 2;
+      const float left = weight_of(scores[i / 2][2 * column], column);
+      const float right = weight_of(scores[i / 2][2 * column + 1], column);
+      float& sum = column == 0 ? added.x : added.y;
+      sum = i < 2 ? left + right : sum + (left + right);
+      (&weights[i / 4].x)[i % 4] = pack_pair<T>(left, right);
+    }
+  }
+
+  /// Whether the whole warp's weights were small enough. If not, they do not count, and the step needs `weigh`.
+  __device__ bool accept(float2 added) {
+    if (__any_sync(kAllLanes, fmaxf(added.x, added.y) > kMostWeight)) return false;
+    weight_[0] += added.x;
+    weight_[1] += added.y;
+    return true;
+  }
+
+  /// Calls `emit(dimension, pair)` with this lane's pair of the eight results from that dimension on, for its first
+  /// or second column. `sink` is a score.
+  template <class Emit>
+  __device__ void finish(int column, float sink, Emit emit) const {
+    float weight = sum_across_lanes<1, 2>(weight_[column]);
+    if constexpr (Variant::kSinks) weight += power_of_two(sink - peak_[column]);
+    const float inverse = __fdividef(1, weight);
+#pragma unroll
+    for (int i = 0; i < 2 * kOutputBlocks; ++i) {
+      emit(i * 8,
+           pack_pair<typename Variant::Output>(output_[i][2 * column] * inverse, output_[i][2 * column + 1] * inverse));
+    }
+  }
+
+ private:
+  __device__ void raise_peaks(const Scores& scores) {
     float shrink[2];
 #pragma unroll
     for (int column = 0; column < 2; ++column) {
@@ -67,21 +115,13 @@ class FlashSoftmax {
       shrink[column] = power_of_two(peak_[column] - peak);
       peak_[column] = peak, weight_[column] *= shrink[column];
     }
+    if (!__any_sync(kAllLanes, shrink[0] != 1 || shrink[1] != 1)) return;
 #pragma unroll
-    for (int i = 0; i < 8 * kLeaves; ++i) {
-      float& score = scores[i / 4][i % 4];
-      weight_[i / 2 % 2] += score = power_of_two(scaled(score) - peak_[i / 2 % 2]);
-    }
-    return {shrink[0], shrink[1]};
+    for (int i = 0; i < 8 * kOutputBlocks; ++i) output_[i / 4][i % 4] *= shrink[i / 2 % 2];
   }
 
-  /// Never, but the answer depends on all weights.
-  __device__ bool is_negative() const { return weight_[0] + weight_[1] < 0; }
-
-  __device__ void rescale(float2 shrink) {
-    if (!__any_sync(kAllLanes, shrink.x != 1 || shrink.y != 1)) return;
-#pragma unroll
-    for (int i = 0; i < 8 * kOutputBlocks; ++i) output_[i / 4][i % 4] *= i % 4 < 2 ? shrink.x : shrink.y;
+  __device__ float weight_of(float score, int column) const {
+    return power_of_two(Variant::kCap ? score - peak_[column] : fmaf(score, scoring_.factor(), -peak_[column]));
   }
 
   __device__ void round(const Scores& exact, const void* leaves, Weights& weights) const {
@@ -97,20 +137,6 @@ class FlashSoftmax {
     }
   }
 
-  /// Calls `emit(dimension, pair)` with the results of this lane's first or second column. `sink` is a score.
-  template <class Emit>
-  __device__ void finish(int column, float sink, Emit emit) const {
-    float weight = sum_across_lanes<1, 2>(weight_[column]);
-    if constexpr (Variant::kSinks) weight += power_of_two(sink - peak_[column]);
-    const float inverse = __fdividef(1, weight);
-#pragma unroll
-    for (int i = 0; i < 2 * kOutputBlocks; ++i) {
-      emit(i * 8 | lane_ % 4 * 2,
-           pack_pair<typename Variant::Output>(output_[i][2 * column] * inverse, output_[i][2 * column + 1] * inverse));
-    }
-  }
-
- private:
   /// Without a cap, scaling waits until it can share an instruction with taking off the peak.
   __device__ float scaled(float score) const { return Variant::kCap ? score : scoring_(score); }
 

@@ -99,9 +99,9 @@ class HeadVector {
     }
   }
 
-  __device__ void negate() {
+  __device__ void multiply(float factor) {
 #pragma unroll
-    for (int i = 0; i < 2 * kRun; ++i) values_[i / kRun][i % kRun] *= -1;
+    for (int i = 0; i < 2 * kRun; ++i) values_[i / kRun][i % kRun] *= factor;
   }
 
   /// Stores 16-bit numbers in pieces that are `stride` apart.

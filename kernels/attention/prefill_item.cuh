@@ -20,7 +20,7 @@ struct PrefillItem {
     const unsigned items = operands.scratch.as<int>()[ScratchLayout::kBandCount / 4] * kBundles;
     // Or the compiler would keep its reciprocal for the kernel's whole life.
     unsigned sms = gridDim.x;
-    asm volatile("" : "+r"(sms));
+    make_opaque(sms);
     const unsigned round = turn / sms, index = round % 2 == 0 ? turn : (2 * round + 1) * sms - 1 - turn;
     if (index >= items) return {};
     return {reinterpret_cast<const Band*>(operands.scratch.as<Byte>() + ScratchLayout::kBands)[index / kBundles],
@@ -34,9 +34,10 @@ struct PrefillItem {
   __device__ int end_leaf() const { return ceil_div(end_token(), kLeafTokens); }
   __device__ int position(unsigned column) const { return band.first.position + row_of(column); }
 
-  /// How far the positions of a lane's columns are ahead of `token`.
+  /// How far the positions of a lane's columns are ahead of the first of its tokens from `token` on.
   __device__ int2 ahead(unsigned first_column, unsigned lane, int token) const {
-    return {position(first_column + lane / 4) - token, position(first_column + lane / 4 + 8) - token};
+    const int own = token + lane % 4 * 2;
+    return {position(first_column + lane / 4) - own, position(first_column + lane / 4 + 8) - own};
   }
 
   __device__ const Byte* query(const AttentionOperands& operands, unsigned column) const {
@@ -49,9 +50,6 @@ struct PrefillItem {
     int first;
     unsigned count;
     __device__ bool has(int token) const { return static_cast<unsigned>(token - first) < count; }
-    __device__ Inner from(int least) const {
-      return least <= first ? *this : Inner{least, count - min(count, static_cast<unsigned>(least - first))};
-    }
   };
 
   __device__ Inner inner(unsigned first_column, int columns, int tokens, int window) const {
@@ -72,9 +70,11 @@ struct PrefillItem {
       float sink = 0;
       if constexpr (Variant::kSinks) sink = arguments.sinks[head_of(column)] * kLog2E;
       softmax.finish(i, sink, [&](unsigned offset, std::uint32_t pair) {
-        const unsigned dimension = first_block * kBlockSide + offset;
-        const bool is_padding = Variant::kHeadDim % kBlockSide != 0 && dimension >= Variant::kHeadDim;
-        if (exists && !is_padding) *reinterpret_cast<std::uint32_t*>(output + order.index(dimension)) = pair;
+        const unsigned eight = first_block * kBlockSide + offset, own = lane % 4 * 2;
+        const bool is_padding = Variant::kHeadDim % kBlockSide != 0 && eight + own >= Variant::kHeadDim;
+        // With this many rows, eight columns lie together in either order.
+        const unsigned index = Variant::kHeadDim % 8 == 0 ? own + order.index(eight) : order.index(eight + own);
+        if (exists && !is_padding) *reinterpret_cast<std::uint32_t*>(output + index) = pair;
       });
     }
   }

@@ -1,9 +1,10 @@
-// The prefill on sm_90a. Each team has 64 of an item's columns, and makes a step's scores together with the weighted
-// values of the step before. The teams take turns at that, so one's softmax runs while the other multiplies. Items of
-// up to 64 columns, such as a single row's, go to each team alternately.
+// The prefill on sm_90a. Each team has 64 of an item's columns. In its turn it multiplies the values of the step before
+// and the keys of this one, and while the other team does so, it works out the weights. The steps of all of a tile's
+// items form one chain, so the first turn's values and the last one's keys are multiplied in vain.
 #pragma once
 
 #include <kernels/attention/flash.cuh>
+#include <kernels/attention/team_loader.cuh>
 #include <kernels/attention/team_products.cuh>
 
 #if EVERKERNEL_SM90A
@@ -16,7 +17,13 @@ class TeamPrefill {
   using Queries = TeamQueries<Variant>;
   using Products = TeamProducts<Variant>;
   using Softmax = FlashSoftmax<Variant, kStepLeaves, Variant::kBlocks>;
-  static constexpr int kListed = 32;
+  using Scores = typename Softmax::Scores;
+
+  /// So many items are looked up at once, while the last of those before is still in use.
+  static constexpr unsigned kListed = 16;
+  /// The weights of so many leaves are worked out while the other leaves' values of the step before are multiplied.
+  /// With heads of 64 that gains nothing.
+  static constexpr int kEarlyLeaves = Variant::kBlocks == 8 ? 2 : kStepLeaves;
 
  public:
   using Arguments = typename Variant::Arguments;
@@ -25,183 +32,150 @@ class TeamPrefill {
   /// The products leave no registers for the rest.
   struct Shared {
     typename Queries::Parked queries[2];
-    Item items[kListed];
-    Tile next;  // The first turn that is not listed yet.
-    typename Item::Inner inner[kComputeWarps];
+    Item items[2 * kListed];
+    Tile tile;
+
+    __device__ Item& item(unsigned number) { return items[number % (2 * kListed)]; }
   };
 
-  static __device__ void load(const Arguments& arguments, LoadingTile& tile) { Stages::load(arguments.operands, tile); }
+  static __device__ void load(const Arguments& arguments, LoadingTile& tile) {
+    TeamLoader<Variant>::load(arguments.operands, tile);
+  }
 
   static __device__ void run(const Arguments& arguments, StreamingTile& tile, Shared& shared) {
-    give_turn(tile.thread, tile.thread >= kTeamThreads);
-    if (tile.thread == 0) shared.next = tile;
-    for (bool more = true; more;) {
-      list_items(arguments.operands, tile, shared);
+    if (tile.thread == 0) shared.tile = tile;
+    if (tile.thread >= kTeamThreads) give_turn(tile.thread);
+    Team team{arguments, tile, shared, {arguments, tile.thread % 32}};
 #pragma unroll 1
-      for (const Item* item = shared.items; item < shared.items + kListed && item->band.rows > 0; ++item) {
-        forget(tile.thread);
-        if (is_shared(*item) || tile.thread / kTeamThreads == (item - shared.items) % 2) {
-          attend(arguments, *item, tile, shared);
-        } else {
-          pass_over(*item, arguments.operands.window, tile);
-        }
-      }
-      more = shared.items[kListed - 1].band.rows > 0;
-    }
-    take_turn(tile.thread, tile.thread < kTeamThreads);
+    while (team.take_any_step()) team.take_inner_steps();
+    if (tile.thread < kTeamThreads) take_turn(tile.thread);
   }
 
  private:
-  static __device__ void list_items(const AttentionOperands& operands, StreamingTile& tile, Shared& shared) {
-    forget(tile.thread);
-    tile.sync();
-    if (tile.thread < kListed) {
-      const Tile next = shared.next;
-      shared.items[tile.thread] = Item::at(operands, next.index + tile.thread * next.count);
-      __syncwarp();
-      shared.next.index = next.index + kListed * next.count;
-    }
-    tile.sync();
-  }
-
-  static __device__ bool is_shared(const Item& item) { return item.columns() > kTeamColumns; }
-
-  static __device__ unsigned first_column(const Item& item, unsigned thread) {
-    return (is_shared(item) ? thread : thread % kTeamThreads) / 32 * 16;
-  }
-
-  static __device__ unsigned team_column(const Item& item, unsigned thread) {
-    return first_column(item, thread) / kTeamColumns * kTeamColumns;
-  }
-
-  // Barriers 4 and 5 are the teams' turns, and 6 and 7 their own.
-  static __device__ void take_turn(unsigned thread, bool wanted) {
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p bar.sync %0, %2;}" ::"r"(4 + thread / kTeamThreads),
-                 "r"(std::uint32_t{wanted}), "n"(kStreamingThreads)
-                 : "memory");
-  }
-  static __device__ void give_turn(unsigned thread, bool wanted) {
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p bar.arrive %0, %2;}" ::"r"(5 - thread / kTeamThreads),
-                 "r"(std::uint32_t{wanted}), "n"(kStreamingThreads)
-                 : "memory");
-  }
-
-  /// wgmma reads shared memory as the copy engine does.
-  static __device__ void publish(unsigned thread) {
-    fence_bulk_copies_to_shared();
-    asm volatile("bar.sync %0, %1;" ::"r"(6 + thread / kTeamThreads), "n"(kTeamThreads) : "memory");
-  }
-
-  static __device__ void pass_over(const Item& item, int window, StreamingTile& tile) {
-    const int steps = ceil_div(item.end_leaf() - item.first_leaf(window), kStepLeaves);
-#pragma unroll 1
-    for (int left = 1 + 2 * Stages::kStepStages * steps; left > 0; --left) tile.release<false>(tile.acquire());
-  }
-
-  static __device__ Queries take_queries(const Item& item, StreamingTile& tile, Shared& shared) {
-    const bool is_second = first_column(item, tile.thread) >= kTeamColumns;
-    if (is_second) tile.release<false>(tile.acquire());
-    const Stage stage = tile.acquire();
-    const Queries queries(stage.data, item.columns() - (is_second ? kTeamColumns : 0), tile.thread,
-                          shared.queries[tile.thread / kTeamThreads]);
-    publish(tile.thread);
-    tile.release<false>(stage);
-    if (is_shared(item) && !is_second) tile.release<false>(tile.acquire());
-    return queries;
-  }
-
-  static __device__ void attend(const Arguments& arguments, const Item& item, StreamingTile& tile, Shared& shared) {
-    const int& window = arguments.operands.window;
-    // A step also multiplies the values before its keys, which must all be in use for it to be an inner one.
-    shared.inner[tile.thread / 32] = item.inner(team_column(item, tile.thread), kTeamColumns, kStepTokens, window)
-                                         .from(item.first_token(window) + kStepTokens);
-    Team team{item, window, shared, take_queries(item, tile, shared), {arguments, tile.thread % 32}, is_shared(item)};
-    int token = item.first_leaf(window) * kLeafTokens;
-    team.template step<true, false>(token, true, tile);
-#pragma unroll 1
-    for (token += kStepTokens; token < item.end_token(); token += kStepTokens) {
-      forget(tile.thread);
-      team.template step<true, true>(token, !shared.inner[tile.thread / 32].has(token), tile);
-    }
-    team.template step<false, true>(token, true, tile);
-    forget(tile.thread);
-    item.store(arguments, team.softmax, first_column(item, tile.thread), 0, tile.thread % 32);
-  }
-
-  /// What a team carries through an item.
+  /// What a team carries from one step to the next.
   struct Team {
-    static constexpr int kStages = Stages::kStepStages;
-
-    const Item& item;
-    const int& window;
-    const Shared& shared;
-    Queries queries;
+    const Arguments& arguments;
+    StreamingTile& tile;
+    Shared& shared;
     Softmax softmax;
-    bool takes_turns;
-    typename Softmax::Weights weights;
+    Queries queries{};
+    typename Softmax::Weights weights{};
+    int number = -1;    // Of the item.
+    int token = 0;      // The next step's first.
+    int inner_end = 0;  // The steps before this token are inner ones.
 
-    /// The keys from `token` on, whose weights are worked out while the values of the step before are multiplied.
-    template <bool kKeys, bool kValues>
-    __device__ void step(int token, bool is_edge, StreamingTile& tile) {
-      constexpr int kFirstValues = kKeys ? kStages : 0;
-      RingReader& ring = tile.ring();
-      const StageRun run = ring.acquire_run(kFirstValues + (kValues ? kStages : 0), tile.thread % 32);
-      if (kValues && is_edge) clear_unused(ring, ring.place(run.first, kFirstValues), token - kStepTokens, tile.thread);
+    /// It may be an item's first, or need a mask. Returns false if the last item has ended instead.
+    __device__ bool take_any_step() {
+      forget(tile.thread);
+      const int& window = arguments.operands.window;
+      const Unused unused =
+          number < 0 ? Unused::none : Stages::unused_in(shared.item(number), token - kStepTokens, window, tile.thread);
+      const bool is_first = number < 0 || token >= shared.item(number).end_token();
+      if (is_first && !start_item()) return false;
+      const StageRun values = Stages::acquire(tile), keys = Stages::acquire(tile);
+      if (unused != Unused::none) Stages::clear(values, unused, tile);
+      Scores scores;
+      start_turn<kStepLeaves>(values, keys, scores, [] {});
+      Products::await(scores);
+      Products::pin(softmax.sums());
+      Stages::release(values, tile);
+      Stages::release(keys, tile);
 
-      typename Products::Places keys, values;
-#pragma unroll
-      for (int i = 0; i < kStages; ++i) {
-        if (kKeys) keys[i] = typename Products::Place(shared_address(ring.data(ring.place(run.first, i))));
-        if (kValues)
-          values[i] = typename Products::Place(shared_address(ring.data(ring.place(run.first, kFirstValues + i))));
+      forget(tile.thread);
+      const Item& item = shared.item(number);
+      const unsigned column = tile.thread / 32 * 16, lane = tile.thread % 32;
+      if (is_first) {
+        if (number > 0) shared.item(number - 1).store(arguments, softmax, column, 0, lane);
+        if (item.band.rows == 0) return false;
+        softmax = {arguments, lane};
       }
-      const typename Products::Place parked(shared_address(&shared.queries[tile.thread / kTeamThreads]));
-      typename Softmax::Scores scores;
-      take_turn(tile.thread, takes_turns);
-      if (kKeys) {
-        uint4 held = queries.held(keys[0].zero());
-        Products::pin(held), Products::pin(scores);
-        Products::start_keys(keys, parked, held, scores);
-        if (!kValues) give_turn(tile.thread, takes_turns);
-        Products::await(scores);
-        softmax.correct(scores, nullptr);
-        if (is_edge) softmax.mask(scores, item.ahead(first_column(item, tile.thread), tile.thread % 32, token), window);
-      }
-      if (kValues) {
-        Products::pin(softmax.sums());
-#pragma unroll
-        for (int leaf = 0; leaf < kStepLeaves; ++leaf) Products::pin(weights[leaf]);
-        Products::start_values(values, weights, softmax.sums());
-        give_turn(tile.thread, takes_turns);
-      }
-      float2 shrink{};
-      if (kKeys) {
-        shrink = softmax.weigh(scores);
-        // Or ptxas would wait for the values before it has worked out the weights.
-        ring.release_run({run.first, run.came && !softmax.is_negative()}, 0, kStages, tile.thread % 32);
-      }
-      if (kValues) {
-        Products::await(softmax.sums());
-        ring.release_run(run, kFirstValues, kStages, tile.thread % 32);
-      }
-      if (kKeys && kValues) softmax.rescale(shrink);
-      if (kKeys) softmax.round(scores, nullptr, weights);
+      // For the whole team, whose warps must make their products with the same instructions.
+      const auto inner = item.inner(column / kTeamColumns * kTeamColumns, kTeamColumns, kStepTokens, window);
+      inner_end = inner.has(token) ? inner.first + inner.count : 0;
+      softmax.correct(scores, nullptr);
+      if (!inner.has(token)) softmax.mask(scores, item.ahead(column, lane, token), window);
+      softmax.weigh(scores, nullptr, weights);
+      token += kStepTokens;
+      return true;
     }
 
-    /// They may hold NaN, which a weight of zero would not remove. A thread has one token, and both teams write the
-    /// same.
-    __device__ void clear_unused(const RingReader& ring, std::uint32_t place, int first, std::uint32_t thread) const {
-      if (first >= item.first_token(window) && first + kStepTokens <= item.end_token()) return;
-      forget(thread);
-      const unsigned own = thread % kTeamThreads, slot = own % Stages::kStageTokens;
-      if (const int token = first + own; token < item.first_token(window) || token >= item.end_token()) {
-        auto* stage = static_cast<uint4*>(ring.data(ring.place(place, own / Stages::kStageTokens)));
-#pragma unroll
-        for (int piece = 0; piece < Variant::layout().pieces(); ++piece) {
-          stage[(slot / 8 * Variant::layout().pieces() + piece) * 8 + slot % 8] = {};
+    /// All of the team's columns see all tokens of these, and of the step before each. They try to keep the peaks.
+    __device__ void take_inner_steps() {
+#pragma unroll 1
+      for (bool has_come = false; token < inner_end; token += kStepTokens) {
+        forget(tile.thread);
+        StageRun values, keys;
+        if (has_come) [[likely]] {
+          values = tile.ring().pass(Stages::kSlabStages);
+          keys = tile.ring().pass(Stages::kSlabStages);
+        } else {
+          values = Stages::acquire(tile);
+          keys = Stages::acquire(tile);
+        }
+        Scores scores;
+        start_turn<kEarlyLeaves>(values, keys, scores, [&] { has_come = Stages::has_turn_come(tile.ring()); });
+        Products::template await<(kEarlyLeaves < kStepLeaves)>(scores);
+        softmax.correct(scores, nullptr);
+        float2 added{};
+        softmax.template try_peaks<0, kEarlyLeaves>(scores, weights, added);
+        // No weight is negative. Without the test, ptxas would wait for the values before it has worked these out.
+        Stages::release({keys.first, keys.came && (kEarlyLeaves == kStepLeaves || !(added.x + added.y < 0))}, tile);
+        Products::await(softmax.sums());
+        Stages::release(values, tile);
+        softmax.template try_peaks<kEarlyLeaves, kStepLeaves>(scores, weights, added);
+        if (!softmax.accept(added)) [[unlikely]] {
+          softmax.weigh(scores, nullptr, weights);
         }
       }
-      publish(thread);
+    }
+
+    /// Returns false if the tile has no item at all. After its last comes one without rows.
+    __device__ bool start_item() {
+      if (++number % kListed == 0) list_items();
+      const Item& item = shared.item(number);
+      token = item.first_leaf(arguments.operands.window) * kLeafTokens;
+      if (item.band.rows == 0) return number > 0;
+      const StageRun slab = Stages::acquire(tile, true);
+      queries = {tile.ring().data(slab.first), item.columns(), tile.thread, shared.queries[tile.thread / kTeamThreads]};
+      publish_to_team(tile.thread);
+      Stages::release(slab, tile);
+      return true;
+    }
+
+    __device__ void list_items() {
+      if (tile.thread < 32) {
+        __syncwarp();
+        const unsigned own = number + tile.thread % kListed;
+        shared.item(own) = Item::at(arguments.operands, shared.tile.index + own * shared.tile.count);
+      }
+      tile.sync();
+    }
+
+    /// One group of products has the first kLeaves of values and the keys, and a second any other values. Starting them
+    /// takes most of their time, so what is done `meanwhile` costs none.
+    template <int kLeaves, class Meanwhile>
+    __device__ void start_turn(StageRun values, StageRun keys, Scores& scores, Meanwhile meanwhile) {
+      using Place = typename Products::Place;
+      const Place values_at(tile.ring().data(values.first)), keys_at(tile.ring().data(keys.first));
+      const Place parked(&shared.queries[tile.thread / kTeamThreads]);
+      uint4 held = queries.held(keys.first / kMaxStages);
+      Products::pin(held);
+      Products::pin(scores);
+      Products::pin(softmax.sums());
+#pragma unroll
+      for (int leaf = 0; leaf < kStepLeaves; ++leaf) Products::pin(weights[leaf]);
+
+      take_turn(tile.thread);
+      begin_products();
+      Products::template start_values<0, kLeaves>(values_at, weights, softmax.sums());
+      Products::start_keys(keys_at, parked, held, scores);
+      commit_products();
+      meanwhile();
+      if constexpr (kLeaves < kStepLeaves) {
+        Products::template start_values<kLeaves, kStepLeaves>(values_at, weights, softmax.sums());
+        commit_products();
+      }
+      give_turn(tile.thread);
     }
   };
 };

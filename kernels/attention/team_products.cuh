@@ -18,20 +18,21 @@ class TeamQueries {
   /// Squares of 8 columns by one piece.
   using Parked = uint4[kTeamColumns / 8][2 * kParkedBlocks][8];
 
-  /// Takes them from a stage, which has so many `columns`. The team must then fence and meet.
-  __device__ TeamQueries(const void* stage, int columns, unsigned thread, Parked& parked) {
-    const auto vector = [&](int column) {
-      return static_cast<const Byte*>(stage) + min(column, columns - 1) * kVectorBytes;
-    };
-    const unsigned first = thread % kTeamThreads / 32 * 16, lane = thread % 32, column = first + lane % 16;
+  TeamQueries() = default;
+
+  /// Takes them from a slab, which has so many `columns` of both teams. The team must then fence and meet.
+  __device__ TeamQueries(const void* slab, int columns, unsigned thread, Parked& parked) {
+    const unsigned lane = thread % 32, column = thread % kTeamThreads / 32 * 16 + lane % 16;
+    const Byte* vector =
+        static_cast<const Byte*>(slab) + min(thread / 32 * 16 + lane % 16, columns - 1U) * kVectorBytes;
     // On a diagonal, which keeps both sides in different banks.
 #pragma unroll
     for (unsigned i = 0; i < Variant::kBlocks; ++i) {
       const unsigned piece = i / 4 * 8 + (lane + lane / 16 * 4 + i % 4) % 8;
       if (piece < 2 * kParkedBlocks)
-        parked[column / 8][piece][column % 8] = reinterpret_cast<const uint4*>(vector(column))[piece];
+        parked[column / 8][piece][column % 8] = reinterpret_cast<const uint4*>(vector)[piece];
     }
-    held_ = load_matrices<4, false>(shared_address(vector(column)) + (2 * kParkedBlocks + lane / 16) * kPieceBytes);
+    held_ = load_matrices<4, false>(shared_address(vector) + (2 * kParkedBlocks + lane / 16) * kPieceBytes);
   }
 
   /// ptxas gives away the registers of an operand that only wgmma reads, even if the loop's next round needs it. So
@@ -58,8 +59,7 @@ class TeamProducts {
   /// An address in shared memory as a descriptor has it.
   class Place {
    public:
-    Place() = default;
-    __device__ explicit Place(std::uint32_t address) : sixteens_(uniform(address / 16 % (1 << 14))) {}
+    __device__ explicit Place(const void* address) : sixteens_(uniform(shared_address(address) / 16 % (1 << 14))) {}
 
     /// The strides, in bytes, go from one square of 8 x 8 to the next: along what is summed over, and across it.
     __device__ std::uint64_t describe(int offset, int inner_stride, int outer_stride) const {
@@ -67,17 +67,15 @@ class TeamProducts {
              (sixteens_ + (offset / 16 + (inner_stride / 16 << 16)));
     }
 
-    /// The compiler cannot tell that this is zero.
-    __device__ std::uint32_t zero() const { return sixteens_ >> 16; }
-
    private:
     std::uint32_t sixteens_;
   };
-  using Places = Place[Stages::kStepStages];
 
-  template <int kPatches>
+  /// Waits for all groups but the last kPending, which do not touch these patches.
+  template <int kPending = 0, int kPatches>
   static __device__ void await(float (&patches)[kPatches][4]) {
-    await_products<8 * kPatches>(patches[0]);
+    await_products<8 * kPatches, kPending>(patches[0]);
+    if constexpr (kPending > 0) pin(patches);
   }
 
   /// These keep the compiler from moving other uses of the registers in among the products.
@@ -90,47 +88,34 @@ class TeamProducts {
     for (int i = 0; i < 4 * kPatches; ++i) asm volatile("" : "+f"(patches[i / 4][i % 4])::"memory");
   }
 
-  static __device__ void start_keys(const Places& keys, Place queries, uint4 held,
-                                    float (&scores)[2 * kStepLeaves][4]) {
-    begin_products();
+  static __device__ void start_keys(Place keys, Place queries, uint4 held, float (&scores)[2 * kStepLeaves][4]) {
+    constexpr int kRows = kStepTokens;
+    float* sums = scores[0];
 #pragma unroll
-    for (int i = 0; i < 2 * Variant::kBlocks; ++i) {
-      const int token = i % 2 * 64, block = i / 2, offset = 2 * block * kPieceStride;
-      const std::uint64_t b = describe(keys, token, offset, kPieceStride, kEightBytes);
+    for (int block = 0; block < Variant::kBlocks; ++block) {
+      const int offset = 2 * block * kPieceStride;
       const std::uint64_t a = queries.describe(offset, kPieceStride, 2 * Queries::kParkedBlocks * kPieceStride);
-      float* sums = scores[token / 8];
-      if (block == 0) start_anew(sums, a, b);
-      if (block > 0 && block < Queries::kParkedBlocks) wgmma<T, 64>(sums, a, b);
-      if (block == Queries::kParkedBlocks) wgmma<T, 64>(sums, held, b);
+      const std::uint64_t b = keys.describe(offset, kPieceStride, kEightBytes);
+      if (block == 0) {
+        EVERKERNEL_WGMMA(128, "%64, %65, 0, 1, 1, 0, 0", "l"(a), "l"(b));
+      }
+      if (block > 0 && block < Queries::kParkedBlocks) wgmma<T, kRows>(sums, a, b);
+      if (block == Queries::kParkedBlocks) wgmma<T, kRows>(sums, held, b);
     }
-    commit_products();
   }
 
-  static __device__ void start_values(const Places& values, const uint4 (&weights)[kStepLeaves],
+  template <int kFirst, int kEnd>
+  static __device__ void start_values(Place values, const uint4 (&weights)[kStepLeaves],
                                       float (&patches)[2 * Variant::kBlocks][4]) {
     constexpr int kRows = Variant::kBlocks * kBlockSide;
     float* sums = patches[0];
-    begin_products();
 #pragma unroll
-    for (int leaf = 0; leaf < kStepLeaves; ++leaf) {
+    for (int leaf = kFirst; leaf < kEnd; ++leaf) {
       const uint4 a = weights[leaf];
-      const std::uint64_t b = describe(values, leaf * kLeafTokens, 0, kEightBytes, kPieceStride);
+      const std::uint64_t b = values.describe(2 * leaf * kEightBytes, kEightBytes, kPieceStride);
       EVERKERNEL_WGMMA(64, "{%32,%33,%34,%35}, %36, 1, 1, 1, 1", "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
       EVERKERNEL_WGMMA(128, "{%64,%65,%66,%67}, %68, 1, 1, 1, 1", "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
     }
-    commit_products();
-  }
-
- private:
-  static __device__ std::uint64_t describe(const Places& step, int token, int offset, int inner_stride,
-                                           int outer_stride) {
-    return step[token / Stages::kStageTokens].describe(token % Stages::kStageTokens * Stages::kVectorBytes + offset,
-                                                       inner_stride, outer_stride);
-  }
-
-  static __device__ void start_anew(float* sums, std::uint64_t a, std::uint64_t b) {
-    constexpr int kRows = 64;
-    EVERKERNEL_WGMMA(64, "%32, %33, 0, 1, 1, 0, 0", "l"(a), "l"(b));
   }
 };
 

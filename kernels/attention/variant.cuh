@@ -129,6 +129,9 @@ class Scoring {
     return cap_ * (fabsf(x) < 0.125F ? series : 1 - __fdividef(2, power_of_two(exponent) + 1));
   }
 
+  /// All that there is to it without a cap.
+  __device__ float factor() const { return factor_; }
+
  private:
   float factor_;
   float cap_ = 0;

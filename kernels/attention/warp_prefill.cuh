@@ -91,8 +91,7 @@ class WarpPrefill {
           forget(tile.thread);
           softmax.mask(scores, item.ahead(first_column(tile.thread), tile.thread % 32, token), operands.window);
         }
-        softmax.rescale(softmax.weigh(scores));
-        softmax.round(scores, stage.data, weights);
+        softmax.weigh(scores, stage.data, weights);
         Products::add_values(stage.data, first_block(tile.thread), weights, tile.thread % 32, softmax.sums());
       }
       tile.release(stage);

@@ -41,12 +41,14 @@ TEST_P(AttentionTask, RowsOfOneSequenceSeeEachOtherInAnyOrder) {
 }
 
 TEST_P(AttentionTask, EveryRowMayBeASequenceOfItsOwn) {
-  AttentionTrial trial(make_runtime(), kNarrow, 16 * AttentionTrial::kMostRows);
-  for (int position = 0; const int count : {AttentionTrial::kMostRows, kMaxRows, 8}) {
-    Rows rows;
-    for (int entry = 0; entry < count; ++entry) rows.push_back({position, entry});
-    EXPECT_TRUE(trial.step(rows));
-    ++position;
+  for (const auto& [setup, sms] : {std::pair{kNarrow, 0}, std::pair{kPlain, 1}}) {
+    AttentionTrial trial(make_runtime(sms), setup, 16 * AttentionTrial::kMostRows);
+    for (int position = 0; const int count : {AttentionTrial::kMostRows, kMaxRows, 8}) {
+      Rows rows;
+      for (int entry = 0; entry < count; ++entry) rows.push_back({position, entry});
+      EXPECT_TRUE(trial.step(rows));
+      ++position;
+    }
   }
 }
 
@@ -69,19 +71,33 @@ TEST_P(AttentionTask, SeparateRowsOfManyLengthsMatchTheReferenceOnAnyNumberOfSms
 }
 
 // Hopper has a prefill of its own for these heads, in steps of 128 tokens. Bands have one or two teams' columns.
-TEST_P(AttentionTask, LongPromptsWithHeadsOf64And128MatchTheReferenceWithAndWithoutAWindow) {
-  for (const AttentionSetup& setup :
-       {AttentionSetup{.shape = {8, 2, 64}, .rope = true},
-        AttentionSetup{.shape = {7, 1, 128}, .window = 500, .rope = true, .tiled = true}}) {
-    for (const int sms : {1, 0}) {
-      AttentionTrial trial(make_runtime(sms), setup, 1500);
-      trial.fill({0, 0}, 700);
-      EXPECT_TRUE(trial.step(
-          joined({run_of({700, 0}, 75), {{0, 100}}, run_of({0, 200}, 9), {kUnusedRow}, run_of({0, 300}, 140)})));
-      EXPECT_TRUE(trial.repeats()) << setup;
-      trial.expect_guards_intact();
-    }
+void check_long_prompts(const Runtime& runtime, const AttentionSetup& setup) {
+  AttentionTrial trial(runtime, setup, 1500);
+  trial.fill({0, 0}, 700);
+  EXPECT_TRUE(
+      trial.step(joined({run_of({700, 0}, 75), {{0, 100}}, run_of({0, 200}, 9), {kUnusedRow}, run_of({0, 300}, 140)})));
+  EXPECT_TRUE(trial.repeats()) << setup;
+  trial.expect_guards_intact();
+}
+
+TEST_P(AttentionTask, LongPromptsWithHeadsOf64MatchTheReference) {
+  for (const int sms : {1, 0}) check_long_prompts(make_runtime(sms), kPlain);
+}
+
+TEST_P(AttentionTask, LongPromptsWithHeadsOf128AndAWindowMatchTheReference) {
+  for (const int sms : {1, 0}) {
+    check_long_prompts(make_runtime(sms), {.shape = {7, 1, 128}, .window = 500, .rope = true, .tiled = true});
   }
+}
+
+// Codes have their scales in the same stage. That leaves Hopper's ring an odd number of stages, which are not adjacent.
+TEST_P(AttentionTask, LongPromptsMatchTheReferenceInAKernelWithLargerStages) {
+  const Runtime runtime = make_runtime(2);
+  const AttentionTrial coded(runtime, {.shape = {2, 1, 128, DataType::bf16, 16, KvType::int8}}, 0);
+  AttentionTrial trial(runtime, {.shape = {4, 1, 128}}, 1500);
+  trial.fill({0, 0}, 1008);
+  EXPECT_TRUE(trial.step(joined({run_of({1008, 0}, 96), run_of({0, 100}, 21)})));
+  trial.expect_guards_intact();
 }
 
 // The contexts shrink, so the cache also holds the stale tokens of a longer one.
@@ -120,14 +136,25 @@ TEST_P(AttentionTask, RopeStaysAccurateAMillionTokensIn) {
   EXPECT_TRUE(trial.step({{kFar + 43, 0}}));
 }
 
+void check_large_scores(const Runtime& runtime, const AttentionShape& shape, float scale) {
+  AttentionTrial trial(runtime, {.shape = shape, .scale = scale}, 1000);
+  trial.fill({0, 0}, 900);
+  EXPECT_TRUE(trial.step({{900, 0}}));
+  EXPECT_TRUE(trial.step(run_of({901, 0}, 4)));
+  EXPECT_TRUE(trial.step(run_of({905, 0}, 40)));
+}
+
 TEST_P(AttentionTask, ScoresTooLargeForAnExponentialTakeTheGivenScale) {
-  for (const float scale : {8.0F, -8.0F}) {
-    AttentionTrial trial(make_runtime(), {.shape = kNarrow.shape, .scale = scale}, 1000);
-    trial.fill({0, 0}, 900);
-    EXPECT_TRUE(trial.step({{900, 0}}));
-    EXPECT_TRUE(trial.step(run_of({901, 0}, 4)));
-    EXPECT_TRUE(trial.step(run_of({905, 0}, 40)));
-  }
+  for (const float scale : {8.0F, -8.0F}) check_large_scores(make_runtime(), kNarrow.shape, scale);
+}
+
+// Hopper's prefill keeps the peaks of its first step until a weight grows too large for its type.
+TEST_P(AttentionTask, ScoresMayRiseFarAboveThoseOfTheFirstTokensInBf16) {
+  for (const float scale : {8.0F, -8.0F, 1.0F}) check_large_scores(make_runtime(), kPlain.shape, scale);
+}
+
+TEST_P(AttentionTask, ScoresMayRiseFarAboveThoseOfTheFirstTokensInFp16) {
+  for (const float scale : {-8.0F, 0.5F}) check_large_scores(make_runtime(), {4, 1, 128, DataType::fp16}, scale);
 }
 
 // An unused row's qkv is zero, which stands for values that have not come.
