@@ -1,5 +1,5 @@
-// What comes before the attention of many rows: their keys and values go to the cache, their queries to the scratch,
-// and the last tile lists their bands.
+// What comes before the attention of many rows: their keys and values go to the cache, and the last tile lists their
+// bands. Their queries go to the scratch, unless teams take those from qkv themselves.
 #pragma once
 
 #include <kernels/attention/bands.cuh>
@@ -19,8 +19,13 @@ class AppendKv {
   // A job is one warp's: a run of the heads of its rows, which share their angles.
   static constexpr int kJobRows = 32 / kVectorLanes;
   static constexpr int kAllHeads = Variant::kHeads + 2 * Variant::kKvHeads;
-  /// One head ahead is on its way to registers, and so many to L2.
+  static constexpr int kFirstHead = Variant::kSuitsTeams ? Variant::kHeads : 0;
+  static constexpr unsigned kOwnHeads = kAllHeads - kFirstHead;
+  /// So many heads ahead are on their way to L2.
   static constexpr int kAhead = 2;
+  /// Whether there are registers to load the next head early, and to keep the gains. Encoding leaves none.
+  static constexpr bool kHasRoom = !Variant::kCoded;
+  static constexpr bool kKeepsGains = kHasRoom && Variant::kNorm;
 
  public:
   using Arguments = typename Variant::Arguments;
@@ -32,13 +37,13 @@ class AppendKv {
     const unsigned workers = max(tile.count - 1, 1U), groups = ceil_div(operands.rows.size(), kJobRows);
     if (tile.index + 1 == tile.count) Bands::write(operands, tile, shared);
     if (tile.index >= workers) return;
-    const unsigned across = min(max(kComputeWarps * workers / groups, 1U), kAllHeads);
+    const unsigned across = min(max(kComputeWarps * workers / groups, 1U), kOwnHeads);
 #pragma unroll 1
     for (unsigned job = tile.thread / 32 * workers + tile.index; job < groups * across;
          job += kComputeWarps * workers) {
       const unsigned part = job % across;
-      prepare(operands, job / across * kJobRows + tile.thread % 32 / kVectorLanes, part * kAllHeads / across,
-              (part + 1) * kAllHeads / across, tile.thread);
+      prepare(operands, job / across * kJobRows + tile.thread % 32 / kVectorLanes,
+              kFirstHead + part * kOwnHeads / across, kFirstHead + (part + 1) * kOwnHeads / across, tile.thread);
     }
   }
 
@@ -59,7 +64,7 @@ class AppendKv {
       if (head < end_head)
         prefetch_to_l2(qkv + head * Variant::kHeadDim + thread % kVectorLanes * Variant::kHeadDim / kVectorLanes);
     };
-    Vector next = load(first_head);
+    Vector next = kHasRoom ? load(first_head) : Vector();
 #pragma unroll
     for (int i = 1; i < kAhead; ++i) prefetch(first_head + i);
     const int page = is_live ? Variant::page_of(operands, row) : 0;
@@ -69,19 +74,19 @@ class AppendKv {
     // The queries, and then the rest.
 #pragma unroll 1
     for (int head = first_head; head < end_head;) {
-      const bool is_query = head < Variant::kHeads;
-      // The prefill looks for peaks before it scales.
-      const float sign = is_query && operands.scale < 0 ? -1.0F : 1.0F;
-      Vector gains = Vector::gains(operands, is_query, thread);
-      if constexpr (Variant::kNorm) gains.multiply(sign);
+      const bool is_query = kFirstHead == 0 && head < Variant::kHeads;
+      const float sign = is_query ? query_sign(operands) : 1;
+      Vector gains = kKeepsGains ? Vector::gains(operands, is_query, thread) : Vector();
+      if constexpr (kKeepsGains) gains.multiply(sign);
 #pragma unroll 1
       for (const int end = is_query ? min(end_head, Variant::kHeads) : end_head; head < end; ++head) {
         const bool is_value = head >= Variant::kHeads + Variant::kKvHeads;
-        Vector vector = next;
-        next = load(min(head + 1, end_head - 1));
+        Vector vector = kHasRoom ? next : load(head);
+        if constexpr (kHasRoom) next = load(min(head + 1, end_head - 1));
         prefetch(head + kAhead);
+        if constexpr (!kKeepsGains) gains = Vector::gains(operands, is_query, thread);
         vector.prepare(is_value, gains, operands.norm_epsilon, rotation, thread);
-        if constexpr (!Variant::kNorm) vector.multiply(sign);
+        if constexpr (!kKeepsGains) vector.multiply(sign);
 
         Byte* query = operands.scratch.as<Byte>() + ScratchLayout{kLayout}.query(rows, at, head);
         const int kv_head = head - Variant::kHeads - (is_value ? Variant::kKvHeads : 0);

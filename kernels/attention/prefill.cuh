@@ -8,7 +8,7 @@ namespace everkernel::detail {
 
 #if EVERKERNEL_SM90A
 template <class Variant>
-struct PrefillAttention : Conditional<kSuitsTeams<Variant>, TeamPrefill<Variant>, WarpPrefill<Variant>> {};
+struct PrefillAttention : Conditional<Variant::kSuitsTeams, TeamPrefill<Variant>, WarpPrefill<Variant>> {};
 #else
 template <class Variant>
 struct PrefillAttention : WarpPrefill<Variant> {};

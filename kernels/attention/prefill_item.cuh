@@ -22,9 +22,11 @@ struct PrefillItem {
     unsigned sms = gridDim.x;
     make_opaque(sms);
     const unsigned round = turn / sms, index = round % 2 == 0 ? turn : (2 * round + 1) * sms - 1 - turn;
-    if (index >= items) return {};
-    return {reinterpret_cast<const Band*>(operands.scratch.as<Byte>() + ScratchLayout::kBands)[index / kBundles],
-            {index % kBundles}};
+    // The band's load does not wait for the count's.
+    const Band* bands = reinterpret_cast<const Band*>(operands.scratch.as<Byte>() + ScratchLayout::kBands);
+    PrefillItem item{bands[min(index / kBundles, static_cast<unsigned>(operands.rows.size()) - 1)], {index % kBundles}};
+    if (index >= items) item.band = {};
+    return item;
   }
 
   __device__ int columns() const { return band.rows * kBundleHeads; }
@@ -38,6 +40,10 @@ struct PrefillItem {
   __device__ int2 ahead(unsigned first_column, unsigned lane, int token) const {
     const int own = token + lane % 4 * 2;
     return {position(first_column + lane / 4) - own, position(first_column + lane / 4 + 8) - own};
+  }
+
+  __device__ int qkv_index(unsigned column) const {
+    return Variant::layout().qkv_index(band.first_row + row_of(column), head_of(column));
   }
 
   __device__ const Byte* query(const AttentionOperands& operands, unsigned column) const {

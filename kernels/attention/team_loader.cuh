@@ -1,7 +1,7 @@
 // The loader of the prefill on sm_90a.
 #pragma once
 
-#include <kernels/attention/team_stages.cuh>
+#include <kernels/attention/team_queries.cuh>
 
 namespace everkernel::detail {
 
@@ -12,7 +12,7 @@ class TeamLoader {
   static constexpr int kSlabStages = Stages::kSlabStages;
 
  public:
-  /// The loader has waited for the append because of the cache, so it may read the bands and the queries too. Each lane
+  /// The loader has waited for the append because of the cache, so it may read the bands too. Each lane
   /// looks up an item, so that short ones do not each wait for the band and the page table.
   static __device__ void load(const AttentionOperands& operands, LoadingTile& tile) {
     Step before{};
@@ -56,9 +56,8 @@ class TeamLoader {
 
   static __device__ void load_item(const AttentionOperands& operands, const Item& item, int pages, Step& before,
                                    LoadingTile& tile) {
-    const Byte* queries = item.query(operands, 0);
-    load_slab(pieces<1>([&](int) { return queries; }, 1, item.columns() * Stages::kVectorBytes, false), true,
-              tile.ring());
+    TeamQueries<Variant>::prefetch(operands, item, tile.lane);
+    load_slab(nothing(), true, tile.ring());
     const int end = item.end_leaf();
 #pragma unroll 1
     for (int leaf = item.first_leaf(operands.window); leaf < end; leaf += kStepLeaves) {

@@ -136,7 +136,8 @@ class TeamPrefill {
       token = item.first_leaf(arguments.operands.window) * kLeafTokens;
       if (item.band.rows == 0) return number > 0;
       const StageRun slab = Stages::acquire(tile, true);
-      queries = {tile.ring().data(slab.first), item.columns(), tile.thread, shared.queries[tile.thread / kTeamThreads]};
+      queries.take(arguments.operands, item, tile.ring().data(slab.first), tile.thread,
+                   shared.queries[tile.thread / kTeamThreads]);
       publish_to_team(tile.thread);
       Stages::release(slab, tile);
       return true;

@@ -2,48 +2,11 @@
 // keys and values where they lie in the ring.
 #pragma once
 
-#include <kernels/attention/team_stages.cuh>
+#include <kernels/attention/team_queries.cuh>
 #include <kernels/common/wgmma.cuh>
 
 #if EVERKERNEL_SM90A
 namespace everkernel::detail {
-
-/// A team's queries. All of them in shared memory would cost the ring a stage, so the last block stays in registers.
-template <class Variant>
-class TeamQueries {
-  static constexpr int kVectorBytes = TeamStages<Variant>::kVectorBytes;
-
- public:
-  static constexpr int kParkedBlocks = Variant::kBlocks - 1;
-  /// Squares of 8 columns by one piece.
-  using Parked = uint4[kTeamColumns / 8][2 * kParkedBlocks][8];
-
-  TeamQueries() = default;
-
-  /// Takes them from a slab, which has so many `columns` of both teams. The team must then fence and meet.
-  __device__ TeamQueries(const void* slab, int columns, unsigned thread, Parked& parked) {
-    const unsigned lane = thread % 32, column = thread % kTeamThreads / 32 * 16 + lane % 16;
-    const Byte* vector =
-        static_cast<const Byte*>(slab) + min(thread / 32 * 16 + lane % 16, columns - 1U) * kVectorBytes;
-    // On a diagonal, which keeps both sides in different banks.
-#pragma unroll
-    for (unsigned i = 0; i < Variant::kBlocks; ++i) {
-      const unsigned piece = i / 4 * 8 + (lane + lane / 16 * 4 + i % 4) % 8;
-      if (piece < 2 * kParkedBlocks)
-        parked[column / 8][piece][column % 8] = reinterpret_cast<const uint4*>(vector)[piece];
-    }
-    held_ = load_matrices<4, false>(shared_address(vector) + (2 * kParkedBlocks + lane / 16) * kPieceBytes);
-  }
-
-  /// ptxas gives away the registers of an operand that only wgmma reads, even if the loop's next round needs it. So
-  /// each round makes a copy, with a zero that the compiler cannot see through.
-  __device__ uint4 held(std::uint32_t zero) const {
-    return {held_.x ^ zero, held_.y ^ zero, held_.z ^ zero, held_.w ^ zero};
-  }
-
- private:
-  uint4 held_;
-};
 
 /// From a product's start until it has been awaited there may be no branch: ptxas would reuse its registers too early.
 template <class Variant>

@@ -1,8 +1,8 @@
 // The stages of the prefill on sm_90a.
 //
 // A step is 128 tokens. A slab is 128 vectors in one piece of memory, which takes one stage or two neighbours. Each
-// turn has a slab with the values of the step before, and one with its own keys. An item's queries come before its
-// first turn:
+// turn has a slab with the values of the step before, and one with its own keys. An empty slab, for an item's queries
+// to pass through, comes before its first turn:
 //
 //   Q  - K  V K  V K  Q  V K  V K  V -
 #pragma once
@@ -32,12 +32,6 @@ __device__ __forceinline__ void publish_to_team(unsigned thread) {
 
 inline constexpr int kStepLeaves = 8;
 inline constexpr int kStepTokens = kStepLeaves * kLeafTokens;
-
-/// Codes must pass through registers, wgmma's shapes here suit heads of 64 and 128, and a band's queries must be one
-/// run.
-template <class Variant>
-inline constexpr bool kSuitsTeams = !Variant::kCoded && (Variant::kBlocks == 4 || Variant::kBlocks == 8) &&
-                                    Variant::kHeads <= 2 * kTeamColumns * Variant::kKvHeads;
 
 /// Which of a step's slots hold no token. Each of a team's threads looks after one.
 enum class Unused { none, others, own };

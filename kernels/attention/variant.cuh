@@ -51,6 +51,9 @@ struct AttentionVariant {
   static constexpr bool kCoded = kType == KvType::fp8 || kType == KvType::int8;
   static constexpr int kBlocks = ceil_div(kHeadDim, kBlockSide);
 
+  /// Whether the prefill uses wgmma. Codes must pass through registers, and its shapes suit heads of 64 and 128.
+  static constexpr bool kSuitsTeams = EVERKERNEL_SM90A && !kCoded && (kBlocks == 4 || kBlocks == 8);
+
   static constexpr bool kNorm = (kFeatures & kNormFeature) != 0;
   static constexpr bool kSinks = (kFeatures & kSinksFeature) != 0;
   static constexpr bool kCap = (kFeatures & kCapFeature) != 0;
@@ -111,6 +114,9 @@ struct Bundle {
   __device__ int first_head() const { return kv_head() * kGroup + index % kPerKvHead * kMostHeads; }
   __device__ int heads() const { return min(kMostHeads, kGroup - static_cast<int>(index % kPerKvHead) * kMostHeads); }
 };
+
+/// The prefill looks for peaks before it scales, so its queries take the scale's sign.
+__device__ __forceinline__ float query_sign(const AttentionOperands& operands) { return operands.scale < 0 ? -1 : 1; }
 
 /// Turns the product of a query and a key into a score, in powers of two.
 template <bool kCap>
