@@ -18,6 +18,8 @@ struct Links {
   Span<void> normed{};
   // The values that a task takes and gives keep it in order with its scratch's other users, so it need not declare it.
   bool hides_scratch = false;
+  // No other GEMM of the Graph has weights of its format, so it shares no variant and may take a narrower one.
+  bool has_own_format = false;
 };
 
 }  // namespace everkernel::detail

@@ -40,6 +40,7 @@ enum class Ending : std::uint8_t {
   any,
   gate,    ///< An activation and a gate, to a tiled output.
   floats,  ///< Neither, to fp32.
+  logits,  ///< The same, with no bias, residual or normed output. A variant has either this one or all others.
 };
 
 struct GemmShape {
@@ -76,8 +77,10 @@ struct NarrowArguments {
 };
 
 /// With `next_norm`, the output also goes to `normed`, ready for a GEMM that has those gains: see tiled.hpp.
-template <class Weights>
+template <class Weights, bool kIsHead = false>
 struct MediumArguments {
+  static constexpr bool kOnlyLogits = kIsHead;
+
   Weights weights;
   In<void> input;  // Tiled.
   In<std::int32_t> live_rows;
@@ -91,8 +94,10 @@ struct MediumArguments {
   bool compressed;
 };
 
-template <class Weights>
+template <class Weights, bool kIsHead = false>
 struct WideArguments {
+  static constexpr bool kOnlyLogits = kIsHead;
+
   Weights weights;
   Streamed<void> input;  // Tiled.
   Streamed<std::int32_t> live_rows;

@@ -12,6 +12,8 @@ struct GemmTypes {
   PackedLayout layout;  // Only its columns and quantisation count.
   /// As well as plain weights, so that a variant never depends on the data.
   bool reads_compressed = false;
+  /// A medium or wide variant then has only the epilogue for `Ending::logits`, which halves its code.
+  bool only_logits = false;
 };
 
 /// The arguments of any kind of GEMM.

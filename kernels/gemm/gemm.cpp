@@ -85,8 +85,9 @@ GemmShape shape_of(const Gemm& gemm, Delivery delivery, int square_parts = 0) {
           .delivery = delivery};
 }
 
-GemmTypes types_of(const Gemm& gemm) {
-  return {gemm.weights.type, gemm.input.type, layout_of(gemm.weights), gemm.weights.storage != Storage::plain};
+GemmTypes types_of(const Gemm& gemm, bool only_logits = false) {
+  return {gemm.weights.type, gemm.input.type, layout_of(gemm.weights), gemm.weights.storage != Storage::plain,
+          only_logits};
 }
 
 template <class Weights>
@@ -112,11 +113,13 @@ bool can_give_pairs(const Gemm& gemm) {
          reinterpret_cast<std::uintptr_t>(gemm.output.data.data()) % 8 == 0;
 }
 
-Ending ending_of(const Gemm& gemm, const GemmShape& shape) {
+Ending ending_of(const Gemm& gemm, const GemmShape& shape, const Links& links) {
   if (gemm.weights.rows % (kWideStrips * kBlockSide) != 0) return Ending::any;
   const bool activates = shape.activation != Activation::none;
   if (shape.gated && activates && shape.delivery == Delivery::tiled) return Ending::gate;
-  return !shape.gated && !activates && shape.output_type == DataType::fp32 ? Ending::floats : Ending::any;
+  if (shape.gated || activates || shape.output_type != DataType::fp32) return Ending::any;
+  const bool is_bare = gemm.bias.empty() && gemm.residual.empty() && links.normed.empty();
+  return is_bare && links.has_own_format ? Ending::logits : Ending::floats;
 }
 
 /// What a medium and a wide GEMM have in common.
@@ -132,7 +135,7 @@ Arguments tiled_arguments(const Gemm& gemm, const Links& links, Span<const void>
   const Delivery untiled = can_give_pairs(gemm) ? Delivery::pairs : Delivery::plain;
   arguments.shape = shape_of(gemm, links.tiled_output ? Delivery::tiled : untiled, square_parts(gemm, links));
   if (links.hands_off) arguments.shape.delivery = Delivery::handed;
-  arguments.ending = ending_of(gemm, arguments.shape);
+  arguments.ending = ending_of(gemm, arguments.shape, links);
   if (!links.normed.empty()) {
     arguments.next_norm = exactly("Gemm::norm", links.next_norm, gemm.weights.rows, 16);
     arguments.normed = exactly("Links::normed", links.normed, normed_bytes(gemm.rows, gemm.weights.rows), 16);
@@ -159,11 +162,12 @@ std::vector<Task> medium_or_wide(const Gemm& gemm, const Links& links) {
   }
   if (kind_of(gemm) == GemmKind::medium) {
     const auto arguments = tiled_arguments<MediumArguments<Weights>>(gemm, links, input);
-    tasks.push_back(medium_type<Weights>(types_of(gemm), square_pitch(gemm.rows) / 8)(arguments));
+    const GemmTypes types = types_of(gemm, arguments.ending == Ending::logits);
+    tasks.push_back(medium_type<Weights>(types, square_pitch(gemm.rows) / 8)(arguments));
   } else {
     auto arguments = tiled_arguments<WideArguments<Weights>>(gemm, links, input);
     arguments.scratch = scratch.slice(0, split_bytes(gemm.rows));
-    tasks.push_back(wide_type<Weights>(types_of(gemm))(arguments));
+    tasks.push_back(wide_type<Weights>(types_of(gemm, arguments.ending == Ending::logits))(arguments));
   }
   return tasks;
 }

@@ -10,10 +10,10 @@
 namespace everkernel::detail {
 
 /// For up to 8 kPatches rows. One variant serves all shapes.
-template <class Weights, class Format, int kPatches>
+template <class Weights, class Format, int kPatches, bool kOnlyLogits = false>
 class MediumGemm {
  public:
-  using Arguments = MediumArguments<Weights>;
+  using Arguments = MediumArguments<Weights, kOnlyLogits>;
 
  private:
   using Weight = typename Format::Number;

@@ -38,7 +38,8 @@ class MediumOutput {
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       // A strip of another tile may be changing.
-      const auto output = output_of<Ending::any>(turn, member_of(turn) < members_ ? arguments_.shape.rows : 0);
+      constexpr Ending kEnding = Arguments::kOnlyLogits ? Ending::logits : Ending::any;
+      const auto output = output_of<kEnding>(turn, member_of(turn) < members_ ? arguments_.shape.rows : 0);
       output.load_residual(residual[turn], first_row());
       factors[turn] = output.load_factors();
     }
@@ -87,7 +88,9 @@ class MediumOutput {
 #pragma unroll
       for (int i = 1; i < kTurns; ++i) totals[i - 1] = totals[i];
       const float4 scaled{total.x * scales.x, total.y * scales.y, total.z * scales.x, total.w * scales.y};
-      if (arguments_.ending == Ending::gate) {
+      if constexpr (Arguments::kOnlyLogits) {
+        store<Ending::logits>(turn, scaled);
+      } else if (arguments_.ending == Ending::gate) {
         store<Ending::gate>(turn, scaled);
       } else {
         arguments_.ending == Ending::floats ? store<Ending::floats>(turn, scaled) : store<Ending::any>(turn, scaled);

@@ -31,12 +31,12 @@ class PatchOutput {
         end_row_(end_row),
         lane_(lane) {}
 
-  __device__ bool is_normed() const { return kEnding != Ending::gate && !arguments_.normed.empty(); }
+  __device__ bool is_normed() const { return kFeedsResidual && !arguments_.normed.empty(); }
 
   __device__ OutputFactors load_factors() const {
     OutputFactors factors{};
     const int upper = first_column_ + lane_ / 4;
-    if (!has(upper)) return factors;
+    if (kEnding == Ending::logits || !has(upper)) return factors;
     if (is_normed()) factors.next_gains = {arguments_.next_norm[upper], arguments_.next_norm[upper + 8]};
     if (arguments_.bias.empty()) return factors;
     factors.bias.x = arguments_.bias[upper];
@@ -72,8 +72,7 @@ class PatchOutput {
       for (float4& patch : patches) patch = {patch.x * patch.z, patch.y * patch.w, patch.z, patch.w};
     }
 #pragma unroll
-    for (int i = 0; kEnding != Ending::gate && i < 4 * kBatch; ++i)
-      (&patches[i / 4].x)[i % 4] += (&residual[i / 4].x)[i % 4];
+    for (int i = 0; kFeedsResidual && i < 4 * kBatch; ++i) (&patches[i / 4].x)[i % 4] += (&residual[i / 4].x)[i % 4];
   }
 
   __device__ void store(Batch& patches, int row, float2 next_gains) const {
@@ -127,9 +126,12 @@ class PatchOutput {
 
  private:
   static constexpr bool kIsWide = kBatch > 1;
+  static constexpr bool kGivesFloats = kEnding == Ending::floats || kEnding == Ending::logits;
+  /// Whether it may add a residual, and write a normed output.
+  static constexpr bool kFeedsResidual = kEnding == Ending::any || kEnding == Ending::floats;
 
   __device__ bool has(int column) const { return kEnding != Ending::any || column < outputs_; }
-  __device__ bool has_residual() const { return kEnding != Ending::gate && !arguments_.residual.empty(); }
+  __device__ bool has_residual() const { return kFeedsResidual && !arguments_.residual.empty(); }
   __device__ bool is_gated() const { return kEnding == Ending::any ? shape_.gated : kEnding == Ending::gate; }
   __device__ Delivery delivery() const {
     return kEnding == Ending::any ? shape_.delivery : kEnding == Ending::gate ? Delivery::tiled : Delivery::plain;
@@ -153,7 +155,7 @@ class PatchOutput {
 
   __device__ void store_singly(Batch& patches, int row) const {
     void* output = arguments_.output.data();
-    if (const DataType type = shape_.output_type; kEnding == Ending::floats || type == DataType::fp32) {
+    if (const DataType type = shape_.output_type; kGivesFloats || type == DataType::fp32) {
       for_each_value(patches, row, [&](float value, int index, int lower) {
         float* to = static_cast<float*>(output) + index + lower;
         if (kIsWide) *to = value;

@@ -58,6 +58,7 @@ TaskType<MediumArguments<Weights>> medium_type(const GemmTypes& types, int patch
   using Arguments = MediumArguments<Weights>;
   std::vector<std::string> parameters = weight_parameters<Weights>(types);
   parameters.push_back(parameter(patches));
+  if (types.only_logits) parameters.push_back(parameter(true));
   return built_in<Arguments>(
       "kernels/gemm/medium.cuh",
       {.name = "MediumGemm",
@@ -70,9 +71,11 @@ TaskType<MediumArguments<Weights>> medium_type(const GemmTypes& types, int patch
 template <class Weights>
 TaskType<WideArguments<Weights>> wide_type(const GemmTypes& types) {
   using Arguments = WideArguments<Weights>;
+  std::vector<std::string> parameters = weight_parameters<Weights>(types);
+  if (types.only_logits) parameters.push_back(parameter(true));
   return built_in<Arguments>("kernels/gemm/wide.cuh", {.name = "WideGemm",
                                                        .scope = Scope::streaming,
-                                                       .parameters = weight_parameters<Weights>(types),
+                                                       .parameters = std::move(parameters),
                                                        .cpu = tiled_gemm_on_cpu<Arguments>(types)});
 }
 

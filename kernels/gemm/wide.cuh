@@ -8,9 +8,9 @@
 
 namespace everkernel::detail {
 
-template <class Weights, class Format>
+template <class Weights, class Format, bool kOnlyLogits = false>
 struct WideGemm {
-  using Arguments = WideArguments<Weights>;
+  using Arguments = WideArguments<Weights, kOnlyLogits>;
   using Weight = typename Format::Number;
   using Shared = WideShared;
 

@@ -64,9 +64,11 @@ class WideOutput {
                               progress_.plan.height, thread_);
       splits.share(sums, tile);
       const auto totals = [&](Batch& patches, int first) { splits.add_up(patches, first); };
+      if constexpr (Arguments::kOnlyLogits) return finish_as<Ending::logits>(totals);
       ending == Ending::floats ? finish_as<Ending::floats>(totals) : finish_as<Ending::any>(totals);
     } else {
       const auto own = [&](Batch& patches, int first) { pick<0, kMostSums / 4>(patches, sums, first); };
+      if constexpr (Arguments::kOnlyLogits) return finish_as<Ending::logits>(own);
       if (ending == Ending::gate) return finish_as<Ending::gate>(own);
       ending == Ending::floats ? finish_as<Ending::floats>(own) : finish_as<Ending::any>(own);
     }

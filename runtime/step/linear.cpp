@@ -6,7 +6,7 @@ namespace everkernel::detail {
 namespace {
 
 /// `shape` lacks only the addresses of its values and its scratch.
-std::vector<Task> linear_tasks(const Gemm& shape, const NodeOperands& on) {
+std::vector<Task> linear_tasks(const Gemm& shape, bool has_own_format, const NodeOperands& on) {
   const NodeOperand& input = on.inputs.front();
   const NodeOperand& output = on.outputs.front();
   const NodeOperand residual = on.inputs.size() > 1 ? on.inputs[1] : NodeOperand{};
@@ -23,10 +23,11 @@ std::vector<Task> linear_tasks(const Gemm& shape, const NodeOperands& on) {
                             .tiled_input = input.link == Link::tiled || is_normed,
                             .tiled_output = output.link == Link::tiled,
                             .next_norm = output.companion_gains,
-                            .normed = output.companion});
+                            .normed = output.companion,
+                            .has_own_format = has_own_format});
 }
 
-StepNode linear_node(const Gemm& gemm, family::Value input, std::optional<family::Value> residual,
+StepNode linear_node(const Gemm& gemm, bool has_own_format, family::Value input, std::optional<family::Value> residual,
                      family::Value output) {
   const bool polls = can_poll(gemm);
   StepNode node{
@@ -36,7 +37,7 @@ StepNode linear_node(const Gemm& gemm, family::Value input, std::optional<family
                    .can_tile = !residual && can_give_tiled(gemm),
                    .can_write_companion = can_give_normed(gemm)}},
       .scratch = {kGemmScratch, gemm.scratch.bytes()},
-      .tasks = [gemm](const NodeOperands& on) { return linear_tasks(gemm, on); },
+      .tasks = [gemm, has_own_format](const NodeOperands& on) { return linear_tasks(gemm, has_own_format, on); },
       .only_writes_outputs = true};
   if (can_take_normed(gemm)) node.inputs.front().companion = {normed_bytes(gemm.rows, gemm.weights.columns), gemm.norm};
   if (residual) {
@@ -78,7 +79,7 @@ family::Value record_linear(Recording& recording, const NodeRows& rows, family::
                   .activation = options.activation,
                   .scratch = {nullptr, gemm_scratch_bytes(rows.count, weights.columns)}};
   const family::Value output = recording.new_value(rows.count, outputs, options.type, given);
-  recording.add(linear_node(gemm, input, options.residual, output));
+  recording.add(linear_node(gemm, recording.has_own_format(matrix), input, options.residual, output));
   return output;
 }
 

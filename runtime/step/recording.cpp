@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "kernels/built_in.hpp"
@@ -86,6 +87,13 @@ Span<void> Recording::placed(family::State state) const {
   for (int index = 0; index < state.index; ++index) before += padded_state_bytes(inventory_.states[index]);
   const std::size_t count = step_.states.bytes() / state_bytes_;
   return step_.states.slice(count * before, count * bytes);
+}
+
+bool Recording::has_own_format(family::Matrix matrix) const {
+  const Quantization own = declared(matrix).format.quantization;
+  return std::ranges::none_of(inventory_.matrices, [own](const DeclaredMatrix& other) {
+    return other.role == MatrixRole::projection && other.format.quantization == own;
+  });
 }
 
 void Recording::check(std::string_view what, family::Value value, std::optional<int> width,

@@ -54,6 +54,9 @@ class Recording {
   [[nodiscard]] LayerCache placed(family::Pages pages) const;
   [[nodiscard]] Span<void> placed(family::State state) const;
 
+  /// Whether no projection is quantised as it is, which holds for the head of a quantised model.
+  [[nodiscard]] bool has_own_format(family::Matrix matrix) const;
+
   /// Refuses, as `what`, a value that is not of this step or does not have this width or type.
   void check(std::string_view what, family::Value value, std::optional<int> width = {},
              std::optional<DataType> type = {}) const;

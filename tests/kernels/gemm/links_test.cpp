@@ -1,9 +1,11 @@
 // GEMMs that pass their values in the tiled order, as those of a model do.
 #include "kernels/gemm/links.hpp"
 
+#include <string>
 #include <vector>
 
 #include "kernels/common/tiled.hpp"
+#include "runtime/graph/private.hpp"
 #include "tests/kernels/gemm/gemm_trial.hpp"
 #include "tests/support/executors.hpp"
 
@@ -88,6 +90,32 @@ TEST_P(LinkedGemm, TakesItsNormFromTheGemmBeforeItAtEveryWidth) {
                              .scratch = true};
         expect_linked_reference(make_runtime(sms), given, sms == 7 ? rows - 3 : rows);
       }
+    }
+  }
+}
+
+/// Returns the parameters of the variant that computed it.
+std::vector<std::string> expect_reference_in_own_format(Runtime runtime, const GemmCase& given) {
+  GemmTrial trial(runtime, given);
+  const std::vector<Task> tasks = detail::linked_gemm(trial.description(), {.has_own_format = true});
+  Graph graph;
+  graph.add(trial.packing());
+  graph.add(tasks);
+  runtime.submit(runtime.compile(graph)).wait();
+  EXPECT_TRUE(matches(trial.output(), trial.expected())) << trial.name() << " on " << runtime.device().sms << " SMs";
+  return detail::Private::type(tasks.back())->definition.parameters;
+}
+
+TEST_P(LinkedGemm, AHeadWithAFormatOfItsOwnTakesAVariantWithOnlyItsEpilogue) {
+  // On one SM the wide GEMM does not split.
+  for (const int sms : {1, 0}) {
+    for (const int rows : {17, 130}) {
+      const GemmCase head{.rows = rows, .inputs = 1024, .outputs = 128, .norm = true, .scratch = true};
+      EXPECT_EQ(expect_reference_in_own_format(make_runtime(sms), head).back(), "true");
+
+      GemmCase biased = head;
+      biased.bias = true;
+      EXPECT_NE(expect_reference_in_own_format(make_runtime(sms), biased).back(), "true");
     }
   }
 }
