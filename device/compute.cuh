@@ -160,6 +160,7 @@ __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t n
       // If the warp might diverge here, each level of the switch would hold a register through the task.
       Variants::streaming(uniform(running->instruction.variant), [&]<class Type>() {
         if constexpr (requires { requires static_cast<bool>(Type::kCompiledApart); }) {
+          converge_warp();
           ring = run_tile_apart<Variants, Type>(running->number, tile, ring);
         } else if constexpr (requires { requires static_cast<bool>(Type::kMoreRegisters); }) {
           // Whatever stayed in a register here might be spilled for all other tasks too.

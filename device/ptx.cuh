@@ -42,6 +42,18 @@ __device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+template <class T>
+__device__ __forceinline__ T& at_shared_address(std::uint32_t address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+/// A whole warp calls it before a function that is not inlined. Only after an aligned instruction does ptxas trust the
+/// warp to be whole, and otherwise it spends two more instructions on each global access in that function. This one is
+/// unused, so only the warp's barrier remains of it.
+__device__ __forceinline__ void converge_warp() {
+  asm volatile("{.reg .b32 unused; movmatrix.sync.aligned.m8n8.trans.b16 unused, %0;}" ::"r"(0U) : "memory");
+}
+
 /// threadIdx.x, read here and not once for the kernel's whole life.
 __device__ __forceinline__ std::uint32_t thread_anew() {
   std::uint32_t thread;
