@@ -98,7 +98,7 @@ struct WideGemm {
         height == 192 ? multiply<192>(sums, arguments, item, tile) : multiply<256>(sums, arguments, item, tile);
       }
       forget(tile.thread);
-      WideOutput<Weight, Arguments>(arguments, shared, tile.thread).finish(sums, tile);
+      WideOutput<Weight, Arguments>(arguments, shared, tile.thread).finish(sums);
       __syncwarp();
       if (tile.thread % 32 == 0) progress.index += progress.plan.stride;
     }

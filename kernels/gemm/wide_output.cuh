@@ -57,12 +57,36 @@ class WideOutput {
     tile.sync();
   }
 
-  __device__ void finish(const float (&sums)[kMostSums], StreamingTile& tile) {
+  /// This is half of the wide GEMM's code and has no wgmma, so it is compiled apart.
+  __device__ void finish(const float (&sums)[kMostSums]) const { pass_on(sums); }
+
+ private:
+  /// An array would be passed on the stack, while single numbers stay in their registers.
+  template <class... Floats>
+  __device__ __forceinline__ void pass_on(const float* rest, Floats... sums) const {
+    if constexpr (sizeof...(sums) == kMostSums) {
+      converge_warp();
+      finish_apart(shared_address(&arguments_), shared_address(&shared_), sums...);
+    } else {
+      pass_on(rest + 8, sums..., rest[0], rest[1], rest[2], rest[3], rest[4], rest[5], rest[6], rest[7]);
+    }
+  }
+
+  template <class... Floats>
+  static __device__ __noinline__ void finish_apart(std::uint32_t arguments, std::uint32_t shared, Floats... sums) {
+    static_assert(sizeof(Arguments) <= kStagedArgumentBytes, "The arguments must lie in shared memory.");
+    std::uint32_t thread = threadIdx.x;
+    forget(thread);
+    WideOutput(at_shared_address<const Arguments>(arguments), at_shared_address<WideShared>(shared), thread)
+        .finish_item({sums...});
+  }
+
+  __device__ void finish_item(const float (&sums)[kMostSums]) {
     const Ending ending = arguments_.ending;
     if (item_.splits > 1) {
       const WideSplits splits(arguments_.scratch.data(), item_, progress_.index - progress_.plan.wholes,
                               progress_.plan.height, thread_);
-      splits.share(sums, tile);
+      splits.share(sums);
       const auto totals = [&](Batch& patches, int first) { splits.add_up(patches, first); };
       if constexpr (Arguments::kOnlyLogits) return finish_as<Ending::logits>(totals);
       ending == Ending::floats ? finish_as<Ending::floats>(totals) : finish_as<Ending::any>(totals);
@@ -72,10 +96,9 @@ class WideOutput {
       if (ending == Ending::gate) return finish_as<Ending::gate>(own);
       ending == Ending::floats ? finish_as<Ending::floats>(own) : finish_as<Ending::any>(own);
     }
-    if (!arguments_.normed.empty()) store_squares(tile);
+    if (!arguments_.normed.empty()) store_squares();
   }
 
- private:
   template <Ending kEnding>
   __device__ Output<kEnding> output() const {
     return {arguments_, item_.first_strip + static_cast<int>(thread_ / 32), 8 * static_cast<int>(item_.splits),
@@ -133,16 +156,16 @@ class WideOutput {
   }
 
   /// A thread adds up one row's over the strips.
-  __device__ void store_squares(StreamingTile& tile) const {
+  __device__ void store_squares() const {
     const std::uint32_t splits = item_.splits;
-    tile.sync();
+    sync_compute_warps();
     if (thread_ < item_.rows && thread_ / 8 - quotient(thread_ / 8, splits) * splits == item_.split) {
       float sum = 0;
 #pragma unroll
       for (const auto& of_strip : shared_.squares) sum += of_strip[thread_];
       output<Ending::any>().store_squares(item_.first_strip / kWideStrips, item_.first_row + thread_, sum);
     }
-    tile.sync();
+    sync_compute_warps();
   }
 
   const Arguments& arguments_;

@@ -18,10 +18,11 @@ class WideSplits {
         stride_(height / 8 * kStreamingThreads),
         partials_(reinterpret_cast<float4*>(static_cast<char*>(scratch) + kSplitCounterBytes) +
                   ((slot - item.split) * stride_ + thread)),
-        item_(item) {}
+        item_(item),
+        thread_(thread) {}
 
   /// Stores this split's sums, and waits until all have.
-  __device__ void share(const float (&sums)[kMostSums], StreamingTile& tile) const {
+  __device__ void share(const float (&sums)[kMostSums]) const {
     float4* mine = partials_ + item_.split * stride_;
 #pragma unroll
     for (int patch = 0; patch < kMostSums / 4; ++patch) {
@@ -29,14 +30,14 @@ class WideSplits {
       if (patch % 8 == 0 && 8 * patch >= item_.rows) break;
       mine[patch * kStreamingThreads] = {four[0], four[1], four[2], four[3]};
     }
-    tile.sync();
-    if (tile.thread == 0) {
+    sync_compute_warps();
+    if (thread_ == 0) {
       // Together they add 8, however many they are, so the counter never needs a reset.
       const std::uint32_t weight = item_.split == 0 ? 9 - item_.splits : 1;
       const std::uint32_t count = fetch_add(counter_, weight) + weight, target = (count + 7) / 8 * 8;
-      if (count != target) tile.wait_until([&] { return reached(load_acquire(counter_), target); });
+      if (count != target) spin_until([&] { return reached(load_acquire(counter_), target); }, Stall::peers);
     }
-    tile.sync();
+    sync_compute_warps();
   }
 
   /// The totals of this split's patches, from its `first` on.
@@ -65,6 +66,7 @@ class WideSplits {
   int stride_;
   float4* partials_;
   const WideItem& item_;
+  std::uint32_t thread_;
 };
 
 }  // namespace everkernel::detail
