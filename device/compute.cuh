@@ -159,7 +159,7 @@ __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t n
       const Tile tile{index, running->instruction.tiles};
       // If the warp might diverge here, each level of the switch would hold a register through the task.
       Variants::streaming(uniform(running->instruction.variant), [&]<class Type>() {
-        if constexpr (requires { requires static_cast<bool>(Type::kCompiledApart); }) {
+        if constexpr (IsCompiledApart<Type>) {
           converge_warp();
           ring = run_tile_apart<Variants, Type>(running->number, tile, ring);
         } else if constexpr (requires { requires static_cast<bool>(Type::kMoreRegisters); }) {

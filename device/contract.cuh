@@ -26,6 +26,11 @@ concept HasLoad = requires {
 };
 
 template <class Type>
+concept IsCompiledApart = requires {
+  requires static_cast<bool>(Type::kCompiledApart);
+};
+
+template <class Type>
 __device__ constexpr bool arguments_match(std::uint64_t host_fingerprint) {
   if constexpr (HasArguments<Type>) return fingerprint<typename Type::Arguments>() == host_fingerprint;
   return true;

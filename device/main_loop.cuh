@@ -30,6 +30,11 @@ __device__ __forceinline__ void set_up_block(const Launch& launch) {
   if (faces_host(launch)) state.relay = Relay(launch, state.mailbox), state.herald = Herald(launch);
 }
 
+template <class Type>
+__device__ __noinline__ void run_block_tile_apart(std::uint32_t number, Tile tile) {
+  call_run<Type>(block_state().work[number % kWorkSlots], tile, task_memory());
+}
+
 /// All threads call it. Its own state stays in shared memory, so the task has all registers.
 template <class Variants>
 __device__ __forceinline__ void run_block_task(const Launch& launch, std::uint32_t number) {
@@ -43,7 +48,12 @@ __device__ __forceinline__ void run_block_task(const Launch& launch, std::uint32
     }
     Tile tile{index, instruction.tiles};
     Variants::block(instruction.variant, [&]<class Type>() {
-      call_run<Type>(work, tile, task_memory());
+      if constexpr (IsCompiledApart<Type>) {
+        converge_warp();
+        run_block_tile_apart<Type>(number, tile);
+      } else {
+        call_run<Type>(work, tile, task_memory());
+      }
       if constexpr (HasShared<Type>) fence_bulk_copies_to_shared();  // It had the ring.
     });
     // The clerk, who would look, is in the task too.

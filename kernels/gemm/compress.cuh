@@ -7,6 +7,7 @@ namespace everkernel::detail {
 
 struct Compress {
   using Arguments = CompressArguments;
+  static constexpr bool kCompiledApart = true;
   static constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
   static __device__ void run(const Arguments& given, Tile tile) {

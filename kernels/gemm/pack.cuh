@@ -7,6 +7,7 @@ namespace everkernel::detail {
 
 struct Pack {
   using Arguments = PackArguments;
+  static constexpr bool kCompiledApart = true;
 
   static __device__ void run(const Arguments& given, Tile tile) {
     Arguments arguments = given;
@@ -26,6 +27,7 @@ struct Pack {
 template <class Coder>
 struct PackGroups {
   using Arguments = PackArguments;
+  static constexpr bool kCompiledApart = true;
 
   static __device__ void run(const Arguments& given, Tile tile) {
     const Arguments arguments = given;

@@ -9,6 +9,7 @@ namespace everkernel::detail {
 
 struct FillRandom {
   using Arguments = RandomArguments;
+  static constexpr bool kCompiledApart = true;
 
   static __device__ void run(const Arguments& given, Tile tile) {
     const Arguments arguments = given;
