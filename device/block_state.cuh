@@ -55,7 +55,7 @@ struct BlockState {
 
   // The jobs keep their state here while their warps are in a block task, which so has all registers.
   RingCursor ring;
-  struct {
+  struct Parked {
     SharedWord number;
     SharedWord index;
   } parked[kComputeWarps];  // Each compute warp's Work and tile, during a task that wants more registers.

@@ -129,6 +129,15 @@ __device__ __noinline__ RingCursor run_tile_apart(std::uint32_t number, Tile giv
   return run_tile<Variants, Type>(number, given, at);
 }
 
+/// This warp's. The offset comes last, so that no part of the address is worth keeping through a task.
+__device__ __forceinline__ BlockState::Parked& parking_place() {
+  auto& first = block_state().parked[0];
+  std::uint32_t address = shared_address(shared_memory) + thread_anew() / 32 * sizeof(first);
+  make_opaque(address);
+  const std::uint32_t offset = reinterpret_cast<Byte*>(&first) - shared_memory;
+  return at_shared_address<BlockState::Parked>(address + offset);
+}
+
 /// Runs streaming instructions, then calls the other warps to a block task or to leave.
 template <class Variants>
 __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t number) {
@@ -164,11 +173,11 @@ __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t n
           ring = run_tile_apart<Variants, Type>(running->number, tile, ring);
         } else if constexpr (requires { requires static_cast<bool>(Type::kMoreRegisters); }) {
           // Whatever stayed in a register here might be spilled for all other tasks too.
-          state.parked[thread_anew() / 32].index.store(index);
-          state.parked[thread_anew() / 32].number.store(running->number);
+          parking_place().index.store(index);
+          parking_place().number.store(running->number);
           ring = run_tile<Variants, Type>(running->number, tile, ring);
-          index = state.parked[thread_anew() / 32].index.acquire();
-          running = &state.work[state.parked[thread_anew() / 32].number.acquire() % kWorkSlots];
+          index = parking_place().index.acquire();
+          running = &state.work[parking_place().number.acquire() % kWorkSlots];
         } else {
           ring = run_tile<Variants, Type>(running->number, tile, ring);
         }

@@ -34,7 +34,12 @@ __device__ __forceinline__ void be_loader(const Launch& launch, std::uint32_t nu
   BlockState& state = block_state();
   constexpr RingShape kRing = ring_shape<Variants>();
   RingWriter ring(state.ring, kRing);
-  Status status{};
+  bool has_stalled = false;
+  // At once, since a Status that waited for the job's end would be spilled.
+  const auto report_stall = [&](const Status& status) {
+    has_stalled = status.stall != Stall::none;
+    if (has_stalled && lane() == 0) store_relaxed(launch.device->control.health.loader[blockIdx.x], status.word());
+  };
   std::uint32_t fenced_round = 0;
   bool fenced = false;
   for (;; ++number) {
@@ -52,7 +57,7 @@ __device__ __forceinline__ void be_loader(const Launch& launch, std::uint32_t nu
       }
       Waits waits = Waits::to_load(launch, work);
       if (!warp_spin_until([&] { return waits.met(); })) {
-        status = waits.status(work);
+        report_stall(waits.status(work));
         break;
       }
       __syncwarp();
@@ -64,7 +69,7 @@ __device__ __forceinline__ void be_loader(const Launch& launch, std::uint32_t nu
       Variants::streaming(instruction.variant, [&]<class Type>() { call_load<Type>(work, tile, ring); });
     }
     if (ring.stall() != Stall::none) {
-      status = status_of(work, ring.stall());
+      report_stall(status_of(work, ring.stall()));
       break;
     }
     trace_load_ends(launch, work);
@@ -75,10 +80,7 @@ __device__ __forceinline__ void be_loader(const Launch& launch, std::uint32_t nu
     }
   }
   ring.land_all();
-  if (status.stall != Stall::none && lane() == 0) {
-    store_relaxed(launch.device->control.health.loader[blockIdx.x], status.word());
-    raise_fault(launch);
-  }
+  if (has_stalled && lane() == 0) raise_fault(launch);
 }
 
 /// Leaves word of the task that this SM is at, in case it never ends.

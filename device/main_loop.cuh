@@ -72,7 +72,8 @@ __device__ __forceinline__ void main_loop(const Launch& launch) {
   if (__syncthreads_or(threadIdx.x == 32 && is_aborted(launch))) return;
 
   for (std::uint32_t number = 0;; ++number) {
-    const std::uint32_t warp = thread_anew() / 32;
+    // Through a shuffle ptxas knows that the lanes agree. It then needs no second path for each vote of a warp's job.
+    const std::uint32_t warp = from_first_lane(thread_anew() / 32);
     if (warp < kComputeWarps) {
       if constexpr (kLends) take_registers<kComputeRegisters>();
       be_compute<Variants>(launch, number);
@@ -81,10 +82,11 @@ __device__ __forceinline__ void main_loop(const Launch& launch) {
       if constexpr (kLends) give_registers<kHelperRegisters>();
       if (warp == kLoaderWarp) {
         be_loader<Variants>(launch, number);
-      } else if (warp == kClerkWarp) {
+      } else if (thread_anew() / 32 == kClerkWarp) {
+        // In uniform registers, the state of these three jobs would spill.
         be_clerk(launch, number);
       } else if (faces_host(launch)) {
-        warp == kRelayWarp ? be_relay(launch, number) : be_herald(launch, number);
+        thread_anew() / 32 == kRelayWarp ? be_relay(launch, number) : be_herald(launch, number);
       }
       if constexpr (kLends) sync_helper_warps(), take_registers<kEvenRegisters>();
     }

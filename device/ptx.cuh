@@ -61,6 +61,13 @@ __device__ __forceinline__ std::uint32_t thread_anew() {
   return thread;
 }
 
+/// The same for gridDim.x.
+__device__ __forceinline__ std::uint32_t sms_anew() {
+  std::uint32_t sms;
+  asm volatile("mov.u32 %0, %%nctaid.x;" : "=r"(sms));
+  return sms;
+}
+
 /// A whole warp calls it, with the same value. That then lies in a uniform register, where the compiler also works out
 /// what follows from it. Bulk copies and wgmma take their operands from there.
 __device__ __forceinline__ std::uint32_t uniform(std::uint32_t value) { return __reduce_or_sync(0xFFFFFFFF, value); }

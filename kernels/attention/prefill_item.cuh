@@ -19,8 +19,7 @@ struct PrefillItem {
   static __device__ PrefillItem at(const AttentionOperands& operands, unsigned turn) {
     const unsigned items = operands.scratch.as<int>()[ScratchLayout::kBandCount / 4] * kBundles;
     // Or the compiler would keep its reciprocal for the kernel's whole life.
-    unsigned sms = gridDim.x;
-    make_opaque(sms);
+    const unsigned sms = sms_anew();
     const unsigned round = turn / sms, index = round % 2 == 0 ? turn : (2 * round + 1) * sms - 1 - turn;
     // The band's load does not wait for the count's.
     const Band* bands = reinterpret_cast<const Band*>(operands.scratch.as<Byte>() + ScratchLayout::kBands);

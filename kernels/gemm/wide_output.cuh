@@ -66,19 +66,21 @@ class WideOutput {
   __device__ __forceinline__ void pass_on(const float* rest, Floats... sums) const {
     if constexpr (sizeof...(sums) == kMostSums) {
       converge_warp();
-      finish_apart(shared_address(&arguments_), shared_address(&shared_), sums...);
+      finish_apart(shared_address(&arguments_), reinterpret_cast<Byte*>(&shared_) - shared_memory, sums...);
     } else {
       pass_on(rest + 8, sums..., rest[0], rest[1], rest[2], rest[3], rest[4], rest[5], rest[6], rest[7]);
     }
   }
 
+  /// The offset is a constant of the kernel, and so takes no register.
   template <class... Floats>
-  static __device__ __noinline__ void finish_apart(std::uint32_t arguments, std::uint32_t shared, Floats... sums) {
+  static __device__ __noinline__ void finish_apart(std::uint32_t arguments, std::uint32_t shared_offset,
+                                                   Floats... sums) {
     static_assert(sizeof(Arguments) <= kStagedArgumentBytes, "The arguments must lie in shared memory.");
     std::uint32_t thread = threadIdx.x;
     forget(thread);
-    WideOutput(at_shared_address<const Arguments>(arguments), at_shared_address<WideShared>(shared), thread)
-        .finish_item({sums...});
+    auto& shared = *reinterpret_cast<WideShared*>(shared_memory + shared_offset);
+    WideOutput(at_shared_address<const Arguments>(arguments), shared, thread).finish_item({sums...});
   }
 
   __device__ void finish_item(const float (&sums)[kMostSums]) {
