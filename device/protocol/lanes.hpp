@@ -44,9 +44,11 @@ EVERKERNEL_PORTABLE void copy_together(void* to, const void* from, std::uint32_t
     for (int i = 0; i < kBatch; ++i) {
       if ((first + i * kLanes) * 16 < bytes) pieces[i] = static_cast<const uint4*>(from)[first + i * kLanes];
     }
+    // The same test in other words, or its results would be kept. A warp has only seven registers for those.
+    const std::uint32_t left = bytes - first * 16;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if ((first + i * kLanes) * 16 < bytes) static_cast<uint4*>(to)[first + i * kLanes] = pieces[i];
+      if (i * kLanes * 16 < left) static_cast<uint4*>(to)[first + i * kLanes] = pieces[i];
     }
   }
   __syncwarp();
