@@ -27,7 +27,9 @@ struct RingCursor {
   }
   /// By at most a lap.
   __device__ void advance(int stages, int count) {
-    if ((stage += count) >= stages) stage -= stages, ++lap;
+    stage += count;
+    lap += stage >= stages ? 1 : 0;
+    stage = min(stage, stage - stages);
   }
   __device__ std::uint32_t parity() const { return lap & 1; }
   __device__ std::uint32_t word() const { return lap * kMaxStages + stage; }

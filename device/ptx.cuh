@@ -91,6 +91,12 @@ __device__ __forceinline__ void forget(std::uint32_t& thread) {
   __builtin_assume(thread < kStreamingThreads);
 }
 
+/// Returns `value`, but not before `word` is there. prmt ignores the upper half of its order, and ptxas does not know.
+__device__ __forceinline__ std::uint32_t after(std::uint32_t word, std::uint32_t value) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(value) : "r"((word & 0xFFFF0000) | 0x3210));
+  return value;
+}
+
 /// Loads `word` if `wanted`, for values that this SM reads once. The compiler leaves the load where it stands.
 __device__ __forceinline__ void load_past_l1(uint4& word, const uint4* address, bool wanted) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];}"

@@ -21,12 +21,15 @@ __device__ __forceinline__ void trace_signalled(const Launch& launch, const Work
   if (work.instruction.tile < work.instruction.tiles) block_state().runs.write(launch, work);
 }
 
+/// One of the loader's lanes calls it.
+__device__ __forceinline__ void trace_bytes(std::uint32_t bytes) { block_state().loads.add_bytes(bytes); }
+
 // The loader's whole warp calls these three.
 __device__ __forceinline__ void trace_load_begins() {
   if (lane() == 0) block_state().loads.begin();
 }
 __device__ __forceinline__ void trace_stage(std::uint32_t bytes) {
-  if (lane() == 0) block_state().loads.add_bytes(bytes);
+  if (lane() == 0) trace_bytes(bytes);
 }
 __device__ __forceinline__ void trace_load_ends(const Launch& launch, const Work& work) {
   TrackWriter& loads = block_state().loads;
@@ -39,6 +42,7 @@ __device__ __forceinline__ void trace_set_up(const Launch&) {}
 __device__ __forceinline__ void trace_run_begins() {}
 __device__ __forceinline__ void trace_run_ends() {}
 __device__ __forceinline__ void trace_signalled(const Launch&, const Work&) {}
+__device__ __forceinline__ void trace_bytes(std::uint32_t) {}
 __device__ __forceinline__ void trace_load_begins() {}
 __device__ __forceinline__ void trace_stage(std::uint32_t) {}
 __device__ __forceinline__ void trace_load_ends(const Launch&, const Work&) {}

@@ -39,9 +39,12 @@ namespace everkernel::detail {
   if constexpr (kRows == rows && kIsSame<T, Bf16>) EVERKERNEL_WGMMA_OF("bf16.bf16", rows, __VA_ARGS__); \
   if constexpr (kRows == rows && kIsSame<T, Fp16>) EVERKERNEL_WGMMA_OF("f16.f16", rows, __VA_ARGS__)
 
-/// Describes squares of 8 x 8 that follow each other along the columns, and are `stride` apart along the rows.
-__device__ __forceinline__ std::uint64_t squares_at(const void* address, int step, std::uint64_t stride) {
-  return stride / 16 << 32 | (128 / 16 << 16) + shared_address(address) / 16 % (1 << 14) + step * 256 / 16;
+/// Describes squares of 8 x 8 that follow each other along the columns, and are `stride` bytes apart along the rows.
+/// `address` is in 16 bytes. Without clusters it has only 14 bits.
+__device__ __forceinline__ std::uint64_t squares_at(std::uint32_t address, int step, std::uint32_t stride) {
+  std::uint64_t descriptor;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"((128 / 16 << 16) + address + step * 256 / 16), "r"(stride / 16));
+  return descriptor;
 }
 
 __device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -66,25 +69,24 @@ __device__ __forceinline__ void wgmma(float* sums, std::uint64_t a, std::uint64_
 }
 #endif
 
-/// wgmma reads shared memory as the copy engine does.
-inline constexpr bool kThreadsReadInput = !EVERKERNEL_SM90A;
-
-/// Adds four steps of 16 columns to the sums of kRows rows, which lie like mma's, 8 rows after 8. Each piece of the
-/// input has two steps.
-template <class T, int kRows, class Weights>
-__device__ __forceinline__ void start_product(float* sums, const Weights (&weights)[4], const void* const (&pieces)[2],
+/// Adds steps of 16 columns to the sums of kRows rows, which lie like mma's, 8 rows after 8. Each piece of the input
+/// has two steps, and is given by its address in shared memory, in 16 bytes.
+template <class T, int kRows, class Weights, int kSteps>
+__device__ __forceinline__ void start_product(float* sums, const Weights (&weights)[kSteps],
+                                              const std::uint32_t (&pieces)[kSteps / 2],
                                               [[maybe_unused]] unsigned lane) {
 #if EVERKERNEL_SM90A
   begin_products();
 #pragma unroll
-  for (int step = 0; step < 4; ++step)
+  for (int step = 0; step < kSteps; ++step) {
     wgmma<T, kRows>(sums, weights[step], squares_at(pieces[step / 2], step % 2, 512));
+  }
   commit_products();
 #else
 #pragma unroll
-  for (int i = 0; i < 2 * kRows / 8; ++i) {
+  for (int i = 0; i < kSteps / 2 * kRows / 8; ++i) {
     const int piece = i / (kRows / 8), patch = i % (kRows / 8);
-    const uint4 b = load_matrices<4, false>(shared_address(pieces[piece]) + 512 * patch + 16 * lane);
+    const uint4 b = load_matrices<4, false>(16 * pieces[piece] + 512 * patch + 16 * lane);
     mma<T>(reinterpret_cast<float(&)[4]>(sums[4 * patch]), weights[2 * piece], b.x, b.y);
     mma<T>(reinterpret_cast<float(&)[4]>(sums[4 * patch]), weights[2 * piece + 1], b.z, b.w);
   }

@@ -1,7 +1,8 @@
 // Unpacks weights, from a unit in shared memory to mma's A operand in registers.
 #pragma once
 
-#include <device/ptx.cuh>
+#include <everkernel/streaming.cuh>
+
 #include <kernels/common/mma.cuh>
 #include <kernels/gemm/packed_layout.hpp>
 
@@ -42,33 +43,50 @@ struct WeightFormat {
     return {arguments.weights, kMostUnitBytes};
   }
 
-  /// A lane's part of 4 or 8 steps.
-  template <int kSteps>
+  /// The loader calls it first, for what does not pass through the ring.
+  template <class Arguments>
+  static __device__ void prefetch(const Arguments& /*arguments*/, const LoadingTile& /*tile*/) {}
+
+  /// A lane's part of a unit.
   class Codes {
    public:
     Codes() = default;
 
-    /// `unit` is in the ring. `first` is one of its steps, and a multiple of kSteps.
-    template <class Matrix>
-    __device__ Codes(const Matrix& /*matrix*/, const void* unit, int first, unsigned lane) {
+    /// From the registers of its fragments, for weights of 16 bits.
+    template <class Pair>
+    __device__ explicit Codes(Pair pair_at) {
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) words_[i] = pair_at(i / 4, i % 4);
+    }
+
+    __device__ Codes(const void* unit, unsigned lane) {
       const auto* bytes = static_cast<const unsigned char*>(unit);
 
 #pragma unroll
       for (int i = 0; i < kWords / 4; ++i) {
-        reinterpret_cast<uint4*>(words_)[i] =
-            kScaled ? static_cast<const uint4*>(unit)[(first * kStepWords / 4 + i) * 32 + lane]
-                    : load_matrices<4, false>(shared_address(unit) + lane / 8 % 2 * 1024 + lane / 16 * 128 +
-                                              lane % 8 * 16 + 256 * i);
+        reinterpret_cast<uint4*>(words_)[i] = kScaled
+                                                  ? static_cast<const uint4*>(unit)[i * 32 + lane]
+                                                  : load_matrices<4, false>(shared_address(unit) + lane / 8 % 2 * 1024 +
+                                                                            lane / 16 * 128 + lane % 8 * 16 + 256 * i);
       }
 #pragma unroll
       for (int i = 0; i < kGroups; ++i) {
-        const unsigned char* group = bytes + layout().code_bytes() + (first / kGroupSteps + i) * layout().group_bytes();
+        const unsigned char* group = bytes + layout().code_bytes() + i * layout().group_bytes();
         if constexpr (kKind == Quantization::fp8) groups_[i] = reinterpret_cast<const uint2*>(group)[lane / 4];
         if constexpr (kKind == Quantization::int4) {
           groups_[i] = {reinterpret_cast<const std::uint32_t*>(group)[lane / 4],
                         reinterpret_cast<const std::uint16_t*>(group + 32)[lane / 4]};
         }
       }
+    }
+
+    /// Zeros, made only where it is called. Undefined registers would be taken from the start of the kernel.
+    static __device__ Codes blank() {
+      return Codes([](int /*step*/, int /*which*/) {
+        std::uint32_t zero;
+        asm volatile("mov.b32 %0, 0;" : "=r"(zero));
+        return zero;
+      });
     }
 
     /// Depends on every load.
@@ -104,15 +122,11 @@ struct WeightFormat {
               multiply_pairs<T>(codes.w, lower)};
     }
 
-   protected:
-    static constexpr int kStepWords = kCodeBits / 4;
-    static constexpr int kWords = kSteps * kStepWords;
-
-    alignas(16) std::uint32_t words_[kWords];
-
    private:
+    static constexpr int kStepWords = kCodeBits / 4;
+    static constexpr int kWords = kUnitSteps * kStepWords;
     static constexpr bool kIsBf16 = kIsSame<T, Bf16>;
-    static constexpr int kGroups = ceil_div(kSteps, kGroupSteps);
+    static constexpr int kGroups = ceil_div(kUnitSteps, kGroupSteps);
 
     __device__ uint4 fragment(int step) const { return {pair(step, 0), pair(step, 1), pair(step, 2), pair(step, 3)}; }
 
@@ -158,8 +172,18 @@ struct WeightFormat {
                           multiply_pairs<T>(zeros, powers_of_two(kBias) | 0x80008000));
     }
 
+    alignas(16) std::uint32_t words_[kWords];
     uint2 groups_[kGroups] = {};
   };
+
+  /// Reads kCount units, which `unit_at(i)` finds in the ring. Returns a word that depends on every load.
+  template <int kCount, class Matrix, class Locate>
+  static __device__ std::uint32_t read(Codes* codes, const Matrix& /*matrix*/, Locate unit_at, unsigned lane) {
+    std::uint32_t seen = 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) codes[i] = Codes(unit_at(i), lane), seen |= codes[i].digest();
+    return seen;
+  }
 };
 
 }  // namespace everkernel::detail

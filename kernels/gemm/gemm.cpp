@@ -163,7 +163,9 @@ std::vector<Task> medium_or_wide(const Gemm& gemm, const Links& links) {
   if (kind_of(gemm) == GemmKind::medium) {
     const auto arguments = tiled_arguments<MediumArguments<Weights>>(gemm, links, input);
     const GemmTypes types = types_of(gemm, arguments.ending == Ending::logits);
-    tasks.push_back(medium_type<Weights>(types, square_pitch(gemm.rows) / 8)(arguments));
+    // Two tiles share the 32 rows of a quantised matrix.
+    const int most_patches = gemm.weights.quantization == Quantization::none ? 4 : 2;
+    tasks.push_back(medium_type<Weights>(types, std::min(square_pitch(gemm.rows) / 8, most_patches))(arguments));
   } else {
     auto arguments = tiled_arguments<WideArguments<Weights>>(gemm, links, input);
     arguments.scratch = scratch.slice(0, split_bytes(gemm.rows));

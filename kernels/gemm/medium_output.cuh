@@ -7,15 +7,13 @@
 namespace everkernel::detail {
 
 /// A strip has kPatches patches. Patch p of a group is finished by warp p % 8.
-template <class Format, int kPatches, class Arguments>
+template <class Weight, int kPatches, class Arguments>
 class MediumOutput {
-  using Shape = MediumShape<Format, kPatches>;
   static constexpr int kRows = 8 * kPatches;
-  static constexpr int kGroupStrips = Shape::kGroupStrips;
-  static constexpr int kWarpPatches = Shape::kWarpPatches;
+  static constexpr int kGroupStrips = group_strips(kPatches);
   static constexpr int kTurns = ceil_div(kGroupStrips * kPatches, kComputeWarps);
   template <Ending kEnding>
-  using Output = PatchOutput<typename Format::Number, 1, Arguments, kEnding>;
+  using Output = PatchOutput<Weight, 1, Arguments, kEnding>;
 
  public:
   /// The products take all registers, so what the epilogue needs from memory waits here.
@@ -26,9 +24,14 @@ class MediumOutput {
     int live_rows;
   };
 
-  __device__ MediumOutput(const Arguments& arguments, int first_strip, int members, std::uint32_t thread,
+  __device__ MediumOutput(const Arguments& arguments, int tile_row, int first_strip, int members, std::uint32_t thread,
                           Shared& shared)
-      : arguments_(arguments), first_strip_(first_strip), members_(members), thread_(thread), shared_(shared) {}
+      : arguments_(arguments),
+        tile_row_(tile_row),
+        first_strip_(first_strip),
+        members_(members),
+        thread_(thread),
+        shared_(shared) {}
 
   /// Comes before the group's products, while their first input is on its way.
   __device__ void prepare(bool is_first_group) const {
@@ -53,9 +56,9 @@ class MediumOutput {
     }
   }
 
-  __device__ void finish(const float (&sums)[kGroupStrips][kWarpPatches][4], StreamingTile& tile) const {
+  __device__ void finish(const float (&sums)[kGroupStrips][kPatches][4], StreamingTile& tile) const {
     RingReader& ring = tile.ring();
-    const std::uint32_t stages = ceil_div(members_ * kWarpPatches, kStagePatches);
+    const std::uint32_t stages = ceil_div(members_ * kPatches, kStagePatches);
     const StageRun run = ring.acquire_run(stages, thread_ % 32);
     // Where all warps put one of their patches.
     const auto slot = [&](unsigned index) {
@@ -63,19 +66,17 @@ class MediumOutput {
              index % kStagePatches * kStreamingThreads;
     };
 #pragma unroll
-    for (int patch = 0; patch < kGroupStrips * kWarpPatches; ++patch) {
-      if (patch % kStagePatches == 0 && patch / kWarpPatches >= members_) break;
-      const float* four = sums[patch / kWarpPatches][patch % kWarpPatches];
+    for (int patch = 0; patch < kGroupStrips * kPatches; ++patch) {
+      if (patch % kStagePatches == 0 && patch / kPatches >= members_) break;
+      const float* four = sums[patch / kPatches][patch % kPatches];
       slot(patch)[thread_] = {four[0], four[1], four[2], four[3]};
     }
     tile.sync();
-    const unsigned patch = thread_ / 32 % kPatches, team = patch / kWarpPatches;
     float4 totals[kTurns] = {};
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       if (member_of(turn) >= members_) break;
-      totals[turn] = add_warps(slot(member_of(turn) * kWarpPatches + patch % kWarpPatches) +
-                               team * Shape::kTeamWarps * 32 + thread_ % 32);
+      totals[turn] = add_warps(slot(turn * kComputeWarps + thread_ / 32) + thread_ % 32);
     }
     fence_bulk_copies_to_shared();
     ring.release_run(run, 0, stages, thread_ % 32);
@@ -100,7 +101,7 @@ class MediumOutput {
 
  private:
   __device__ int member_of(int turn) const { return (turn * kComputeWarps + thread_ / 32) / kPatches; }
-  __device__ int first_row() const { return thread_ / 32 % kPatches * 8; }
+  __device__ int first_row() const { return tile_row_ + thread_ / 32 % kPatches * 8; }
   template <Ending kEnding>
   __device__ Output<kEnding> output_of(int turn, int rows) const {
     return {arguments_, first_strip_ + member_of(turn), 8, rows, thread_ % 32};
@@ -109,16 +110,19 @@ class MediumOutput {
   __device__ void add_squares() const {
     constexpr int kBatch = 2 * kPatches;
     const GemmShape& shape = arguments_.shape;
-    const int fours = shape.square_parts * (kRows / 4);
+    const int fours = shape.square_parts * (kRows / 4), pitch = square_pitch(shape.rows) / 4;
     const auto* squares =
-        reinterpret_cast<const float4*>(arguments_.input.template as<const char>() + arguments_.input.bytes()) - fours;
+        reinterpret_cast<const float4*>(arguments_.input.template as<const char>() + arguments_.input.bytes()) -
+        shape.square_parts * pitch + tile_row_ / 4 + thread_ % (kRows / 4);
     float4 sum{};
 #pragma unroll 1
     for (int first = thread_; first < fours; first += kBatch * kStreamingThreads) {
       float4 parts[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        parts[i] = first + i * kStreamingThreads < fours ? squares[first + i * kStreamingThreads] : float4{};
+        parts[i] = first + i * kStreamingThreads < fours
+                       ? squares[static_cast<unsigned>(first + i * kStreamingThreads) / (kRows / 4) * pitch]
+                       : float4{};
       }
 #pragma unroll
       for (const float4& part : parts) sum = plus(sum, part);
@@ -134,7 +138,7 @@ class MediumOutput {
     float2 sum{arguments_.shape.norm_epsilon, arguments_.shape.norm_epsilon};
 #pragma unroll
     for (const auto& of_warp : shared_.squares) {
-      const float2 part = reinterpret_cast<const float2*>(of_warp)[first_row() / 2 + thread_ % 4];
+      const float2 part = reinterpret_cast<const float2*>(of_warp)[(first_row() - tile_row_) / 2 + thread_ % 4];
       sum = {sum.x + part.x, sum.y + part.y};
     }
     return {rsqrtf(sum.x), rsqrtf(sum.y)};
@@ -145,7 +149,7 @@ class MediumOutput {
   static __device__ float4 add_warps(const float4* patch) {
     float4 total = patch[0];
 #pragma unroll
-    for (int warp = 1; warp < Shape::kTeamWarps; ++warp) total = plus(total, patch[32 * warp]);
+    for (int warp = 1; warp < kComputeWarps; ++warp) total = plus(total, patch[32 * warp]);
     return total;
   }
 
@@ -163,6 +167,7 @@ class MediumOutput {
   }
 
   const Arguments& arguments_;
+  int tile_row_;
   int first_strip_;
   int members_;
   std::uint32_t thread_;

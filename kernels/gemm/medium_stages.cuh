@@ -1,4 +1,4 @@
-// How the medium GEMM's work is dealt out to warps, and the order in which its weights come.
+// The order in which the medium GEMM's weights come.
 //
 // A tile's strips go in groups of four or eight, and a group in chunks of columns. A piece is one strip of one chunk,
 // and a stage has as many pieces of a chunk as fit. Empty stages follow each group, for the warps to add up their sums
@@ -14,25 +14,15 @@ namespace everkernel::detail {
 /// So many patches, with the sums of every warp, fill a stage.
 inline constexpr int kStagePatches = kStageBytes / (kStreamingThreads * sizeof(float4));
 
-/// A warp takes one unit of each piece, by its team's patches. A strip has kPatches patches.
-template <class Format, int kPatches>
-struct MediumShape {
-  /// Each group reads the whole input, which at 32 rows outweighs quantised weights. Two teams that take 16 rows each
-  /// have registers for twice the strips.
-  static constexpr int kTeams = Format::kScaled && kPatches == 4 ? 2 : 1;
-  static constexpr int kTeamWarps = kComputeWarps / kTeams;
-  static constexpr int kWarpPatches = kPatches / kTeams;
-  /// As many as the registers have sums for.
-  static constexpr int kGroupStrips = smaller(8, 16 / kWarpPatches);
-};
+/// As many as the registers have sums for, when a strip has `patches` patches.
+__device__ constexpr int group_strips(int patches) { return smaller(8, 16 / patches); }
 
+/// A warp takes one unit of each piece.
 template <class Format, int kPatches>
 class MediumStages {
-  using Shape = MediumShape<Format, kPatches>;
-  static constexpr int kGroupStrips = Shape::kGroupStrips;
-
  public:
-  static constexpr int kChunkUnits = Shape::kTeamWarps;
+  static constexpr int kGroupStrips = group_strips(kPatches);
+  static constexpr int kChunkUnits = kComputeWarps;
   static constexpr int kPieces = kStageBytes / (kChunkUnits * Format::kUnitSteps * 32 * Format::kCodeBits);
   static constexpr int kCapacity = kPieces * kChunkUnits * Format::kMostUnitBytes;
 
@@ -64,7 +54,7 @@ class MediumStages {
     unit_ = 0;
     group_ += kGroupStrips * strip_bytes();
     strips_left_ -= kGroupStrips;
-    return ceil_div(strips * Shape::kWarpPatches, kStagePatches);
+    return ceil_div(strips * kPatches, kStagePatches);
   }
 
  private:

@@ -18,7 +18,7 @@ struct NarrowGemm {
   static constexpr int kUnits = ceil_div(kInputs, Format::kUnitSteps* kBlockSide);
   using Slice = InputSlice<Format, Input, kOneRow, kInputs, kNorm>;
   using Stages = NarrowStages<Format, Slice, kUnits>;
-  using Codes = typename Format::template Codes<Format::kUnitSteps>;
+  using Codes = typename Format::Codes;
   using Matrix = StoredMatrix<Weights>;
 
   static constexpr int kStageCapacity = Stages::kCapacity;
@@ -28,17 +28,21 @@ struct NarrowGemm {
   static constexpr int kRegisters = EVERKERNEL_SM90A ? 116 : 72;
   static constexpr int kStageRegisters = Format::kScaled ? 24 : 16;
   static constexpr bool kReadsEarly = kOneRow && kSlices == 1 && Slice::kRegisters + kStageRegisters <= kRegisters;
-  static constexpr int kMostHeld =
-      kReadsEarly ? smaller(Format::kScaled ? 2 : 6, (kRegisters - Slice::kRegisters) / kStageRegisters)
-      : Format::kScaled || !EVERKERNEL_SM90A ? 1
-                                             : 2;
+  static constexpr int kRoom = kReadsEarly ? (kRegisters - Slice::kRegisters) / kStageRegisters
+                               : EVERKERNEL_SM90A && !Format::kScaled ? 4
+                                                                      : 1;
+  /// Never 5, since they are read in pairs, or 3 at once.
+  static constexpr int kMostHeld = Format::kScaled ? smaller(kRoom, 2) : kRoom >= 6 ? 6 : smaller(kRoom, 4);
   static constexpr bool kMoreRegisters = kMostHeld > 1;
   /// What is held is a part of one strip's slice, or some whole strips.
   static constexpr int kParts = ceil_div(kSliceStages, kMostHeld);
-  static constexpr int kPartStages = ceil_div(kSliceStages, kParts);
+  static constexpr int kPartStages = ceil_div(kSliceStages, kParts) == 5 ? kMostHeld : ceil_div(kSliceStages, kParts);
   static constexpr int kHeldStrips = kReadsEarly ? smaller(4, larger(1, kMostHeld / kSliceStages)) : 1;
   static constexpr int kHeldStages = kHeldStrips * kPartStages;
-  using Held = Codes[kHeldStages][Stages::kWarpUnits];
+  static constexpr bool kIsEven = Slice::kStages % kSliceStages == 0 && kSliceStages % kPartStages == 0;
+  /// So many stages have no branch between them.
+  static constexpr int kAtOnce = kHeldStages % 2 == 0 ? 2 : kHeldStages;
+  using Held = Codes[kHeldStages * Stages::kWarpUnits];
   using Sums = float4[kHeldStrips];
   using Output = NarrowOutput<kOneRow, kHeldStrips>;
 
@@ -64,15 +68,17 @@ struct NarrowGemm {
 
   static __device__ void load(const Arguments& arguments, LoadingTile& tile) {
     const Share share(arguments.shape, tile);
-    if (!kOneRow && arguments.shape.rows > kNarrowRows) {
-      tile.rereads = true;
-      tile.bytes_in_flight *= ceil_div(arguments.shape.rows, kNarrowRows);
-    }
+    tile.rereads = !kOneRow && arguments.shape.rows > kNarrowRows;
     // The gains were last used a step ago, and `run` needs them first of all. The first tiles fetch a line to a lane.
     const std::uint32_t gain = (tile.index * 32 + tile.lane) * (kCacheLine / sizeof(float));
     if (kNorm && gain < kInputs) prefetch_to_l2(&arguments.norm[gain]);
 
-    load_stages<false>(Stages(Format::matrix_of(arguments), share.begin, share.end), kStageCapacity, tile);
+    Format::prefetch(arguments, tile);
+    // Compressed stages are smaller. Several rows' polls are slowed more by what is in flight.
+    constexpr int kInFlight = stages_in_flight(Format::kVaries ? (kOneRow ? 4 : 3) : 2);
+    const int row_tiles = kOneRow ? 1 : ceil_div(arguments.shape.rows, kNarrowRows);
+    const Stages stages(Format::matrix_of(arguments), share.begin, share.end);
+    load_stages<false>(stages, row_tiles * kInFlight, !Format::kVaries, tile);
   }
 
   static __device__ void run(const Arguments& arguments, StreamingTile& tile, Shared& shared) {
@@ -95,11 +101,12 @@ struct NarrowGemm {
 #pragma unroll 1
         for (int member = 0; member < kGroup; ++member) {
 #pragma unroll 1
-          for (int part = 0; part < kParts && (kGroup == 1 || member < members); ++part) {
+          for (int part = 0; part < kParts && (kGroup == 1 || (member < members && stages_in(slice, part) > 0));
+               ++part) {
             // Or the loops would keep more conditions than there are registers for them.
             forget(tile.thread);
             if constexpr (Format::kVaries) make_opaque(matrix.unit_bytes);
-            Held held{};
+            Held held;
             const int strips = kHeldStrips == 1 ? 1 : min(kHeldStrips, share.end - first);
             __builtin_assume(strips > 0);
             take(held, matrix, slice * kSliceStages + part * kPartStages, strips * stages_in(slice, part), tile);
@@ -131,37 +138,47 @@ struct NarrowGemm {
   static __device__ int stages_in(int slice, int part) {
     const int of_slice =
         Slice::kStages % kSliceStages == 0 ? kSliceStages : min(kSliceStages, Slice::kStages - slice * kSliceStages);
-    return Slice::kStages % kSliceStages == 0 && kSliceStages % kPartStages == 0
-               ? kPartStages
-               : min(kPartStages, of_slice - part * kPartStages);
+    return kIsEven ? kPartStages : min(kPartStages, of_slice - part * kPartStages);
   }
 
   /// The next `count` stages, of which the first is stage `first` of its strip.
   static __device__ void take(Held& held, const Matrix& matrix, int first, int count, StreamingTile& tile) {
-    constexpr int kRun = kHeldStages <= 4 ? kHeldStages : 3;
+    if (tile.stages() >= kHeldStages + 4 || kHeldStages <= kAtOnce)
+      return take_run<0, kHeldStages>(held, matrix, first, count, tile);
+    take_run<0, kAtOnce>(held, matrix, first, count, tile);
+    if constexpr (kHeldStages > 2 && kAtOnce == 2) take_run<2, 4>(held, matrix, first, count, tile);
+    if constexpr (kHeldStages > 4) take_run<4, 6>(held, matrix, first, count, tile);
+  }
+
+  /// Those from kBegin up to kEnd, with one wait and one release.
+  template <int kBegin, int kEnd>
+  static __device__ void take_run(Held& held, const Matrix& matrix, int first, int count, StreamingTile& tile) {
+    constexpr int kWarpUnits = Stages::kWarpUnits;
     const unsigned lane = tile.thread % 32;
+    const int stages = max(min(kEnd, count) - kBegin, 0);
     RingReader& ring = tile.ring();
+    const StageRun run = ring.acquire_run(stages, lane);
+    std::uint32_t seen = 0;
 #pragma unroll
-    for (int begin = 0; begin < kHeldStages; begin += kRun) {
-      if (begin >= count) break;
-      const std::uint32_t stages = min(kRun, count - begin);
-      const StageRun run = ring.acquire_run(stages, lane);
-      std::uint32_t seen = 0;
+    for (int begin = kBegin; begin < kEnd; begin += kAtOnce) {
+      // Any unit will do beyond the strip's end, where the input is zero, or for a stage whose sums nobody takes.
+      const auto unit_at = [&](int i) {
+        const int index = i < kWarpUnits || (kPartStages % kAtOnce == 0 && kIsEven)
+                              ? begin + i / kWarpUnits
+                              : min(begin + i / kWarpUnits, count - 1);
+        const int unit = min(static_cast<int>(tile.thread / 32 * kWarpUnits + i % kWarpUnits),
+                             Stages::units_in(first + index % kPartStages) - 1);
+        return static_cast<const char*>(ring.data(ring.place(run.first, index - kBegin))) + unit * matrix.unit_bytes;
+      };
+      Codes* codes = held + begin * kWarpUnits;
+      if (begin == 0 || begin < count) {
+        seen |= Format::template read<kAtOnce * kWarpUnits>(codes, matrix, unit_at, lane);
+      } else {
 #pragma unroll
-      for (int i = begin; i < smaller(begin + kRun, kHeldStages); ++i) {
-        if (i >= count) break;
-        const auto* stage = static_cast<const char*>(ring.data(ring.place(run.first, i - begin)));
-#pragma unroll
-        for (int j = 0; j < Stages::kWarpUnits; ++j) {
-          // Beyond the strip's end the input is zero, so any unit will do.
-          const int unit = min(static_cast<int>(tile.thread / 32 * Stages::kWarpUnits + j),
-                               Stages::units_in(first + i % kPartStages) - 1);
-          held[i][j] = Codes(matrix, stage + unit * matrix.unit_bytes, 0, lane);
-          seen |= held[i][j].digest();
-        }
+        for (int i = 0; i < kAtOnce * kWarpUnits; ++i) codes[i] = Codes::blank();
       }
-      ring.release_seen(run, stages, seen, lane);
     }
+    ring.release_seen(run, stages, seen, lane);
   }
 
   /// Each part has code of its own, since it picks the input's registers. This is a search by branches.
@@ -177,7 +194,7 @@ struct NarrowGemm {
 #pragma unroll
         for (int at = 0; at < kHeldStrips * Stages::kWarpUnits; ++at) {
           const int strip = at / Stages::kWarpUnits, j = at % Stages::kWarpUnits;
-          input.accumulate(sums[strip], held[strip * kPartStages + i][j],
+          input.accumulate(sums[strip], held[(strip * kPartStages + i) * Stages::kWarpUnits + j],
                            (kFirst * kPartStages + i) * Slice::kStageSteps + j * Format::kUnitSteps);
         }
       }

@@ -24,6 +24,11 @@ std::vector<std::string> weight_parameters(const GemmTypes& types) {
           format_parameter(types)};
 }
 
+/// The tiles that share the strips of each `tile_rows` rows.
+inline int strip_tiles(const GemmShape& shape, int tile_rows, int sms) {
+  return std::clamp(sms / ceil_div(shape.rows, tile_rows), 1, shape.strips);
+}
+
 template <class Weights>
 TaskType<NarrowArguments<Weights>> narrow_type(const GemmTypes& types, bool one_row, bool norm) {
   using Arguments = NarrowArguments<Weights>;
@@ -31,8 +36,10 @@ TaskType<NarrowArguments<Weights>> narrow_type(const GemmTypes& types, bool one_
   parameters.insert(parameters.end(),
                     {parameter(types.input), parameter(one_row), parameter(types.layout.columns), parameter(norm)});
   const auto tiles = [](const Arguments& given, int sms) {
-    const int row_tiles = ceil_div(given.shape.rows, kNarrowRows);
-    return row_tiles * std::clamp(sms / row_tiles, 1, given.shape.strips);
+    // If fewer tiles would be no longer, the SMs that they leave can get ready for the next task.
+    const int most = strip_tiles(given.shape, kNarrowRows, sms), each = ceil_div(given.shape.strips, most);
+    return ceil_div(given.shape.rows, kNarrowRows) *
+           (given.shape.strips % each == 0 ? given.shape.strips / each : most);
   };
   return built_in<Arguments>("kernels/gemm/narrow.cuh", {.name = "NarrowGemm",
                                                          .scope = Scope::streaming,
@@ -59,13 +66,15 @@ TaskType<MediumArguments<Weights>> medium_type(const GemmTypes& types, int patch
   std::vector<std::string> parameters = weight_parameters<Weights>(types);
   parameters.push_back(parameter(patches));
   if (types.only_logits) parameters.push_back(parameter(true));
-  return built_in<Arguments>(
-      "kernels/gemm/medium.cuh",
-      {.name = "MediumGemm",
-       .scope = Scope::streaming,
-       .parameters = std::move(parameters),
-       .tiles = [](const Arguments& given, int sms) { return std::min(sms, given.shape.strips); },
-       .cpu = tiled_gemm_on_cpu<Arguments>(types)});
+  return built_in<Arguments>("kernels/gemm/medium.cuh", {.name = "MediumGemm",
+                                                         .scope = Scope::streaming,
+                                                         .parameters = std::move(parameters),
+                                                         .tiles =
+                                                             [patches](const Arguments& given, int sms) {
+                                                               return ceil_div(given.shape.rows, 8 * patches) *
+                                                                      strip_tiles(given.shape, 8 * patches, sms);
+                                                             },
+                                                         .cpu = tiled_gemm_on_cpu<Arguments>(types)});
 }
 
 template <class Weights>

@@ -4,7 +4,8 @@
 #include <everkernel/hand_off.hpp>
 #include <everkernel/tile.hpp>
 
-#include <device/ring.cuh>
+#include <device/ring_reader.cuh>
+#include <device/ring_writer.cuh>
 
 namespace everkernel {
 

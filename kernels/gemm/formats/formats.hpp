@@ -8,7 +8,7 @@
 //   code_index, weight        where a weight's code is in its unit, and what it stands for
 //
 // One with scales also has its own name as kType, a Quantizer, load_code, is_nan, store_code and store_scale.
-// format.cuh unpacks on the device.
+// format.cuh unpacks on the device. Compressed weights are dense ones in another storage: see compressed.hpp.
 #pragma once
 
 #include <kernels/gemm/formats/dense.hpp>
