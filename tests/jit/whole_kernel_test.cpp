@@ -54,14 +54,28 @@ using PresetKernel = ::testing::TestWithParam<const char*>;
 INSTANTIATE_TEST_SUITE_P(Of, PresetKernel,
                          ::testing::Values("smollm2-135m", "qwen2.5-0.5b", "qwen3-0.6b", "llama-3.1-8b", "qwen3-8b"));
 
-TEST_P(PresetKernel, HasNoSpillsAndNoSerialisedWgmma) {
+void expect_clean_kernel(const char* preset, const LoadOptions& options) {
   // On the CPU executor the weights would really be made, which takes 16 GB.
   const Runtime runtime({.compile_for = 90});
-  const Decoder decoder(Model::load(runtime, GetParam()));
+  const Decoder decoder(Model::load(runtime, preset, options));
   const KernelReport report = runtime.kernel_report();
   EXPECT_GT(report.registers, 0) << report.log;
   EXPECT_EQ(report.spill_bytes, 0) << report.log;
   EXPECT_THAT(report.log, ::testing::Not(::testing::HasSubstr("(C75")));
+}
+
+TEST_P(PresetKernel, HasNoSpillsAndNoSerialisedWgmma) { expect_clean_kernel(GetParam(), {}); }
+
+TEST(PlainPresetKernel, HasNoSpillsAndNoSerialisedWgmma) {
+  expect_clean_kernel("qwen3-8b", {.compress = Compression::off});
+}
+
+TEST(Int4PresetKernel, HasNoSpillsAndNoSerialisedWgmma) {
+  expect_clean_kernel("llama-3.1-8b", {.quantize = Quantization::int4});
+}
+
+TEST(Fp8PresetKernel, HasNoSpillsAndNoSerialisedWgmma) {
+  expect_clean_kernel("llama-3.1-8b", {.quantize = Quantization::fp8});
 }
 
 }  // namespace
