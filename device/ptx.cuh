@@ -91,7 +91,8 @@ __device__ __forceinline__ void forget(std::uint32_t& thread) {
   __builtin_assume(thread < kStreamingThreads);
 }
 
-/// Returns `value`, but not before `word` is there. prmt ignores the upper half of its order, and ptxas does not know.
+/// Returns `value`, but not before the upper half of `word` is there. prmt ignores the upper half of its order, and
+/// ptxas does not know.
 __device__ __forceinline__ std::uint32_t after(std::uint32_t word, std::uint32_t value) {
   asm("prmt.b32 %0, %0, 0, %1;" : "+r"(value) : "r"((word & 0xFFFF0000) | 0x3210));
   return value;

@@ -89,13 +89,13 @@ struct WeightFormat {
       });
     }
 
-    /// Depends on every load.
+    /// Its upper half depends on every load.
     __device__ std::uint32_t digest() const {
       std::uint32_t bits = 0;
 #pragma unroll
       for (int i = 0; i < kWords; i += 4) bits |= words_[i];
 #pragma unroll
-      for (int i = 0; i < kGroups; ++i) bits |= groups_[i].x | groups_[i].y;
+      for (int i = 0; i < kGroups; ++i) bits |= groups_[i].x | groups_[i].y << (kKind == Quantization::int4 ? 16 : 0);
       return bits;
     }
 

@@ -31,7 +31,8 @@ class MediumGemm {
   static_assert(kRunStrips % Stages::kPieces == 0);
   static constexpr bool kIsCrowded = kPatches * kWarpSteps == 16;
   /// The strips that have no branch between them. Two compressed units would share a wait with the input's loads.
-  static constexpr int kAtOnce = !Format::kVaries && (!kIsCrowded || (EVERKERNEL_SM90A && Format::kCodeBits == 4)) ? 2 : 1;
+  static constexpr int kAtOnce =
+      !Format::kVaries && (!kIsCrowded || (EVERKERNEL_SM90A && Format::kCodeBits == 4)) ? 2 : 1;
   static constexpr int kBatchChunks = kPatches == 1 ? 2 : 1;
 
   using Codes = typename Format::Codes;

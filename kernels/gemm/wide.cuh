@@ -111,7 +111,7 @@ struct WideGemm {
     }
   }
 
-  /// A round is four steps.
+  /// A round is the steps that start together: four, or all of a unit if the registers allow.
   template <int kHeight>
   static __device__ void multiply(float (&sums)[kMostSums], const Arguments& arguments, const WideItem& item,
                                   StreamingTile& tile) {
@@ -186,6 +186,8 @@ struct WideGemm {
         if (step + kRoundSteps < Format::kUnitSteps) runs.hold_for(seen);
         has_come = runs.peek((step + kRoundSteps == Format::kUnitSteps ? 1 : 0) + input_stages(kHeight, kRoundSteps));
         await_products<kHeight>(sums);
+        // Without wgmma, the threads themselves have read the input.
+        if constexpr (!EVERKERNEL_SM90A) fence_bulk_copies_to_shared();
         runs.release(stages);
         has_come = all_lanes(has_come);
       }
@@ -221,7 +223,7 @@ struct WideGemm {
       start_round<kHeight, 4>(sums, codes, 0, runs.first(), 1, piece_bytes, tile);
       const char* unit = unit_in(runs.first());
       CompressedUnit next(unit, lane);
-      runs.take(kStages);
+      runs.take(kStages), runs.hold_for(next.digest());
       has_come = runs.peek(kStages);
       await_products<kHeight>(sums);
       runs.release(kStages, !is_plain);
