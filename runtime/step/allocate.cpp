@@ -16,7 +16,7 @@ namespace everkernel::detail {
 namespace {
 
 /// The memory of a companion, or of values that overwrite each other in place.
-struct Storage {
+struct ValueStorage {
   std::size_t bytes;
   std::vector<int> users;  ///< Nodes, beginning with the first writer.
   std::optional<Span<void>> given{};
@@ -25,7 +25,7 @@ struct Storage {
 };
 
 struct Storages {
-  std::vector<Storage> all;  ///< In the order of their first writers.
+  std::vector<ValueStorage> all;  ///< In the order of their first writers.
   std::vector<int> of_value;
   std::vector<std::optional<int>> of_companion;
 };
@@ -69,8 +69,8 @@ Storages find_storages(const Dataflow& flow) {
     }
   }
   // The result is written straight to where the input was, if that is free by then.
-  const Storage& input = storages.all.front();
-  Storage& result = storages.all[storages.of_value[flow.result]];
+  const ValueStorage& input = storages.all.front();
+  ValueStorage& result = storages.all[storages.of_value[flow.result]];
   if (std::ranges::max(input.users) < result.users.front()) result.given = input.given;
   result.outlives_step = true;
   return storages;
@@ -79,11 +79,11 @@ Storages find_storages(const Dataflow& flow) {
 struct ValueBuffer {
   Span<void> memory;
   std::size_t bytes;
-  const Storage* holder;
+  const ValueStorage* holder;
 };
 
 /// The smallest that is large enough and free.
-ValueBuffer* find_buffer(std::vector<ValueBuffer>& buffers, const Dataflow& flow, const Storage& storage) {
+ValueBuffer* find_buffer(std::vector<ValueBuffer>& buffers, const Dataflow& flow, const ValueStorage& storage) {
   const int writer = storage.users.front();
   const auto is_through = [&](int user) { return user < writer && flow.nodes[writer].follows[user]; };
   ValueBuffer* best = nullptr;
@@ -107,7 +107,7 @@ ValueMemory allocate_values(const Dataflow& flow, Span<void> memory) {
 
   std::vector<ValueBuffer> buffers;
   for (std::size_t index = 0; index < places.size(); ++index) {
-    const Storage& storage = storages.all[index];
+    const ValueStorage& storage = storages.all[index];
     if (storage.given) places[index] = *storage.given;
     if (storage.given || storage.polled) continue;
     ValueBuffer* buffer = find_buffer(buffers, flow, storage);

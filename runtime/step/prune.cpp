@@ -11,9 +11,9 @@ void prune_nodes(Dataflow& flow) {
     const FlowValue& value = flow.values[output.value];
     return value.given || std::ranges::any_of(value.uses, [&](ValueUse use) { return !flow.nodes[use.node].pruned; });
   };
-  for (auto node = flow.nodes.rbegin(); node != flow.nodes.rend(); ++node) {
-    node->pruned = node->only_writes_outputs && std::ranges::none_of(node->outputs, is_read);
-  }
+  std::for_each(flow.nodes.rbegin(), flow.nodes.rend(), [&](StepNode& node) {
+    node.pruned = node.only_writes_outputs && std::ranges::none_of(node.outputs, is_read);
+  });
   flow.returns_result = false;
 }
 
