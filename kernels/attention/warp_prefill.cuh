@@ -41,6 +41,8 @@ class WarpPrefill {
 
   static __device__ void run(const Arguments& arguments, StreamingTile& tile, Shared& shared) {
     for_each_item(arguments.operands, tile, [&](const Item& item) { attend(arguments, item, tile, shared); });
+    // Or the lanes would meet again only in the main loop, which would then keep a register for that through all tasks.
+    converge_warp();
   }
 
  private:

@@ -25,14 +25,16 @@ struct NarrowGemm {
   static constexpr int kSliceStages = Slice::kSliceStages, kSlices = Slice::kSlices;
 
   /// For the input and the held stages together.
-  static constexpr int kRegisters = EVERKERNEL_SM90A ? 116 : 72;
+  static constexpr int kRegisters = EVERKERNEL_SM90A ? 128 : 72;
   static constexpr int kStageRegisters = Format::kScaled ? 24 : 16;
   static constexpr bool kReadsEarly = kOneRow && kSlices == 1 && Slice::kRegisters + kStageRegisters <= kRegisters;
   static constexpr int kRoom = kReadsEarly ? (kRegisters - Slice::kRegisters) / kStageRegisters
                                : EVERKERNEL_SM90A && !Format::kScaled ? 4
                                                                       : 1;
-  /// Never 5, since they are read in pairs, or 3 at once.
-  static constexpr int kMostHeld = Format::kScaled ? smaller(kRoom, 2) : kRoom >= 6 ? 6 : smaller(kRoom, 4);
+  /// Never 5, since they are read in pairs, or 3 at once. A long strip is a steady stream, and needs no more than 4.
+  static constexpr int kMostHeld = Format::kScaled                    ? smaller(kRoom, 2)
+                                   : kRoom >= 6 && kSliceStages <= 12 ? 6
+                                                                      : smaller(kRoom, 4);
   static constexpr bool kMoreRegisters = kMostHeld > 1;
   /// What is held is a part of one strip's slice, or some whole strips.
   static constexpr int kParts = ceil_div(kSliceStages, kMostHeld);

@@ -78,6 +78,7 @@ void expect_linked_reference(Runtime runtime, const GemmCase& given, int live) {
 // A side of 128 or 256 has an epilogue of its own, and one of 96 or 192 the general one.
 TEST_P(LinkedGemm, TakesItsNormFromTheGemmBeforeItAtEveryWidth) {
   for (const int sms : {1, 7, 0}) {
+    const Runtime runtime = make_runtime(sms);
     for (const int rows : {9, 16, 17, 32, 33, 130, 300}) {
       for (const int inputs : {192, 256}) {
         const GemmCase given{.rows = rows,
@@ -88,7 +89,7 @@ TEST_P(LinkedGemm, TakesItsNormFromTheGemmBeforeItAtEveryWidth) {
                              .bias = true,
                              .gated = true,
                              .scratch = true};
-        expect_linked_reference(make_runtime(sms), given, sms == 7 ? rows - 3 : rows);
+        expect_linked_reference(runtime, given, sms == 7 ? rows - 3 : rows);
       }
     }
   }
