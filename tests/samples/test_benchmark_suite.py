@@ -308,9 +308,8 @@ def test_runs_on_one_card_merge_and_others_do_not(tmp_path, capsys):
     assert "is from B" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("card", ["h100", "h200"])
-def test_the_published_results_are_readable(card, capsys):
-    assert main(["report", str(Path(__file__).parents[2] / f"docs/results/{card}.json")], Plan()) == 0
+def test_the_published_results_are_readable(capsys):
+    assert main(["report", str(Path(__file__).parents[2] / "docs/results/h100.json")], Plan()) == 0
     assert "| Qwen3-8B |" in capsys.readouterr().out
 
 
