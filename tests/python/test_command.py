@@ -194,12 +194,14 @@ def test_chat_goes_on_after_an_answer_that_filled_the_cache(command, tiny_model)
 
 def test_ctrl_c_ends_the_answer_and_not_the_chat(command, tiny_model, device):
     with command.start("chat", "--model", tiny_model, "--device", device, "--max-tokens", 16000) as process:
-        process.stderr.readline()
+        # With a cold cache, the GPU's compiles are announced too.
+        messages = (line for line in process.stderr if not line.startswith("everkernel: Compiling the kernel"))
+        next(messages)
         for line in "Hello", "Go on":
             print(line, file=process.stdin, flush=True)
             process.stdout.read(3)
             process.send_signal(signal.SIGINT)
             process.stdout.readline()
-            assert process.stderr.readline().endswith("interrupted]\n")
+            assert next(messages).endswith("interrupted]\n")
         process.stdin.close()
         assert process.wait() == 0
