@@ -5,6 +5,7 @@
 #include <device/protocol/clerk.hpp>
 #include <device/protocol/herald.hpp>
 #include <device/protocol/relay.hpp>
+#include <device/protocol/tiles.hpp>
 #include <device/protocol/trace.hpp>
 #include <device/protocol/waits.hpp>
 #include <device/protocol/watchdog.hpp>
@@ -73,6 +74,8 @@ struct BlockState {
 
   TrackWriter runs;  // Only a kernel that traces uses these.
   TrackWriter loads;
+
+  SharedWord next_tile;  // Of a block task, as one thread has claimed it.
 };
 static_assert(sizeof(BlockState) <= kReservedSharedBytes);
 

@@ -115,17 +115,17 @@ __device__ __forceinline__ bool end_streaming(const Launch& launch, std::uint32_
 
 /// Returns where it leaves the ring.
 template <class Variants, class Type>
-__device__ __forceinline__ RingCursor run_tile(std::uint32_t number, Tile given, RingCursor at) {
+__device__ __forceinline__ RingCursor run_tile(std::uint32_t number, TileNumber given, RingCursor at) {
   constexpr RingShape kRing = ring_shape<Variants>();
   RingReader ring(at, kRing);
-  StreamingTile tile(given, ring);
+  StreamingTile tile(tile_of(block_state().work[number % kWorkSlots], given), ring);
   call_run<Type>(block_state().work[number % kWorkSlots], tile, kRing.memory(kRing.stages));
   return ring.position();
 }
 
 /// The compiler's time grows much faster than a function's length. All passes in registers, so the call needs no stack.
 template <class Variants, class Type>
-__device__ __noinline__ RingCursor run_tile_apart(std::uint32_t number, Tile given, RingCursor at) {
+__device__ __noinline__ RingCursor run_tile_apart(std::uint32_t number, TileNumber given, RingCursor at) {
   return run_tile<Variants, Type>(number, given, at);
 }
 
@@ -165,7 +165,7 @@ __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t n
         if (!all_compute_warps(state.aborted.acquire() == 0)) break;
         if (thread_anew() == 0) note_progress(launch);
       }
-      const Tile tile{index, running->instruction.tiles};
+      const TileNumber tile{index, running->instruction.tiles};
       // If the warp might diverge here, each level of the switch would hold a register through the task.
       Variants::streaming(uniform(running->instruction.variant), [&]<class Type>() {
         if constexpr (IsCompiledApart<Type>) {

@@ -75,6 +75,20 @@ __device__ __forceinline__ const typename Type::Arguments& arguments_of(const Wo
   }
 }
 
+/// What the main loop keeps of a Tile, and passes in registers.
+struct TileNumber {
+  std::uint32_t index;
+  std::uint32_t count;
+};
+
+__device__ __forceinline__ Tile tile_of([[maybe_unused]] const Work& work, TileNumber tile) {
+#ifdef EVERKERNEL_DYNAMIC
+  return {tile.index, tile.count, work.instruction.iteration};
+#else
+  return {tile.index, tile.count};
+#endif
+}
+
 /// `memory` is aligned to kCacheLine.
 template <class Type, class Given>
 __device__ __forceinline__ void call_run(const Work& work, Given& tile, Byte* memory) {
@@ -88,20 +102,20 @@ __device__ __forceinline__ void call_run(const Work& work, Given& tile, Byte* me
 }
 
 template <class Type>
-__device__ __forceinline__ void call_load(const Work& work, Tile tile, RingWriter& ring) {
+__device__ __forceinline__ void call_load(const Work& work, TileNumber tile, RingWriter& ring) {
   if constexpr (HasLoad<Type>) {
     constexpr int kCapacity = stage_capacity_of<Type>();
     int bytes_in_flight = kDefaultBytesInFlight / 128 * kCapacity / (kStageBytes / 128);
     if constexpr (requires { Type::kBytesInFlight; }) bytes_in_flight = Type::kBytesInFlight;
-    LoadingTile loading(tile, ring, kCapacity, bytes_in_flight);
+    LoadingTile loading(tile_of(work, tile), ring, kCapacity, bytes_in_flight);
     Type::load(arguments_of<Type>(work), loading);
   }
 }
 
 template <class Type>
-__device__ __forceinline__ void call_prefetch(const Work& work, Tile tile) {
+__device__ __forceinline__ void call_prefetch(const Work& work, TileNumber tile) {
   if constexpr (requires { requires static_cast<bool>(Type::kPrefetches); })
-    Type::prefetch(arguments_of<Type>(work), tile);
+    Type::prefetch(arguments_of<Type>(work), tile_of(work, tile));
 }
 
 template <class Variants>

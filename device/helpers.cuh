@@ -65,7 +65,8 @@ __device__ __forceinline__ void be_loader(const Launch& launch, std::uint32_t nu
       fenced = true, fenced_round = work.round;
     }
     trace_load_begins();
-    for (Tile tile{instruction.tile, instruction.tiles}; tile.index < tile.count; tile.index += instruction.stride) {
+    for (TileNumber tile{instruction.tile, instruction.tiles}; tile.index < tile.count;
+         tile.index += instruction.stride) {
       Variants::streaming(instruction.variant, [&]<class Type>() { call_load<Type>(work, tile, ring); });
     }
     if (ring.stall() != Stall::none) {

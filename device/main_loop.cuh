@@ -1,7 +1,7 @@
 // The resident kernel. Its warps follow their own jobs, and come together for block and grid tasks.
 #pragma once
 
-#include <device/compute.cuh>
+#include <device/block_task.cuh>
 
 namespace everkernel::detail {
 
@@ -28,37 +28,6 @@ __device__ __forceinline__ void set_up_block(const Launch& launch) {
   state.watched_at = now_cycles();
   trace_set_up(launch);
   if (faces_host(launch)) state.relay = Relay(launch, state.mailbox), state.herald = Herald(launch);
-}
-
-template <class Type>
-__device__ __noinline__ void run_block_tile_apart(std::uint32_t number, Tile tile) {
-  call_run<Type>(block_state().work[number % kWorkSlots], tile, task_memory());
-}
-
-/// All threads call it. Its own state stays in shared memory, so the task has all registers.
-template <class Variants>
-__device__ __forceinline__ void run_block_task(const Launch& launch, std::uint32_t number) {
-  const Work& work = block_state().work[number % kWorkSlots];
-  const Instruction& instruction = work.instruction;
-
-  for (std::uint32_t index = instruction.tile; index < instruction.tiles; index += instruction.stride) {
-    if (index != instruction.tile) {
-      if (__syncthreads_or(threadIdx.x == kSignallingThread && block_state().aborted.acquire() != 0)) break;
-      if (threadIdx.x == 0) note_progress(launch);
-    }
-    Tile tile{index, instruction.tiles};
-    Variants::block(instruction.variant, [&]<class Type>() {
-      if constexpr (IsCompiledApart<Type>) {
-        converge_warp();
-        run_block_tile_apart<Type>(number, tile);
-      } else {
-        call_run<Type>(work, tile, task_memory());
-      }
-      if constexpr (HasShared<Type>) fence_bulk_copies_to_shared();  // It had the ring.
-    });
-    // The clerk, who would look, is in the task too.
-    if (threadIdx.x == kSignallingThread && is_time_to_watch() && is_aborted(launch)) block_state().aborted.release(1);
-  }
 }
 
 template <class Variants>

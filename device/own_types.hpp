@@ -3,8 +3,21 @@
 
 #include <everkernel/task.hpp>
 
+#include <algorithm>
+
 namespace everkernel::detail {
 
 inline bool is_built_in(const TypeRecord& type) { return type.definition.name.starts_with("everkernel::detail::"); }
+
+/// The view that counts a task's tiles, or null.
+inline const ViewField* tile_count_of(const TypeRecord& type) {
+  const auto found = std::ranges::find(type.layout.views, Access::tile_count, &ViewField::access);
+  return found != type.layout.views.end() ? &*found : nullptr;
+}
+
+/// See EVERKERNEL_DYNAMIC. The library's own tiles are even, and ask for no iteration.
+inline bool needs_dynamic_kernel(const TypeRecord& type) {
+  return !is_built_in(type) || tile_count_of(type) != nullptr;
+}
 
 }  // namespace everkernel::detail

@@ -52,7 +52,7 @@ std::vector<ViewField> find_views(std::span<const std::byte> defaults) {
     std::memcpy(words, &defaults[offset], sizeof(words));
     const std::uint64_t access = (words[1] >> kViewSizeBits) - kViewMark;
     const bool empty = words[0] == 0 && words[1] << (64 - kViewSizeBits) == 0;
-    if (empty && access <= static_cast<std::uint64_t>(Access::constant)) {
+    if (empty && access <= static_cast<std::uint64_t>(Access::tile_count)) {
       views.push_back({offset, static_cast<Access>(access)});
     }
   }
@@ -68,6 +68,10 @@ std::shared_ptr<const TypeRecord> make_record(TypeRecord record) {
   if (definition.file.empty() == definition.source.empty()) refuse("give either `file` or `source`.");
   if (definition.scope == Scope::grid && definition.tiles)
     refuse("a grid task has one tile per SM; leave `tiles` out.");
+  if (const auto counts = std::ranges::count(record.layout.views, Access::tile_count, &ViewField::access); counts > 0) {
+    if (definition.scope != Scope::block) refuse("only a block task can have a TileCount.");
+    if (counts > 1 || definition.tiles) refuse("give either one TileCount among its arguments, or `tiles`.");
+  }
   for (const std::string& parameter : definition.parameters) {
     if (parameter.empty() || parameter.find_first_of(";{}#") != std::string::npos || !stays_on_its_line(parameter)) {
       refuse(fmt::format("the parameter \"{}\" is not one C++ type or constant.", parameter));

@@ -44,6 +44,8 @@ struct Target {
   int driver_major = 0;
   /// An older architecture, whose paths the device code takes instead of its own; or 0.
   int acts_as = 0;
+  /// Whether a Graph has a loop or a condition.
+  bool branches = false;
 };
 
 /// For the usual cards of this architecture, where there is none to ask.

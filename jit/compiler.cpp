@@ -41,10 +41,12 @@ void Compiler::require_usable() const {
   }
 }
 
-Kernel Compiler::build(std::span<const Variant> variants) {
+Kernel Compiler::build(std::span<const Variant> variants, bool branches) {
   const Stopwatch stopwatch(seconds_);
   const int shared_bytes = findings_.target.shared_bytes;
-  for (Target target = findings_.target;;) {
+  Target target = findings_.target;
+  target.branches = branches;
+  for (;;) {
     auto [result, from_cache] = obtain(variants, target);
     const Resources resources = resources_in(result.log);
     // What tasks declare `__shared__` comes out of the same memory, and only a compile tells how much that is.

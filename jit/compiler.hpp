@@ -35,8 +35,8 @@ class Compiler {
   /// Throws CompileError if an explicit setting is wrong, or no kernel at all can be had.
   void require_usable() const;
 
-  /// Throws CompileError.
-  [[nodiscard]] Kernel build(std::span<const Variant> variants);
+  /// Throws CompileError. `branches` is for Target.
+  [[nodiscard]] Kernel build(std::span<const Variant> variants, bool branches = false);
 
   /// With what loading the candidates has shown so far.
   [[nodiscard]] const Findings& findings() const { return findings_; }

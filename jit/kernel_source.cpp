@@ -48,12 +48,17 @@ std::string checks(const TypeRecord& type, const std::string& entry, const Targe
 
 }  // namespace
 
+bool needs_dynamic_kernel(std::span<const Variant> variants) {
+  return std::ranges::any_of(variants, [](const Variant& variant) { return needs_dynamic_kernel(*variant.type); });
+}
+
 std::string kernel_source(std::span<const Variant> variants, const Target& target) {
   std::string source = fmt::format(
       "#define EVERKERNEL_SHARED_BYTES {}\n#define EVERKERNEL_BYTES_IN_FLIGHT {}\n#include <device/main_loop.cuh>\n",
       target.shared_bytes, target.bytes_in_flight);
   const auto is_users = [](const Variant& variant) { return !is_built_in(*variant.type); };
   if (std::ranges::any_of(variants, is_users)) source.insert(0, "#define EVERKERNEL_USER_TYPES\n");
+  if (target.branches || needs_dynamic_kernel(variants)) source.insert(0, "#define EVERKERNEL_DYNAMIC\n");
   if (target.trace) source.insert(0, "#define EVERKERNEL_TRACE\n");
   std::string cases[2];
   for (std::size_t number = 0; number < variants.size(); ++number) {

@@ -21,6 +21,9 @@ struct Variant {
   std::shared_ptr<const TypeSource> source;
 };
 
+/// Whether their kernel is dynamic even if no Graph has a branch.
+bool needs_dynamic_kernel(std::span<const Variant> variants);
+
 std::string kernel_source(std::span<const Variant> variants, const Target& target);
 
 }  // namespace everkernel::detail

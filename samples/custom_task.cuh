@@ -1,7 +1,7 @@
 // y = a x + y. The host includes this file for the arguments, and NVRTC compiles all of it.
 #pragma once
 
-#include <everkernel/tile.hpp>
+#include <everkernel/for_each.hpp>
 
 struct AxpyArguments {
   float a;
@@ -14,10 +14,9 @@ struct Axpy {
   using Arguments = AxpyArguments;
 
   static __device__ void run(const Arguments& arguments, everkernel::Tile tile) {
-    const auto [begin, end] = tile.share(arguments.y.size());
-    for (std::size_t i = begin + threadIdx.x; i < end; i += everkernel::kBlockThreads) {
-      arguments.y[i] += arguments.a * arguments.x[i];
-    }
+    const auto read = [&](std::size_t i) { return arguments.a * arguments.x[i] + arguments.y[i]; };
+    const auto write = [&](std::size_t i, float sum) { arguments.y[i] = sum; };
+    everkernel::for_each_item(tile, arguments.y.size(), read, write);
   }
 };
 #endif

@@ -121,6 +121,19 @@ EVERKERNEL_PORTABLE T fetch_add(T& word, T value) {
 #endif
 }
 
+/// Counts up to `last`, and then from zero again. It orders nothing. Returns the value before.
+EVERKERNEL_PORTABLE std::uint32_t fetch_increment(std::uint32_t& word, std::uint32_t last) {
+#ifdef __CUDA_ARCH__
+  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], %0;" : "+r"(last) : "l"(&word) : "memory");
+  return last;
+#else
+  std::uint32_t before = load_relaxed(word);
+  while (!atomic(word).compare_exchange_weak(before, before < last ? before + 1 : 0, std::memory_order_relaxed)) {
+  }
+  return before;
+#endif
+}
+
 /// Acquires and releases. Returns the value before, which is `expected` if the exchange took place.
 EVERKERNEL_PORTABLE std::uint64_t compare_exchange(std::uint64_t& word, std::uint64_t expected, std::uint64_t value) {
 #ifdef __CUDA_ARCH__

@@ -1,6 +1,7 @@
 // The clerk, one to an SM: turns commands into that SM's stream of Work, well ahead of its being run.
 #pragma once
 
+#include <device/protocol/route.hpp>
 #include <device/protocol/slot.hpp>
 
 namespace everkernel::detail {
@@ -16,9 +17,12 @@ class Clerk {
   }
 
   /// Fills `work` and returns true, or polls once and returns false. `command` is a place to hold one, the same at
-  /// each call. `mailbox` is null except on the SM that faces the host.
+  /// each call, and `work` stays the same until it is filled. `mailbox` is null except on the SM that faces the host.
   EVERKERNEL_PORTABLE bool next(const Launch& launch, const Mailbox* mailbox, Command& command, Work& work) {
     if (left_) return false;
+#ifdef EVERKERNEL_DYNAMIC
+    if (position_ == list_.count && !route_.is_last()) return cross_branch(launch, command, work);
+#endif
     if (position_ == list_.count) {
       const std::uint32_t leave =
           mailbox != nullptr ? load_relaxed<kBlock>(mailbox->leave) : load_relaxed(launch.device->control.leave);
@@ -29,17 +33,20 @@ class Clerk {
       }
     }
 
-    const Byte* body = launch.device->slots[number_ % kQueueSlots].body;
     if (command.program != nullptr) {
-      fetch_instruction(command, body, work);
+      fetch_instruction(command, body(launch), position_, work);
     } else {
-      make_instruction(launch, command, body, work);
+      make_instruction(launch, command, body(launch), work);
     }
     ++position_;
     return true;
   }
 
  private:
+  [[nodiscard]] EVERKERNEL_PORTABLE const Byte* body(const Launch& launch) const {
+    return launch.device->slots[number_ % kQueueSlots].body;
+  }
+
   EVERKERNEL_PORTABLE bool begin_round(const Launch& launch, const Mailbox* mailbox, Command& command) {
     if (runs_left_ > 0 && command.until != nullptr) {
       const std::uint32_t verdict = from_first_lane(load_acquire(launch.device->control.verdict));
@@ -48,7 +55,8 @@ class Clerk {
       if (verdict != rounds_ * 2 + 1) runs_left_ = 0;
     }
     settled_ = false;
-    if (runs_left_ == 0) {
+    const bool is_first_run = runs_left_ == 0;
+    if (is_first_run) {
       const Found found = read_relayed(launch, mailbox, number_ + 1, command);
       if (found == Found::not_yet) return false;
       ++number_;
@@ -62,16 +70,64 @@ class Clerk {
       list_ = command.program != nullptr ? command.program[sm_] : InstructionList{.count = 1};
       sync_lanes();
     }
+#ifdef EVERKERNEL_DYNAMIC
+    route_.begin_run(launch, command, is_first_run);
+    if (command.branches > 0 && !is_first_run) {
+      list_ = command.program[sm_];
+      sync_lanes();
+    }
+#endif
     if (runs_left_ != kEndlessRuns) --runs_left_;
-    ++rounds_;
-    ++list_.runs;
-    if (command.program != nullptr && lane() == 0) command.program[sm_].runs = list_.runs;
-    position_ = 0;
+    count_round(command, sm_);
     return true;
   }
 
-  EVERKERNEL_PORTABLE void fetch_instruction(const Command& command, const Byte* body, Work& work) const {
-    copy_together(&work.instruction, list_.instructions + position_, sizeof(Instruction));
+  /// `list` is the number of `list_` in the command's Program.
+  EVERKERNEL_PORTABLE void count_round(const Command& command, std::uint32_t list) {
+    ++rounds_;
+    ++list_.runs;
+    if (command.program != nullptr && lane() == 0) command.program[list].runs = list_.runs;
+    position_ = 0;
+  }
+
+#ifdef EVERKERNEL_DYNAMIC
+  /// Like `next`, at the end of a segment that is not the last.
+  EVERKERNEL_PORTABLE bool cross_branch(const Launch& launch, const Command& command, Work& work) {
+    const std::uint32_t from = route_.segment();
+    bool enters = true;
+    if (route_.asks()) {
+      // Most often a loop goes on, and fetching takes two trips through memory, which the wait hides.
+      if (route_.branch().target == from && !has_fetched_ahead_) {
+        fetch_instruction(command, body(launch), 0, work);
+        has_fetched_ahead_ = true;
+      }
+      // No later verdict can replace this one, since the next round needs this SM too.
+      const std::uint32_t verdict = from_first_lane(load_acquire(launch.device->control.verdict));
+      if (!reached(verdict, rounds_ * 2)) return false;
+      enters = verdict % 2 == 1;
+    }
+    settled_ = route_.asks();  // With the verdict, this SM has acquired the end of the round.
+    route_.advance(launch, command, enters);
+    const std::uint32_t list = route_.segment() * launch.sms + sm_;
+    const bool stays = route_.segment() == from;
+    if (!stays) list_ = command.program[list];
+    sync_lanes();
+    count_round(command, list);
+
+    if (!stays || !has_fetched_ahead_) {
+      fetch_instruction(command, body(launch), 0, work);
+    } else if (lane() == 0) {
+      complete(work, work.instruction.flags, true);
+    }
+    has_fetched_ahead_ = false;
+    ++position_;
+    return true;
+  }
+#endif
+
+  EVERKERNEL_PORTABLE void fetch_instruction(const Command& command, const Byte* body, std::uint32_t position,
+                                             Work& work) const {
+    copy_together(&work.instruction, list_.instructions + position, sizeof(Instruction));
     const Instruction& instruction = work.instruction;
     if (lane() == 0) work.arguments = list_.arguments + instruction.argument_offset;
     sync_lanes();
@@ -116,6 +172,9 @@ class Clerk {
     work.command = number_;
     work.round = rounds_ - 1;
     work.run = list_.runs;
+#ifdef EVERKERNEL_DYNAMIC
+    work.instruction.iteration = route_.iteration();
+#endif
   }
 
   InstructionList list_{};
@@ -124,8 +183,12 @@ class Clerk {
   std::uint32_t number_ = 0;  // Of the command in hand.
   std::uint32_t rounds_ = 0;  // Begun.
   std::uint32_t runs_left_ = 0;
-  bool settled_ = false;
+  bool settled_ = false;  // The round before this one is known to have ended.
   bool left_ = false;
+#ifdef EVERKERNEL_DYNAMIC
+  bool has_fetched_ahead_ = false;
+  Route route_;
+#endif
 };
 
 }  // namespace everkernel::detail

@@ -1,6 +1,7 @@
-// The herald: sees each round end, decides whether its command runs again, and tells the host when it has completed.
+// The herald: sees each round end, decides what runs next, and tells the host when a command has completed.
 #pragma once
 
+#include <device/protocol/route.hpp>
 #include <device/protocol/slot.hpp>
 
 namespace everkernel::detail {
@@ -18,6 +19,9 @@ class Herald {
     if (runs_left_ == 0) {
       if (read_relayed(launch, &mailbox, number, command) != Found::whole) return;
       runs_left_ = command.runs;
+#ifdef EVERKERNEL_DYNAMIC
+      route_.begin_run(launch, command, true);
+#endif
     }
     const bool solo = command.is_solo();
     const bool ended = solo ? reached(load_acquire<kBlock>(mailbox.ended), number)
@@ -25,9 +29,13 @@ class Herald {
     if (!all_lanes(ended)) return;
 
     ++done_.rounds;
+#ifdef EVERKERNEL_DYNAMIC
+    if (!route_.is_last()) return decide_branch(launch, command);
+    if (command.branches > 0) route_.begin_run(launch, command, false);
+#endif
     if (runs_left_ != kEndlessRuns) --runs_left_;
     const bool asks = command.until != nullptr && runs_left_ > 0;
-    if (asks && from_first_lane(is_to_stop(control, command)) != 0) runs_left_ = 0;
+    if (asks && from_first_lane(is_to_stop(control, command.until, command.runs)) != 0) runs_left_ = 0;
     if (runs_left_ == 0) done_.command = number;
     if (lane() != 0) return;
 
@@ -36,13 +44,7 @@ class Herald {
       store_relaxed<kBlock>(mailbox.completed, number);
       store_relaxed(control.cursor, done_.word());
     }
-    // Only a verdict that the SMs wait for needs a release: what they run next may write the flag.
-    const std::uint32_t verdict = done_.rounds * 2 + (runs_left_ > 0 ? 1 : 0);
-    if (asks) {
-      store_release(control.verdict, verdict);
-    } else {
-      store_relaxed(control.verdict, verdict);
-    }
+    give_verdict(control, asks, runs_left_ > 0);
     if (solo) add_release(control.arrived, launch.sms);
   }
 
@@ -50,14 +52,41 @@ class Herald {
   EVERKERNEL_PORTABLE bool has_seen(std::uint32_t rounds) const { return reached(done_.rounds, rounds); }
 
  private:
-  EVERKERNEL_PORTABLE static std::uint32_t is_to_stop(const Control& control, const Command& command) {
-    // This load overlaps the flag's.
+  /// Not zero if `word` is not, or if the host is closing and `runs` sets no limit.
+  EVERKERNEL_PORTABLE static std::uint32_t is_to_stop(const Control& control, const std::uint32_t* const& word,
+                                                      const std::uint32_t& runs) {
+    // This load overlaps the word's.
     const auto closing = static_cast<std::uint32_t>(load_relaxed(control.health.closing));
-    return load_acquire<kSystem>(*command.until) | (command.runs == kEndlessRuns ? closing : 0);
+    return load_acquire<kSystem>(*word) | (runs == kEndlessRuns ? closing : 0);
   }
+
+  /// Only a verdict that the SMs wait for needs a release: what they run next may write the word.
+  EVERKERNEL_PORTABLE void give_verdict(Control& control, bool is_awaited, bool yes) const {
+    const std::uint32_t verdict = done_.rounds * 2 + (yes ? 1 : 0);
+    if (is_awaited) {
+      store_release(control.verdict, verdict);
+    } else {
+      store_relaxed(control.verdict, verdict);
+    }
+  }
+
+#ifdef EVERKERNEL_DYNAMIC
+  EVERKERNEL_PORTABLE void decide_branch(const Launch& launch, const Command& command) {
+    Control& control = launch.device->control;
+    const Branch& branch = route_.branch();
+    const bool asks = route_.asks();
+    const bool enters =
+        !asks || (from_first_lane(is_to_stop(control, branch.word, branch.runs)) == 0) == branch.ends_loop();
+    if (lane() == 0) give_verdict(control, asks, enters);
+    route_.advance(launch, command, enters);
+  }
+#endif
 
   Cursor done_{};
   std::uint32_t runs_left_ = 0;
+#ifdef EVERKERNEL_DYNAMIC
+  Route route_;
+#endif
 };
 
 }  // namespace everkernel::detail

@@ -3,6 +3,13 @@
 
 #include <everkernel/tile.hpp>
 
+// Only a dynamic kernel has code for what the device decides: branches, the numbers of iterations, and tiles that are
+// counted or claimed. The JIT asks for one unless the tasks are all the library's and no Graph has a branch, so a
+// Decoder does not pay for it. The CPU executor is always dynamic.
+#ifndef __CUDACC_RTC__
+#define EVERKERNEL_DYNAMIC
+#endif
+
 namespace everkernel::detail {
 
 using Byte = unsigned char;
@@ -30,14 +37,21 @@ struct Wait {
   std::uint16_t signals;
 };
 
+/// Each task has a cache line, with its counter at the start and the claims of its tiles further on.
 inline constexpr int kCounterStride = kCacheLine / sizeof(std::uint32_t);
+inline constexpr int kClaimsOffset = kCounterStride / 2;
 
-/// One SM's part of a task: tiles `tile`, `tile + stride` and so on, below `tiles`. There may be none.
+inline constexpr std::uint32_t kMaxTiles = 1U << 31;
+/// In the place of a number of tiles, this plus an offset names the TileCount among the task's arguments.
+inline constexpr std::uint32_t kCountedTiles = kMaxTiles + 1;
+
+/// One SM's part of a task: `tile`, and then those that it claims, or else `tile + stride` and so on, below `tiles`.
+/// There may be none.
 struct alignas(16) Instruction {
   static constexpr int kMaxWaits = 6;
   static constexpr int kMaxLoadWaits = 3;
 
-  // A round is one run of one command by all SMs.
+  // A round is one run of one segment of a command by all SMs.
   static constexpr std::uint16_t kAfterRound = 1;       // Waits until all SMs have ended the previous round.
   static constexpr std::uint16_t kLoadsAfterRound = 2;  // So does the loader.
   static constexpr std::uint16_t kEndsRound = 4;
@@ -52,7 +66,10 @@ struct alignas(16) Instruction {
   std::uint16_t flags;
   std::uint16_t task;
   std::uint16_t argument_bytes;
-  std::uint32_t argument_offset;
+  union {
+    std::uint32_t argument_offset;  // In a Program.
+    std::uint32_t iteration;        // In a Work, where the clerk has found the arguments.
+  };
   std::uint32_t tile;
   std::uint32_t stride;
   std::uint32_t tiles;
@@ -65,7 +82,8 @@ struct alignas(16) Instruction {
 };
 static_assert(sizeof(Instruction) == 64);
 
-/// A Program starts with one of these for each SM.
+/// Branches cut a Program into segments. It starts with one of these for each SM in each segment, and then has its
+/// Branches.
 struct alignas(16) InstructionList {
   const Instruction* instructions;
   std::uint32_t* counters;
@@ -74,9 +92,21 @@ struct alignas(16) InstructionList {
   std::uint32_t runs;  // Begun by this SM so far.
 };
 
-// Commands
-
 inline constexpr std::uint32_t kEndlessRuns = 0xFFFFFFFF;
+inline constexpr int kMaxLoopDepth = 4;
+
+/// What follows a segment that is not the last. The end of a loop goes back to `target` while its word is zero, and a
+/// condition goes on to `target` if its word is zero. Else the next segment follows.
+struct alignas(8) Branch {
+  const std::uint32_t* word;  // May be null.
+  std::uint32_t runs;         // The most iterations of the loop that ends here, or 0 if none does.
+  std::uint16_t target;
+  std::uint16_t depth;  // The loops around the segment.
+
+  [[nodiscard]] EVERKERNEL_PORTABLE bool ends_loop() const { return runs != 0; }
+};
+
+// Commands
 
 /// Other arguments for one task. A Program's command has a table of these at the start of its body.
 struct alignas(16) ChangeEntry {
@@ -98,6 +128,7 @@ struct alignas(16) Command {
   std::uint16_t variant;
   std::uint16_t flags;
   std::uint16_t argument_bytes;
+  std::uint16_t branches;  // Of a Program.
   alignas(16) Byte arguments[80];
 
   /// One run of a single task with at most one tile. The SM that faces the host runs it and ends the round for all, so
@@ -166,7 +197,7 @@ struct Health {
   std::uint64_t progress;
   std::uint64_t aborted;
   std::uint64_t resident;
-  std::uint64_t closing;           // The host wants no further run of a repeat that has no limit.
+  std::uint64_t closing;           // The host wants no further run of a repeat or loop that has no limit.
   std::uint64_t compute[kMaxSms];  // Status words.
   std::uint64_t loader[kMaxSms];
 };
@@ -194,8 +225,9 @@ struct Mailbox {
 /// In device memory, and kept between launches.
 struct Control {
   alignas(kCacheLine) std::uint32_t arrived;  // Grows by one as each SM ends a round.
-  alignas(kCacheLine) std::uint32_t verdict;  // Twice the rounds ended, plus one if the command runs again.
+  alignas(kCacheLine) std::uint32_t verdict;  // Twice the rounds ended, plus one if a body or a command is to run.
   alignas(kCacheLine) std::uint64_t cursor;
+  std::uint32_t claims;                     // Of the tiles of a single task.
   alignas(kCacheLine) std::uint32_t leave;  // The launch that is to exit now.
   alignas(kCacheLine) std::uint64_t gate;   // Twice the entries into grid tasks, plus one once it is shut.
   alignas(kCacheLine) Health health;

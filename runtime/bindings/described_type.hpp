@@ -13,8 +13,8 @@
 
 namespace everkernel::detail {
 
-/// From `in` to `constant`, in the order of Access. The size of a `handed` view may have kPolledBit set.
-enum class FieldRole : std::uint8_t { value, pointer, in, out, in_out, streamed, constant, handed };
+/// From `in` to `tile_count`, in the order of Access. The size of a `handed` view may have kPolledBit set.
+enum class FieldRole : std::uint8_t { value, pointer, in, out, in_out, streamed, constant, tile_count, handed };
 
 struct ArgumentField {
   std::string name;  ///< As the device source would reach it: `inner.taps[2]`.

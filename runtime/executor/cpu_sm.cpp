@@ -5,6 +5,7 @@
 #include "device/protocol/clerk.hpp"
 #include "device/protocol/herald.hpp"
 #include "device/protocol/relay.hpp"
+#include "device/protocol/tiles.hpp"
 #include "device/protocol/trace.hpp"
 #include "device/protocol/waits.hpp"
 #include "device/protocol/watchdog.hpp"
@@ -80,13 +81,15 @@ class CpuSm {
   bool run_tiles() {
     const Instruction& instruction = work_.instruction;
     const void* arguments = instruction.argument_bytes <= kStagedArgumentBytes ? work_.staged : work_.arguments;
-    const std::uint32_t tiles = instruction.has(Instruction::kWholeGrid) ? 1 : instruction.tiles;
+    const std::uint32_t tiles = instruction.has(Instruction::kWholeGrid) ? 1 : tiles_of(work_);
+    const bool claims = instruction.has(Instruction::kWholeBlock) && tiles > instruction.stride;
     report(status_of(work_, Stall::running));
     if (trace_) trace_->begin();
     try {
-      for (std::uint32_t tile = instruction.tile; tile < tiles && !is_aborted(launch_); tile += instruction.stride) {
-        variants_[instruction.variant].type->definition.cpu(arguments, {tile, tiles});
+      for (std::uint32_t tile = instruction.tile; tile < tiles && !is_aborted(launch_);) {
+        variants_[instruction.variant].type->definition.cpu(arguments, {tile, tiles, instruction.iteration});
         note_progress(launch_);
+        tile = claims ? claim_tile(launch_, work_, tiles) : tile + instruction.stride;
       }
     } catch (const std::exception& error) {
       return fail(error.what());

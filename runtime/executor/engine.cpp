@@ -49,12 +49,10 @@ void check_memory(Executor& executor, const TypeRecord& type, const void* argume
 }
 
 Command command_for(Executor& executor, const SubmitOptions& options) {
-  if (const std::uint32_t runs = options.runs.value_or(1); runs == 0 || runs == kEndlessRuns) {
-    throw InvalidArgument(fmt::format("SubmitOptions::runs must be from 1 to {}.", kEndlessRuns - 1));
-  }
   const bool repeats = !options.until.empty();
+  const std::uint32_t runs = run_limit("SubmitOptions::runs", options.runs, repeats);
   if (repeats && executor.is_exclusive(options.until.data())) refuse_managed_memory("SubmitOptions::until", executor);
-  return {.until = repeats ? options.until.data() : nullptr, .runs = options.runs.value_or(repeats ? kEndlessRuns : 1)};
+  return {.until = repeats ? options.until.data() : nullptr, .runs = runs};
 }
 
 /// The arguments that `change` gives, once it is known to fit the Program.
@@ -166,9 +164,9 @@ void Engine::install(const std::shared_ptr<const TypeRecord>& type, std::shared_
   kernel_.install(type, std::move(code));
 }
 
-void Engine::prepare(std::span<const Task> tasks) {
-  if (interrupt_ && kernel_.lacks(tasks)) await_commands();
-  kernel_.prepare(tasks);
+void Engine::prepare(std::span<const Task> tasks, bool branches) {
+  if (interrupt_ && kernel_.lacks(tasks, branches)) await_commands();
+  kernel_.prepare(tasks, branches);
 }
 
 std::shared_ptr<ProgramState> Engine::compile(const std::shared_ptr<GraphState>& graph) {
@@ -183,9 +181,17 @@ std::shared_ptr<ProgramState> Engine::compile(const std::shared_ptr<GraphState>&
     shapes.push_back({variant, count_tiles(kernel_.code_of(variant), Private::arguments(task).data(), device().sms)});
     names.add(*Private::type(task));
   }
-  Placement placement = place(dependencies, shapes, device().sms);
+  std::vector<Branch> branches;
+  for (const Branch& branch : graph ? graph->segments.branches() : std::span<const Branch>()) {
+    const std::lock_guard lock(mutex_);
+    if (branch.word != nullptr && executor_->is_exclusive(branch.word)) {
+      refuse_managed_memory("A loop or a condition", *executor_);
+    }
+    branches.push_back(branch);
+  }
+  Placement placement = place(dependencies, shapes, device().sms, branches.size() + 1);
   auto program = std::make_shared<ProgramState>(ProgramState{this, graph, std::move(dependencies), std::move(shapes),
-                                                             std::move(placement),
+                                                             std::move(placement), std::move(branches),
                                                              std::make_shared<const TaskNames>(std::move(names))});
   program->memory = allocate(program->image_bytes(), Memory::device);
   const std::lock_guard lock(mutex_);
@@ -221,6 +227,7 @@ Ticket Engine::submit(ProgramState& program, std::span<const Change> changes, co
   Command command = command_for(*executor_, options);
   command.program = static_cast<InstructionList*>(program.memory.get());
   command.changes = static_cast<std::uint16_t>(changes.size());
+  command.branches = static_cast<std::uint16_t>(program.branches.size());
 
   Byte* body = queue_.reserve();
   std::array<ChangedTask, kMaxChanges> changed;

@@ -51,9 +51,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Queue& queue() { return here().queue_; }
 
   void install(const std::shared_ptr<const TypeRecord>& type, std::shared_ptr<const TypeRecord> code);
-  void prepare(std::span<const Task> tasks);
+  /// With `branches`, also for Graphs that have loops or conditions.
+  void prepare(std::span<const Task> tasks, bool branches = false);
 
-  /// Its types must have been prepared.
+  /// It must have been prepared for.
   std::shared_ptr<ProgramState> compile(const std::shared_ptr<GraphState>& graph);
   Ticket submit(ProgramState& program, std::span<const Change> changes, const SubmitOptions& options);
   Ticket submit(const Task& task, const SubmitOptions& options);

@@ -52,10 +52,10 @@ void KernelBuilder::install(const std::shared_ptr<const TypeRecord>& type, std::
   const std::lock_guard lock(compiler_mutex_);
   VariantTable table = variants_;
   table.set(type, std::move(code));
-  rebuild(std::move(table));
+  rebuild(std::move(table), false);
 }
 
-void KernelBuilder::prepare(std::span<const Task> tasks) {
+void KernelBuilder::prepare(std::span<const Task> tasks, bool branches) {
   const std::lock_guard lock(compiler_mutex_);
   VariantTable table = variants_;
   for (const Task& task : tasks) {
@@ -65,20 +65,24 @@ void KernelBuilder::prepare(std::span<const Task> tasks) {
     table.set(type, type);
   }
   // Even a Program without tasks needs a kernel.
-  if (table.all().size() > variants_.all().size() || builds_ == 0) rebuild(std::move(table));
+  if (table.all().size() > variants_.all().size() || builds_ == 0 || (branches && !follows_branches_)) {
+    rebuild(std::move(table), branches);
+  }
 }
 
-bool KernelBuilder::lacks(std::span<const Task> tasks) {
+bool KernelBuilder::lacks(std::span<const Task> tasks, bool branches) {
   const std::lock_guard lock(mutex_);
+  if (branches && !follows_branches_) return true;
   return !std::ranges::all_of(tasks,
                               [&](const Task& task) { return variants_.find(*Private::type(task)).has_value(); });
 }
 
-void KernelBuilder::rebuild(VariantTable table) {
+void KernelBuilder::rebuild(VariantTable table, bool branches) {
+  branches = branches || follows_branches_ || needs_dynamic_kernel(table.all());
   std::optional<Kernel> kernel;
   KernelReport report;
   if (compiler_) {
-    kernel = compiler_->build(table.all());
+    kernel = compiler_->build(table.all(), branches);
     const Resources& used = kernel->resources;
     report = {used.registers,
               used.stack_bytes,
@@ -97,6 +101,7 @@ void KernelBuilder::rebuild(VariantTable table) {
     allocator_.park();
     executor_.load(table.all(), kernel ? &*kernel : nullptr);
     std::swap(variants_, table);
+    follows_branches_ = branches;
     report_ = std::move(report);
     ++builds_;
   }

@@ -21,9 +21,9 @@ class KernelBuilder {
 
   // For any thread that does not hold the mutex.
   void install(const std::shared_ptr<const TypeRecord>& type, std::shared_ptr<const TypeRecord> code);
-  void prepare(std::span<const Task> tasks);
+  void prepare(std::span<const Task> tasks, bool branches);
   /// Whether `prepare` would compile for them, and so wait for the commands.
-  bool lacks(std::span<const Task> tasks);
+  bool lacks(std::span<const Task> tasks, bool branches);
 
   // For one that does.
   [[nodiscard]] const VariantTable& variants() const { return variants_; }
@@ -32,7 +32,7 @@ class KernelBuilder {
   [[nodiscard]] std::uint64_t builds() const { return builds_; }
 
  private:
-  void rebuild(VariantTable table);
+  void rebuild(VariantTable table, bool branches);
 
   Executor& executor_;
   std::unique_ptr<Compiler> compiler_;
@@ -44,6 +44,7 @@ class KernelBuilder {
   std::mutex compiler_mutex_;
   // Changed under both mutexes.
   VariantTable variants_;
+  bool follows_branches_ = false;
   KernelReport report_;
   std::uint64_t builds_ = 0;
 };

@@ -6,17 +6,19 @@
 namespace everkernel::detail {
 namespace {
 
-// An image is the lists, the counters, the arguments and the instructions, in this order.
+// An image is the lists, the branches, the counters, the arguments and the instructions, in this order.
 struct Offsets {
+  std::size_t branches;
   std::size_t counters;
   std::size_t arguments;
   std::size_t instructions;
 };
 
 Offsets offsets_of(const ProgramState& program) {
-  const std::size_t counters = round_up(program.placement.lists.size() * sizeof(InstructionList), kCacheLine);
+  const std::size_t branches = program.placement.lists.size() * sizeof(InstructionList);
+  const std::size_t counters = round_up(branches + program.branches.size() * sizeof(Branch), kCacheLine);
   const std::size_t arguments = counters + program.shapes.size() * kCacheLine;
-  return {counters, arguments, round_up(arguments + program.placement.arguments.size(), kCacheLine)};
+  return {branches, counters, arguments, round_up(arguments + program.placement.arguments.size(), kCacheLine)};
 }
 
 }  // namespace
@@ -33,14 +35,15 @@ std::vector<std::byte> ProgramState::image(std::uint32_t runs) const {
   const Offsets offsets = offsets_of(*this);
   auto* base = static_cast<Byte*>(memory.get());
   std::ranges::copy(placement.arguments, image.begin() + static_cast<std::ptrdiff_t>(offsets.arguments));
+  for (std::size_t i = 0; i < branches.size(); ++i) put(offsets.branches + i * sizeof(Branch), branches[i]);
 
   std::size_t at = offsets.instructions;
-  for (std::size_t sm = 0; sm < placement.lists.size(); ++sm) {
-    put(sm * sizeof(InstructionList),
+  for (std::size_t list = 0; list < placement.lists.size(); ++list) {
+    put(list * sizeof(InstructionList),
         InstructionList{reinterpret_cast<const Instruction*>(base + at),
                         reinterpret_cast<std::uint32_t*>(base + offsets.counters), base + offsets.arguments,
-                        static_cast<std::uint32_t>(placement.lists[sm].size()), runs});
-    for (Instruction instruction : placement.lists[sm]) {
+                        static_cast<std::uint32_t>(placement.lists[list].size()), runs});
+    for (Instruction instruction : placement.lists[list]) {
       if (instruction.argument_bytes > 0) instruction.tiles = shapes[instruction.task].tiles;
       put(at, instruction);
       at += sizeof(Instruction);

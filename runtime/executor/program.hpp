@@ -12,6 +12,7 @@ struct ProgramState {
   Dependencies dependencies;
   std::vector<TaskShape> shapes;
   Placement placement;
+  std::vector<Branch> branches;
   SharedTaskNames names;
   std::shared_ptr<void> memory{};
   /// The queue's generation for which `memory` was last written.

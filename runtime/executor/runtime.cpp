@@ -42,11 +42,13 @@ Program Runtime::compile(const Graph& graph) { return compile({&graph, 1}).front
 
 std::vector<Program> Runtime::compile(std::span<const Graph> graphs) {
   std::vector<Task> tasks;
+  bool branches = false;
   for (const Graph& graph : graphs) {
     if (!Private::state(graph)) continue;
     for (const auto& node : Private::state(graph)->nodes) tasks.push_back(node.task);
+    branches |= !Private::state(graph)->segments.branches().empty();
   }
-  prepare(tasks);
+  engine_->here().prepare(tasks, branches);
 
   std::vector<Program> programs(graphs.size());
   for (std::size_t i = 0; i < graphs.size(); ++i)

@@ -65,13 +65,26 @@ std::string describe_task(std::size_t index, const TypeRecord& type) {
 
 Dependencies::Dependencies(std::vector<GraphState::Node> nodes, bool tasks_poll) : nodes_(std::move(nodes)) {
   require_constants_unwritten(*this);
-  std::vector<Region> all_regions;
-  for (const auto& node : nodes_) std::ranges::copy(regions_of(node.task), std::back_inserter(all_regions));
   Reducer reducer(size());
+  for (Node begin = 0, end = 0; begin < size(); begin = end) {
+    while (end < size() && segment(end) == segment(begin)) ++end;
+    add_segment(begin, end, tasks_poll, reducer);
+  }
+  joins_ = std::move(reducer).joins();
+}
+
+void Dependencies::add_segment(Node begin, Node end, bool tasks_poll, Reducer& reducer) {
+  std::vector<Region> all_regions;
+  for (Node index = begin; index < end; ++index) {
+    std::ranges::copy(regions_of(task(index)), std::back_inserter(all_regions));
+  }
+  // It begins empty, so a hand-off counts on no clearing that is done only once for all of a loop's iterations.
   History history(all_regions, reducer);
 
-  for (Node index = 0; index < size(); ++index) {
-    const auto& [task, after] = nodes_[index];
+  for (Node index = begin; index < end; ++index) {
+    const Task& task = nodes_[index].task;
+    Nodes after = nodes_[index].after;
+    std::erase_if(after, [&](Node earlier) { return earlier < begin; });
     const std::vector<Region> regions = regions_of(task);
     const bool streams = std::ranges::count(views_of(task), Access::streamed, &ViewField::access) > 0;
     Nodes run = after;
@@ -94,7 +107,6 @@ Dependencies::Dependencies(std::vector<GraphState::Node> nodes, bool tasks_poll)
     // Only now, so that a task whose own views overlap does not depend on itself.
     for (const Region& region : regions) history.add(region, index);
   }
-  joins_ = std::move(reducer).joins();
 }
 
 Dependencies::Marks Dependencies::implied_by(Nodes nodes) const {
@@ -148,7 +160,7 @@ void Dependencies::check_moved(const ChangedTask& change, std::span<const Change
     const ChangedTask& earlier = comes_first ? other : change;
     const ChangedTask& later = comes_first ? change : other;
     const auto [run, load] = needs(earlier, later);
-    if (index == change.task || !(run || load)) continue;
+    if (index == change.task || !(run || load) || segment(index) != segment(change.task)) continue;
 
     if (!relatives)
       relatives = {implied_by(to_run(change.task)), implied_by(to_load(change.task)), implying(change.task)};

@@ -29,7 +29,10 @@ class Dependencies {
   [[nodiscard]] std::size_t size() const { return nodes_.size(); }
   [[nodiscard]] const Task& task(std::size_t index) const { return nodes_[index].task; }
 
-  /// What must have ended before `task` runs, the latest first, without what the others imply.
+  [[nodiscard]] std::size_t segment(std::size_t task) const { return nodes_[task].segment; }
+
+  /// What must have ended before `task` runs, the latest first, without what the others imply. These are of its own
+  /// segment, since segments do not overlap.
   [[nodiscard]] const Nodes& to_run(std::size_t task) const { return to_run_[task]; }
   /// The same, before its `load` runs.
   [[nodiscard]] const Nodes& to_load(std::size_t task) const { return to_load_[task]; }
@@ -58,6 +61,7 @@ class Dependencies {
     bool load = false;
   };
 
+  void add_segment(Node begin, Node end, bool tasks_poll, Reducer& reducer);
   [[nodiscard]] Marks implied_by(Nodes nodes) const;
   [[nodiscard]] Marks implying(Node task) const;
   [[nodiscard]] bool stays(const ChangedTask& change, const ViewField& field) const;

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "device/own_types.hpp"
+#include "runtime/graph/regions.hpp"
 
 namespace everkernel::detail {
 namespace {
@@ -23,11 +24,11 @@ class Placer {
                             .flags = flags_of(*Private::type(graph_.task(task))),
                             .task = task,
                             .argument_bytes = static_cast<std::uint16_t>(arguments.size()),
-                            .argument_offset = static_cast<std::uint32_t>(arguments_.size()),
+                            .argument_offset = static_cast<std::uint32_t>(placement_.arguments.size()),
                             .stride = std::clamp<std::uint32_t>(shape.tiles, 1, sms_.size()),
                             .tiles = shape.tiles};
-    arguments_.insert(arguments_.end(), arguments.begin(), arguments.end());
-    arguments_.resize(round_up(arguments_.size(), 16));
+    placement_.arguments.insert(placement_.arguments.end(), arguments.begin(), arguments.end());
+    placement_.arguments.resize(round_up(placement_.arguments.size(), 16));
 
     const std::size_t first_sm = choose_first_sm(task, instruction);
     placed_.push_back({first_sm, static_cast<std::uint16_t>(instruction.stride)});
@@ -36,8 +37,7 @@ class Placer {
     }
   }
 
-  Placement finish() && {
-    Placement placement{{}, std::move(arguments_)};
+  void end_segment() {
     for (Sm& sm : sms_) {
       if (sm.list.empty()) sm.list.emplace_back();
       for (Instruction& instruction : sm.list) {
@@ -46,10 +46,13 @@ class Placer {
       }
       if (!sm.list.front().has(Instruction::kWholeGrid)) sm.list.front().flags |= Instruction::kAfterRound;
       sm.list.back().flags |= Instruction::kEndsRound;
-      placement.lists.push_back(std::move(sm.list));
+      placement_.lists.push_back(std::exchange(sm.list, {}));
+      sm.load_has_awaited_round = false;
     }
-    return placement;
+    next_sm_ = 0;
   }
+
+  Placement finish() && { return std::move(placement_); }
 
  private:
   struct Sm {
@@ -128,7 +131,7 @@ class Placer {
   const Dependencies& graph_;
   std::vector<Sm> sms_;
   std::vector<Placed> placed_;
-  std::vector<std::byte> arguments_;
+  Placement placement_;
   std::size_t next_sm_ = 0;
 };
 
@@ -147,10 +150,26 @@ void let_suspects_announce(const Dependencies& graph, std::span<const TaskShape>
   }
 }
 
+std::uint32_t counted_tiles(const TypeRecord& type, const ViewField& count, const void* arguments) {
+  const Region word = region_of(count, arguments);
+  if (word.empty()) return 0;
+  const auto writes_it = [&](const ViewField& field) {
+    const Region region = region_of(field, arguments);
+    return region.written() && region.overlaps({word.begin, word.begin + sizeof(std::uint32_t)});
+  };
+  if (word.end - word.begin < sizeof(std::uint32_t) || std::ranges::any_of(type.layout.views, writes_it)) {
+    throw InvalidArgument(fmt::format(
+        "The TileCount of a task of type {} must be a 32-bit word that the task does not write, or its SMs could "
+        "disagree on it.",
+        type.definition.name));
+  }
+  return kCountedTiles + static_cast<std::uint32_t>(count.offset);
+}
+
 }  // namespace
 
 std::uint32_t count_tiles(const TypeRecord& type, const void* arguments, int sms) {
-  constexpr std::size_t kMaxTiles = std::size_t{1} << 31;
+  if (const ViewField* count = tile_count_of(type)) return counted_tiles(type, *count, arguments);
   const std::size_t tiles = type.definition.tiles ? type.definition.tiles(arguments, sms) : sms;
   if (tiles > kMaxTiles) {
     throw InvalidArgument(
@@ -166,9 +185,14 @@ std::uint16_t flags_of(const TypeRecord& type) {
   return streams ? Instruction::kLoadsAfterRound : 0;
 }
 
-Placement place(const Dependencies& graph, std::span<const TaskShape> shapes, int sms) {
+Placement place(const Dependencies& graph, std::span<const TaskShape> shapes, int sms, std::size_t segments) {
   Placer placer(graph, sms);
-  for (std::size_t task = 0; task < graph.size(); ++task) placer.add(static_cast<std::uint16_t>(task), shapes[task]);
+  for (std::size_t segment = 0, task = 0; segment < segments; ++segment) {
+    for (; task < graph.size() && graph.segment(task) == segment; ++task) {
+      placer.add(static_cast<std::uint16_t>(task), shapes[task]);
+    }
+    placer.end_segment();
+  }
   Placement placement = std::move(placer).finish();
   let_suspects_announce(graph, shapes, placement);
   return placement;

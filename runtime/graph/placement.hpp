@@ -14,18 +14,18 @@ struct TaskShape {
   std::uint32_t tiles;
 };
 
-/// Throws InvalidArgument if the type asks for too many.
+/// As an Instruction holds it. Throws InvalidArgument if the type asks for too many, or could change its own TileCount.
 std::uint32_t count_tiles(const TypeRecord& type, const void* arguments, int sms);
 
 /// The flags that follow from the type alone.
 std::uint16_t flags_of(const TypeRecord& type);
 
 struct Placement {
-  /// One for each SM, none empty, each in the Graph's order, which rules out deadlock.
+  /// One for each SM in each segment, none empty, each in the Graph's order, which rules out deadlock.
   std::vector<std::vector<Instruction>> lists;
   std::vector<std::byte> arguments;
 };
 
-Placement place(const Dependencies& graph, std::span<const TaskShape> shapes, int sms);
+Placement place(const Dependencies& graph, std::span<const TaskShape> shapes, int sms, std::size_t segments = 1);
 
 }  // namespace everkernel::detail

@@ -5,15 +5,22 @@
 
 #include <vector>
 
+#include "runtime/graph/segments.hpp"
+
 namespace everkernel::detail {
 
 struct GraphState {
   struct Node {
     Task task;
     std::vector<std::uint32_t> after;
+    std::uint16_t segment = 0;
   };
   std::vector<Node> nodes;
+  Segments segments;
 };
+
+/// A Graph that has been moved from gets a new one.
+GraphState& state_of(Graph& graph);
 
 // Templates, so that this header need not know the classes of the layers above it.
 struct Private {

@@ -25,6 +25,8 @@ struct Range {
 struct Tile {
   std::uint32_t index;
   std::uint32_t count;
+  /// Counts from 0 the iterations of the innermost loop around the task, or else the runs of its command.
+  std::uint32_t iteration = 0;
 
   /// This tile's even share of `items`.
   EVERKERNEL_PORTABLE Range share(std::size_t items) const {

@@ -68,7 +68,7 @@ class Span {
   std::size_t size_ = 0;
 };
 
-enum class Access : std::uint8_t { in, out, in_out, streamed, constant };
+enum class Access : std::uint8_t { in, out, in_out, streamed, constant, tile_count };
 
 /// A Span inside a task's arguments, with what the task does to it. Use the aliases below.
 template <class T, Access kAccess>
@@ -117,5 +117,8 @@ using Streamed = View<const T, Access::streamed>;
 /// Like Streamed, but nothing that is queued or running writes it, so the loader may read it at any time.
 template <class T>
 using Constant = View<const T, Access::constant>;
+
+/// The task reads it, and has as many tiles as its first element says. Only a block task can have one.
+using TileCount = View<const std::uint32_t, Access::tile_count>;
 
 }  // namespace everkernel

@@ -3,6 +3,7 @@
 
 #include "runtime/bindings/c/boundary.hpp"
 #include "runtime/bindings/described_type.hpp"
+#include "runtime/graph/private.hpp"
 
 namespace everkernel::detail {
 
@@ -32,6 +33,11 @@ struct EverkernelTicket : everkernel::detail::Handle<everkernel::Ticket> {
 namespace everkernel::detail {
 namespace {
 
+// A CPU version has no parameter for it.
+thread_local std::uint32_t running_iteration = 0;
+
+Span<const std::uint32_t> word_at(const std::uint32_t* word) { return {word, word != nullptr ? 1U : 0U}; }
+
 std::string text_of(const char* text) { return text != nullptr ? text : ""; }
 
 std::vector<std::string> texts_of(const char* const* list) {
@@ -43,7 +49,7 @@ std::vector<std::string> texts_of(const char* const* list) {
 ArgumentStruct argument_struct(const EverkernelTypeDefinition& from) {
   ArgumentStruct arguments{{}, from.argument_bytes, from.argument_alignment};
   for (const EverkernelField& given : array_of(from.fields, from.field_count, "fields")) {
-    ArgumentField field{text_of(given.name), given.offset, choice(given.role, FieldRole::constant, "role"),
+    ArgumentField field{text_of(given.name), given.offset, choice(given.role, FieldRole::tile_count, "role"),
                         given.element_bytes, given.floating != 0};
     if (given.count == 0) arguments.fields.push_back(field);
     // A longer array cannot fit, as its first elements show.
@@ -72,6 +78,7 @@ DescribedType type_from(const EverkernelTypeDefinition* given) {
   }
   if (from.cpu != nullptr) {
     definition.cpu = [from](const void* arguments, Tile tile) {
+      running_iteration = tile.iteration;
       from.cpu(from.user, arguments, tile.index, tile.count);
     };
   }
@@ -84,7 +91,7 @@ const TaskId& numbered(const std::vector<TaskId>& tasks, std::size_t index) {
 }
 
 SubmitOptions submit_options(const EverkernelSubmitOptions& from) {
-  SubmitOptions options{.until = {from.until, from.until != nullptr ? 1U : 0U}};
+  SubmitOptions options{.until = word_at(from.until)};
   if (from.runs > 0) options.runs = from.runs;
   if (from.use_after != 0) options.after = static_cast<Stream>(from.after);
   if (from.use_after == 0 && from.after != nullptr) {
@@ -105,6 +112,8 @@ void submit_for(EverkernelTicket** ticket, Submit submit) {
 }  // namespace
 
 extern "C" {
+
+uint32_t everkernel_tile_iteration() { return running_iteration; }
 
 EverkernelStatus everkernel_type_create(const EverkernelTypeDefinition* definition, EverkernelType** type,
                                         EverkernelError** error) {
@@ -158,6 +167,22 @@ EverkernelStatus everkernel_graph_order(EverkernelGraph* graph, size_t earlier, 
     const std::vector<TaskId>& tasks = object_of(graph).tasks;
     numbered(tasks, later).after(numbered(tasks, earlier));
   });
+}
+
+EverkernelStatus everkernel_graph_begin_repeat(EverkernelGraph* graph, const uint32_t* until, uint32_t runs,
+                                               EverkernelError** error) {
+  return guarded(error, [&] {
+    const LoopOptions options{word_at(until), runs > 0 ? std::optional(runs) : std::nullopt};
+    state_of(*object_of(graph).graph).segments.begin_loop(options);
+  });
+}
+
+EverkernelStatus everkernel_graph_begin_when(EverkernelGraph* graph, const uint32_t* word, EverkernelError** error) {
+  return guarded(error, [&] { state_of(*object_of(graph).graph).segments.begin_condition(word_at(word)); });
+}
+
+EverkernelStatus everkernel_graph_end(EverkernelGraph* graph, EverkernelError** error) {
+  return guarded(error, [&] { state_of(*object_of(graph).graph).segments.end(); });
 }
 
 EverkernelStatus everkernel_runtime_compile(EverkernelRuntime* runtime, EverkernelGraph* graph,

@@ -39,6 +39,7 @@ void bind_enums(nb::module_& module) {
                         {"in_out", FieldRole::in_out},
                         {"streamed", FieldRole::streamed},
                         {"constant", FieldRole::constant},
+                        {"tile_count", FieldRole::tile_count},
                         {"handed", FieldRole::handed}});
   bind_enum<DataType>(module, "_DataType",
                       {{"bf16", DataType::bf16}, {"fp16", DataType::fp16}, {"fp32", DataType::fp32}});

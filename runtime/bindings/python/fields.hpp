@@ -25,6 +25,7 @@ EVERKERNEL_FIELDS(KernelReport, registers, stack_bytes, spill_bytes, serialised_
                   jit_seconds)
 EVERKERNEL_FIELDS(Statistics, launches, commands, kernel_builds, driver_calls, peak_memory_bytes)
 EVERKERNEL_FIELDS(TaskTimes, type, tasks, bytes, path_us, waiting_us)
+EVERKERNEL_FIELDS(LoopOptions, until, runs)
 EVERKERNEL_FIELDS(SubmitOptions, until, runs, after)
 EVERKERNEL_FIELDS(TypeDefinition<const void*>, name, file, source, scope, parameters, defines, include_folders)
 EVERKERNEL_FIELDS(SortRequest, kind, key_bytes, value_bytes, keys_in, keys_out, values_in, values_out, greatest_index)

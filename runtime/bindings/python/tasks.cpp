@@ -27,7 +27,7 @@ Owned<DescribedType> make_type(nb::handle given, nb::handle layout, nb::handle t
     definition.cpu = [function = shared_reference(cpu), bytes](const void* at, Tile tile) {
       const GilHeld gil;
       try {
-        nb::handle(function.get())(nb::bytes(at, bytes), tile.index, tile.count);
+        nb::handle(function.get())(nb::bytes(at, bytes), tile.index, tile.count, tile.iteration);
       } catch (const nb::python_error& error) {
         // The Runtime keeps a failure for life, and a traceback would keep the Runtime.
         throw DeviceError(error.what());
@@ -54,6 +54,15 @@ void bind_tasks(nb::module_& module) {
   module.def("make_graph", [] { return Owned(Graph()); });
   nb::class_<Owned<Graph>>(module, "Graph")
       .def("add", [](const Owned<Graph>& self, const Owned<Task>& added) { return Owned(self->add(*added)); })
+      .def("begin_repeat",
+           [](const Owned<Graph>& self, nb::handle options, nb::handle uses) {
+             state_of(*self).segments.begin_loop(from_python<LoopOptions>("the options", options, uses));
+           })
+      .def("begin_when",
+           [](const Owned<Graph>& self, nb::handle word, nb::handle uses) {
+             state_of(*self).segments.begin_condition(from_python<Span<const std::uint32_t>>("word", word, uses));
+           })
+      .def("end", [](const Owned<Graph>& self) { state_of(*self).segments.end(); })
       .def("tasks", [](const Owned<Graph>& self) {
         std::vector<Task> tasks;
         if (const auto& state = Private::state(*self)) {

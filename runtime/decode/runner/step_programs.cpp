@@ -13,6 +13,9 @@ namespace {
 
 void append(Graph& graph, const Graph& more) {
   if (!Private::state(more)) return;
+  if (!Private::state(more)->segments.branches().empty()) {
+    throw InvalidArgument("`before_sampling` cannot add a loop or a condition to a step.");
+  }
   std::vector<TaskId> added;
   for (const GraphState::Node& node : Private::state(more)->nodes) {
     const TaskId task = added.emplace_back(graph.add(node.task));

@@ -3,7 +3,9 @@
 
 #include <everkernel/task.hpp>
 
+#include <functional>
 #include <memory>
+#include <optional>
 #include <type_traits>
 #include <vector>
 
@@ -27,10 +29,20 @@ class TaskId {
   std::uint32_t index_;
 };
 
+/// When a loop ends. Give one of the two, or both.
+struct LoopOptions {
+  /// It ends if this word is not zero at the end of an iteration. Tasks may set it, and so may the host if it is in
+  /// Memory::host.
+  Span<const std::uint32_t> until{};
+  /// The most iterations, at least 1.
+  std::optional<std::uint32_t> runs{};
+};
+
 /// Gives the result of running its tasks one by one, while those that do not depend on each other overlap.
 class Graph {
  public:
   static constexpr std::size_t kMaxTasks = 16384;
+  static constexpr std::size_t kMaxLoopsAndConditions = 256;
 
   Graph();
   Graph(const Graph&) = delete;
@@ -49,6 +61,12 @@ class Graph {
   TaskId add(const TaskType<Arguments>& type, const std::type_identity_t<Arguments>& arguments) {
     return add(type(arguments));
   }
+
+  /// The tasks that `body` adds to this Graph run once, and then again until the loop ends. Loops nest up to 4 deep.
+  void repeat(const LoopOptions& options, const std::function<void()>& body);
+
+  /// The tasks that `body` adds to this Graph run only if `word` is not zero when all earlier tasks have ended.
+  void when(Span<const std::uint32_t> word, const std::function<void()>& body);
 
  private:
   friend struct detail::Private;

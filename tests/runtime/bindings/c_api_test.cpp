@@ -153,6 +153,38 @@ TEST_P(CApi, GraphOrdersItsTasksAndTakesChangesAndRepeats) {
   EXPECT_THAT(failure_of(everkernel_graph_order, graph, 0, 2), HasSubstr("1 There is no task 2"));
 }
 
+TEST_P(CApi, AGraphHoldsLoopsAndConditionsAndATaskKnowsItsIteration) {
+  CClient c(GetParam());
+  EverkernelTypeDefinition definition = axpy_definition();
+  definition.source = R"(struct Axpy {
+    struct Arguments { float a[2]; everkernel::In<float> x; everkernel::InOut<float> y; };
+    static __device__ void run(const Arguments& on, everkernel::Tile tile) {
+      if (threadIdx.x == 0) on.y[0] += on.a[0] * tile.iteration + on.a[1];
+    }
+  };)";
+  definition.cpu = [](void*, const void* at, std::uint32_t, std::uint32_t) {
+    const auto& [a, x, y] = *static_cast<const CAxpy*>(at);
+    *static_cast<float*>(y.data) += a[0] * static_cast<float>(everkernel_tile_iteration()) + a[1];
+  };
+  const EverkernelView zero = c.upload({0});
+  const EverkernelView y = c.upload({0});
+  auto* graph = c.make<EverkernelGraph>(everkernel_graph_create);
+  succeed(everkernel_graph_begin_repeat, graph, static_cast<const std::uint32_t*>(zero.data), 5);
+  succeed(everkernel_graph_add, graph, c.task({{1, 0}, {}, y}, definition), nullptr);
+  EverkernelProgram* unfinished = nullptr;
+  EXPECT_THAT(failure_of(everkernel_runtime_compile, c.runtime, graph, &unfinished), HasSubstr("has not been ended"));
+  succeed(everkernel_graph_end, graph);
+  for (const auto& [word, amount] : {std::pair(zero, 1000.0F), std::pair(y, 100.0F)}) {
+    succeed(everkernel_graph_begin_when, graph, static_cast<const std::uint32_t*>(word.data));
+    succeed(everkernel_graph_add, graph, c.task({{0, amount}, {}, y}), nullptr);
+    succeed(everkernel_graph_end, graph);
+  }
+  EXPECT_THAT(failure_of(everkernel_graph_end, graph), HasSubstr("no loop or condition to end"));
+  auto* program = c.make<EverkernelProgram>(everkernel_runtime_compile, c.runtime, graph);
+  succeed(everkernel_runtime_submit, c.runtime, program, nullptr, nullptr);
+  EXPECT_EQ(c.download(y), std::vector{110.0F});
+}
+
 TEST_P(CApi, ALoneTaskRunsAndItsTicketBecomesReady) {
   CClient c(GetParam());
   const EverkernelView y = c.upload({10, 20});

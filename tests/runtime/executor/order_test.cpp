@@ -42,10 +42,11 @@ bool equals_one_by_one(Probes& probes, const std::vector<Step>& steps) {
   }
   probes.runtime.submit(probes.runtime.compile(graph), {.runs = 2}).wait();
 
-  for (int run = 0; run < 2; ++run) {
+  for (std::uint32_t run = 0; run < 2; ++run) {
     for (std::uint32_t i = 0; i < steps.size(); ++i) {
       const MixArguments arguments = arguments_of(steps[i], i, {expected.data(), expected.size()});
-      if (steps[i].tiles > 0 || steps[i].scope == Scope::grid) mix(arguments, arguments.streamed.data(), {0, 1}, 0, 1);
+      if (steps[i].tiles > 0 || steps[i].scope == Scope::grid)
+        mix(arguments, arguments.streamed.data(), {0, 1, run}, 0, 1);
     }
   }
   return probes.runtime.download(arena) == expected;

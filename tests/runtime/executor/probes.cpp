@@ -42,6 +42,33 @@ struct Visit {
   static __device__ void run(const Arguments& a, Tile tile) { visit_counts(a, tile, threadIdx.x, kBlockThreads); }
 };
 
+struct Counted {
+  using Arguments = CountedArguments;
+  static __device__ void run(const Arguments& a, Tile tile) {
+    if (threadIdx.x != 0) return;
+    a.words[tile.index] += 1 + tile.count;
+    if (a.ended == nullptr) return;
+    const cuda::atomic_ref<std::uint32_t, cuda::thread_scope_device> ended(*a.ended);
+    ++ended;
+    if (tile.index != 0) return;
+    const std::uint64_t began = detail::now_ns();
+    while (ended.load() < tile.count && detail::now_ns() - began < 5'000'000'000) __nanosleep(1000);
+    a.words[a.words.size() - 1] += ended.load() == tile.count;
+  }
+};
+
+struct Flag {
+  using Arguments = FlagArguments;
+  static __device__ void run(const Arguments& a, Tile tile) {
+    if (threadIdx.x == 0) set_flag(a, tile);
+  }
+};
+
+struct Triple {
+  using Arguments = TripleArguments;
+  static __device__ void run(const Arguments& a, Tile tile) { triple(a, tile); }
+};
+
 struct Meet {
   using Arguments = MeetArguments;
   static __device__ void run(const Arguments& a, Tile) {
@@ -81,7 +108,8 @@ struct Misbehave {
 template <class Arguments>
 TaskType<Arguments> probe(TypeDefinition<Arguments> definition) {
   definition.source =
-      std::string("#include <cuda/atomic>\nusing namespace everkernel;\n") + kProbeArguments + kProbeBodies;
+      std::string("#include <cuda/atomic>\n#include <everkernel/for_each.hpp>\nusing namespace everkernel;\n") +
+      kProbeArguments + kProbeBodies;
   return TaskType<Arguments>(std::move(definition));
 }
 
@@ -106,11 +134,18 @@ TaskType<UnpackArguments<kValues>> unpack_type() {
        }});
 }
 
-std::uint32_t await_flag(std::uint32_t& word) {
+std::uint32_t await_flag(std::uint32_t& word, std::uint32_t least = 1) {
   const std::atomic_ref flag(word);
   const auto limit = std::chrono::steady_clock::now() + 5s;
-  while (flag.load() == 0 && std::chrono::steady_clock::now() < limit) std::this_thread::sleep_for(100us);
+  while (flag.load() < least && std::chrono::steady_clock::now() < limit) std::this_thread::sleep_for(100us);
   return flag.load();
+}
+
+void count_on_cpu(const CountedArguments& a, Tile tile) {
+  a.words[tile.index] += 1 + tile.count;
+  if (a.ended == nullptr) return;
+  ++std::atomic_ref(*a.ended);
+  if (tile.index == 0) a.words[a.words.size() - 1] += await_flag(*a.ended, tile.count) == tile.count ? 1 : 0;
 }
 
 void meet_on_cpu(const MeetArguments& a, Tile /*tile*/) {
@@ -128,6 +163,9 @@ Probes::Probes(Runtime with)
       visit(probe<VisitArguments>({.name = "Visit",
                                    .tiles = kTilesAsTold,
                                    .cpu = [](const VisitArguments& a, Tile tile) { visit_counts(a, tile, 0, 1); }})),
+      counted(probe<CountedArguments>({.name = "Counted", .cpu = count_on_cpu})),
+      flag(probe<FlagArguments>({.name = "Flag", .tiles = kOneTile, .cpu = set_flag})),
+      triple(probe<TripleArguments>({.name = "Triple", .tiles = kTilesAsTold, .cpu = test::triple})),
       meet(probe<MeetArguments>({.name = "Meet", .tiles = kOneTile, .cpu = meet_on_cpu})),
       unpack_medium(unpack_type<24>()),
       unpack_largest(unpack_type<1020>()),
@@ -136,8 +174,8 @@ Probes::Probes(Runtime with)
            .scope = Scope::streaming,
            .tiles = kOneTile,
            .cpu = [](const MisbehaveArguments&, Tile) { throw std::out_of_range("a reason of its own"); }})) {
-  runtime.prepare(std::vector{mixes[0]({}), mixes[1]({}), mixes[2]({}), append({}), visit({}), meet({}),
-                              unpack_medium({}), unpack_largest({}), misbehave({})});
+  runtime.prepare(std::vector{mixes[0]({}), mixes[1]({}), mixes[2]({}), append({}), visit({}), counted({}), flag({}),
+                              triple({}), meet({}), unpack_medium({}), unpack_largest({}), misbehave({})});
 }
 
 Latch::Latch(Probes& probes) : meet_(probes.meet), flags_(probes.runtime.allocate<std::uint32_t>(2, Memory::host)) {}

@@ -1,6 +1,7 @@
 // Small task types through which tests see what an executor did. All cases share them, and so one compiled kernel.
 #pragma once
 
+#include <everkernel/for_each.hpp>
 #include <everkernel/runtime.hpp>
 
 #include <vector>
@@ -25,7 +26,7 @@ EVERKERNEL_BOTH_SIDES(kProbeArguments,
   EVERKERNEL_PORTABLE void mix(const MixArguments& a, const std::uint8_t* streamed, Tile tile, int thread, int threads) {
     const Range range = tile.share(a.bytes.size());
     for (std::size_t i = range.begin + thread; i < range.end; i += threads) {
-      std::uint32_t value = a.bytes[i] * 31 + a.salt;
+      std::uint32_t value = a.bytes[i] * 31 + a.salt + tile.iteration;
       for (std::size_t j = i; j < a.streamed.size(); j += a.bytes.size()) value = value * 5 + streamed[j];
       for (std::size_t j = i; j < a.read.size(); j += a.bytes.size()) value = value * 7 + a.read[j];
       a.bytes[i] = static_cast<std::uint8_t>(value);
@@ -45,6 +46,35 @@ EVERKERNEL_BOTH_SIDES(kProbeArguments,
     const std::uint32_t runs = ++a.log[0];
     if (runs < a.log.size()) a.log[runs] = a.value;
     if (!a.stop.empty()) a.stop[0] = runs >= a.limit ? 1 : 0;
+  }
+
+  // Each of its tiles adds 1 and the number of tiles to its own word. The first then waits for all others, for five
+  // seconds at most, if it is given `ended` to count them in, and adds 1 to the last word if they came.
+  struct CountedArguments {
+    InOut<std::uint32_t> words;
+    TileCount tiles;
+    std::uint32_t* ended;
+  };
+
+  // Sets `flag` in the iterations whose bit, of 32, is set in `pattern`, and clears it in the others.
+  struct FlagArguments {
+    Out<std::uint32_t> flag;
+    std::uint32_t pattern;
+  };
+
+  EVERKERNEL_PORTABLE void set_flag(const FlagArguments& a, Tile tile) { a.flag[0] = a.pattern >> tile.iteration % 32 & 1; }
+
+  // Adds 3 times `from`, and the index, to `to`.
+  struct TripleArguments {
+    In<std::uint32_t> from;
+    InOut<std::uint32_t> to;
+    std::uint32_t tiles;
+  };
+
+  EVERKERNEL_PORTABLE void triple(const TripleArguments& a, Tile tile) {
+    for_each_item<4>(
+        tile, a.to.size(), [&](std::size_t i) { return a.to[i] + 3 * a.from[i]; },
+        [&](std::size_t i, std::uint32_t value) { a.to[i] = value + static_cast<std::uint32_t>(i); });
   }
 
   // Adds the number of tiles to each of `counts`, or to the first size[0] of them.
@@ -100,6 +130,9 @@ struct Probes {
   std::vector<TaskType<MixArguments>> mixes;
   TaskType<AppendArguments> append;
   TaskType<VisitArguments> visit;
+  TaskType<CountedArguments> counted;
+  TaskType<FlagArguments> flag;
+  TaskType<TripleArguments> triple;
   TaskType<MeetArguments> meet;
   TaskType<MediumArguments> unpack_medium;
   TaskType<LargestArguments> unpack_largest;

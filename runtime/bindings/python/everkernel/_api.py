@@ -8,7 +8,7 @@ from everkernel._buffer import Array, Buffer, bfloat16
 from everkernel._decoder import LOGITS_ROW, Decoder, DecoderOptions, DecoderStatistics, StepLogits
 from everkernel._errors import CheckpointError, CompileError, DeviceError, Error, InvalidArgument, OutOfMemory, Timeout
 from everkernel._gemm import Gemm, PackedMatrix, gemm, gemm_scratch_bytes, pack, packed_bytes
-from everkernel._layout import Constant, Handed, In, InOut, Out, Pointer, Streamed
+from everkernel._layout import Constant, Handed, In, InOut, Out, Pointer, Streamed, TileCount
 from everkernel._model import CacheFormat, CheckpointFiles, ForwardStep, LoadOptions, Model, ModelInfo
 from everkernel._reports import DeviceInfo, KernelReport, RuntimeOptions, Statistics, TaskTimes, Trace
 from everkernel._request import Finish, Input, Request, RequestOptions, Token, Turn
@@ -71,6 +71,7 @@ __all__ = [
     "TaskType",
     "Ticket",
     "Tile",
+    "TileCount",
     "Timeout",
     "Token",
     "Trace",

@@ -56,6 +56,15 @@ class Constant(_View):
     role = "constant"
 
 
+class TileCount(_View):
+    """The task reads this uint32, and has as many tiles as it says."""
+
+    role = "tile_count"
+
+    def __init__(self) -> None:
+        super().__init__(np.uint32)
+
+
 class Handed(_View):
     """Like In. Given as `(array, True)`, it is polled: on the GPU the task may start before it is written."""
 

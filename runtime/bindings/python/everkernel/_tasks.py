@@ -1,12 +1,13 @@
 """Task types, tasks and Graphs. docs/tasks.md describes the device's half."""
 
+import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from everkernel import _native
-from everkernel._buffer import CPU, CUDA, Buffer
+from everkernel._buffer import CPU, CUDA, Array, Buffer
 from everkernel._layout import Field, Layout
 from everkernel._uses import Uses
 
@@ -21,10 +22,11 @@ def require_type(name: str, value: object, *classes: type) -> None:
 
 @dataclass(frozen=True)
 class Tile:
-    """One of the `count` parts of a task."""
+    """One of the `count` parts of a task, in one `iteration` of the innermost loop around it, or of its command."""
 
     index: int
     count: int
+    iteration: int = 0
 
     def share(self, items: int) -> slice:
         """This tile's even share of `items`, the same as on the device."""
@@ -69,9 +71,9 @@ class TaskType:
             assert tiles is not None
             return tiles(layout.unpack(packed, (CUDA, 0), lambda view: view), sms)
 
-        def run_tile(packed: bytes, index: int, count: int) -> None:
+        def run_tile(packed: bytes, index: int, count: int, iteration: int) -> None:
             assert cpu is not None
-            cpu(layout.unpack(packed, (CPU, 0), Buffer.numpy), Tile(index, count))
+            cpu(layout.unpack(packed, (CPU, 0), Buffer.numpy), Tile(index, count, iteration))
 
         definition: dict[str, object] = {"name": name, "source": source, "file": file, "scope": scope}
         definition |= {"parameters": parameters, "defines": defines, "include_folders": include_folders}
@@ -114,3 +116,26 @@ class Graph:
             self._uses.append(each._uses)
             added = self._handle.add(each._handle)
         return TaskId(added)
+
+    @contextlib.contextmanager
+    def repeat(self, *, until: Array | None = None, runs: int | None = None) -> Iterator[None]:
+        """The tasks that are added in the `with` block run once, and then again: `runs` times at most, and until the
+        32-bit word `until` is not zero."""
+        uses = Uses()
+        word = None if until is None else uses.take("until", until, False, "uint32", 4)
+        self._handle.begin_repeat({"until": word, "runs": runs}, uses)
+        yield from self._body(uses)
+
+    @contextlib.contextmanager
+    def when(self, word: Array) -> Iterator[None]:
+        """The tasks that are added in the `with` block run only if this 32-bit word is then not zero."""
+        uses = Uses()
+        self._handle.begin_when(uses.take("word", word, False, "uint32", 4), uses)
+        yield from self._body(uses)
+
+    def _body(self, uses: Uses) -> Iterator[None]:
+        self._uses.append(uses)
+        try:
+            yield
+        finally:
+            self._handle.end()

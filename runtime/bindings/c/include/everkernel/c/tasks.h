@@ -21,7 +21,8 @@ enum {
   EVERKERNEL_FIELD_OUT = 3,
   EVERKERNEL_FIELD_IN_OUT = 4,
   EVERKERNEL_FIELD_STREAMED = 5,
-  EVERKERNEL_FIELD_CONSTANT = 6
+  EVERKERNEL_FIELD_CONSTANT = 6,
+  EVERKERNEL_FIELD_TILE_COUNT = 7
 };
 
 /* One member of an argument struct. The compiler checks it against the device's struct. This struct will not grow. */
@@ -56,6 +57,9 @@ typedef struct EverkernelTypeDefinition {
   void* user;
 } EverkernelTypeDefinition;
 
+/* Inside a type's `cpu` function, the device's `tile.iteration`. */
+uint32_t everkernel_tile_iteration(void);
+
 /* The first everkernel_runtime_compile or everkernel_runtime_prepare that meets the type compiles it. */
 EverkernelStatus everkernel_type_create(const EverkernelTypeDefinition* definition, EverkernelType** type,
                                         EverkernelError** error);
@@ -74,6 +78,12 @@ EverkernelStatus everkernel_graph_add(EverkernelGraph* graph, EverkernelTask* ta
                                       EverkernelError** error);
 /* Makes task `later` wait for task `earlier`, for what no view declares. */
 EverkernelStatus everkernel_graph_order(EverkernelGraph* graph, size_t earlier, size_t later, EverkernelError** error);
+/* The tasks that are added from one of these until its everkernel_graph_end are the body of a loop or a condition.
+ * A loop needs `until`, `runs` or both; NULL and 0 stand for none. */
+EverkernelStatus everkernel_graph_begin_repeat(EverkernelGraph* graph, const uint32_t* until, uint32_t runs,
+                                               EverkernelError** error);
+EverkernelStatus everkernel_graph_begin_when(EverkernelGraph* graph, const uint32_t* word, EverkernelError** error);
+EverkernelStatus everkernel_graph_end(EverkernelGraph* graph, EverkernelError** error);
 EverkernelStatus everkernel_runtime_compile(EverkernelRuntime* runtime, EverkernelGraph* graph,
                                             EverkernelProgram** program, EverkernelError** error);
 

@@ -1,0 +1,82 @@
+// Runs an SM's tiles of a block or grid task. All threads come here, and the task has all their registers.
+#pragma once
+
+#include <device/compute.cuh>
+
+namespace everkernel::detail {
+
+template <class Type>
+__device__ __forceinline__ void call_block_tile(std::uint32_t number, TileNumber given) {
+  const Work& work = block_state().work[number % kWorkSlots];
+  Tile tile = tile_of(work, given);
+  call_run<Type>(work, tile, task_memory());
+}
+
+template <class Type>
+__device__ __noinline__ void run_block_tile_apart(std::uint32_t number, TileNumber tile) {
+  call_block_tile<Type>(number, tile);
+}
+
+template <class Variants>
+__device__ __forceinline__ void run_block_tile(const Launch& launch, std::uint32_t number, TileNumber tile) {
+  Variants::block(block_state().work[number % kWorkSlots].instruction.variant, [&]<class Type>() {
+    if constexpr (IsCompiledApart<Type>) {
+      converge_warp();
+      run_block_tile_apart<Type>(number, tile);
+    } else {
+      call_block_tile<Type>(number, tile);
+    }
+    if constexpr (HasShared<Type>) fence_bulk_copies_to_shared();  // It had the ring.
+  });
+  // The clerk, who would look, is in the task too.
+  if (threadIdx.x == kSignallingThread && is_time_to_watch() && is_aborted(launch)) block_state().aborted.release(1);
+}
+
+#ifdef EVERKERNEL_DYNAMIC
+
+/// A claim takes a trip through memory, which a tile hides if the next is claimed before it. But then the next waits
+/// for it, while other SMs may be free. So that is done only while each SM has this many tiles to come.
+inline constexpr std::uint32_t kLeastTilesToClaimEarly = 4;
+
+template <class Variants>
+__device__ __forceinline__ void run_block_task(const Launch& launch, std::uint32_t number) {
+  constexpr std::uint32_t kNoTile = 0xFFFFFFFF;
+  BlockState& state = block_state();
+  const Work& work = state.work[number % kWorkSlots];
+  const std::uint32_t tiles = tiles_of(work);
+
+  for (std::uint32_t index = work.instruction.tile; index < tiles; index = state.next_tile.acquire()) {
+    std::uint32_t next = kNoTile;
+    if (threadIdx.x == kSignallingThread && tiles - index > kLeastTilesToClaimEarly * work.instruction.stride) {
+      next = claim_tile(launch, work, tiles);
+    }
+    run_block_tile<Variants>(launch, number, {index, tiles});
+    if (tiles <= work.instruction.stride) return;
+
+    __syncthreads();
+    if (threadIdx.x == kSignallingThread) {
+      if (next == kNoTile) next = claim_tile(launch, work, tiles);
+      state.next_tile.store(state.aborted.acquire() == 0 ? next : kNoTile);
+      note_progress(launch);
+    }
+    __syncthreads();
+  }
+}
+
+#else
+
+template <class Variants>
+__device__ __forceinline__ void run_block_task(const Launch& launch, std::uint32_t number) {
+  const Instruction& instruction = block_state().work[number % kWorkSlots].instruction;
+  for (std::uint32_t index = instruction.tile; index < instruction.tiles; index += instruction.stride) {
+    if (index != instruction.tile) {
+      if (__syncthreads_or(threadIdx.x == kSignallingThread && block_state().aborted.acquire() != 0)) break;
+      if (threadIdx.x == 0) note_progress(launch);
+    }
+    run_block_tile<Variants>(launch, number, {index, instruction.tiles});
+  }
+}
+
+#endif
+
+}  // namespace everkernel::detail
