@@ -75,12 +75,6 @@ __device__ __forceinline__ const typename Type::Arguments& arguments_of(const Wo
   }
 }
 
-/// What the main loop keeps of a Tile, and passes in registers.
-struct TileNumber {
-  std::uint32_t index;
-  std::uint32_t count;
-};
-
 __device__ __forceinline__ Tile tile_of([[maybe_unused]] const Work& work, TileNumber tile) {
 #ifdef EVERKERNEL_DYNAMIC
   return {tile.index, tile.count, work.instruction.iteration};

@@ -33,17 +33,18 @@ class Clerk {
       }
     }
 
+    const Byte* body = body_of(launch);
     if (command.program != nullptr) {
-      fetch_instruction(command, body(launch), position_, work);
+      fetch_instruction(command, body, position_, work);
     } else {
-      make_instruction(launch, command, body(launch), work);
+      make_instruction(launch, command, body, work);
     }
     ++position_;
     return true;
   }
 
  private:
-  [[nodiscard]] EVERKERNEL_PORTABLE const Byte* body(const Launch& launch) const {
+  [[nodiscard]] EVERKERNEL_PORTABLE const Byte* body_of(const Launch& launch) const {
     return launch.device->slots[number_ % kQueueSlots].body;
   }
 
@@ -98,7 +99,7 @@ class Clerk {
     if (route_.asks()) {
       // Most often a loop goes on, and fetching takes two trips through memory, which the wait hides.
       if (route_.branch().target == from && !has_fetched_ahead_) {
-        fetch_instruction(command, body(launch), 0, work);
+        fetch_instruction(command, body_of(launch), 0, work);
         has_fetched_ahead_ = true;
       }
       // No later verdict can replace this one, since the next round needs this SM too.
@@ -115,7 +116,7 @@ class Clerk {
     count_round(command, list);
 
     if (!stays || !has_fetched_ahead_) {
-      fetch_instruction(command, body(launch), 0, work);
+      fetch_instruction(command, body_of(launch), 0, work);
     } else if (lane() == 0) {
       complete(work, work.instruction.flags, true);
     }

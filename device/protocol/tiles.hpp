@@ -6,6 +6,12 @@
 
 namespace everkernel::detail {
 
+/// A Tile without its iteration, where registers or shared memory are scarce.
+struct TileNumber {
+  std::uint32_t index;
+  std::uint32_t count;
+};
+
 /// Only once the task's dependencies are met.
 EVERKERNEL_PORTABLE std::uint32_t tiles_of(const Work& work) {
   const Instruction& instruction = work.instruction;

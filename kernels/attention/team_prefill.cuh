@@ -33,7 +33,7 @@ class TeamPrefill {
   struct Shared {
     typename Queries::Parked queries[2];
     Item items[2 * kListed];
-    Tile tile;
+    TileNumber tile;
 
     __device__ Item& item(unsigned number) { return items[number % (2 * kListed)]; }
   };
@@ -43,7 +43,7 @@ class TeamPrefill {
   }
 
   static __device__ void run(const Arguments& arguments, StreamingTile& tile, Shared& shared) {
-    if (tile.thread == 0) shared.tile = tile;
+    if (tile.thread == 0) shared.tile = {tile.index, tile.count};
     if (tile.thread >= kTeamThreads) give_turn(tile.thread);
     Team team{arguments, tile, shared, {arguments, tile.thread % 32}};
 #pragma unroll 1
