@@ -3,30 +3,26 @@
 
 #include <cstdio>
 #include <exception>
-#include <stdexcept>
 
+#include "../support/cuda_graph.hpp"
 #include "../support/median.hpp"
 
 namespace {
 
 __global__ void empty() {}
 
-void check(cudaError_t status) {
-  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
-}
-
 }  // namespace
 
 int main() try {
-  check(cudaSetDeviceFlags(cudaDeviceScheduleSpin));
+  check_cuda(cudaSetDeviceFlags(cudaDeviceScheduleSpin));
   cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
   const auto round_trip = [&] {
     empty<<<1, 32, 0, stream>>>();
-    check(cudaStreamSynchronize(stream));
+    check_cuda(cudaStreamSynchronize(stream));
   };
   const double us = median_us(round_trip, 20000);
-  check(cudaGetLastError());
+  check_cuda(cudaGetLastError());
   std::printf("{\"us\": %.3f}\n", us);
   return 0;
 } catch (const std::exception& error) {

@@ -8,10 +8,12 @@ if(EVERKERNEL_PEERS AND CUDAToolkit_FOUND)
   target_link_libraries(benchmarks_sort PRIVATE everkernel_sample_support)
   set_target_properties(benchmarks_sort PROPERTIES OUTPUT_NAME sort
                         RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/benchmarks)
-  add_executable(benchmarks_launch)
-  everkernel_add_nvcc_sources(benchmarks_launch benchmarks/launch.cu)
-  set_target_properties(benchmarks_launch PROPERTIES OUTPUT_NAME launch LINKER_LANGUAGE CXX
-                        RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/benchmarks)
+  foreach(name launch own_kernels)
+    add_executable(benchmarks_${name})
+    everkernel_add_nvcc_sources(benchmarks_${name} benchmarks/${name}.cu)
+    set_target_properties(benchmarks_${name} PROPERTIES OUTPUT_NAME ${name} LINKER_LANGUAGE CXX
+                          RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/benchmarks)
+  endforeach()
 endif()
 if(EVERKERNEL_PEERS AND TARGET CUDA::cublas)
   add_executable(benchmarks_gemm benchmarks/gemm/main.cpp)

@@ -318,3 +318,11 @@ def test_another_file_gets_a_message(sections, tmp_path, capsys):
     (tmp_path / "other.json").write_text(json.dumps({"card": "A", "sections": sections}))
     assert main(["report", str(tmp_path / "other.json")], Plan()) == 1
     assert "other.json is no file of results" in capsys.readouterr().err
+
+
+def test_users_tasks_are_timed_beside_ordinary_kernels(run, plan):
+    status, sections = run("own-tasks", plan=dataclasses.replace(plan, own_task_sizes=("--bits", "12", "--side", "9")))
+    rows = sections["own-tasks"]["rows"]
+    assert status == 0
+    assert all(row["us"] > 0 for row in rows)
+    assert [list(row.get("peers", ())) for row in rows] == [["ordinary kernels"]] * 5 + [[], ["ordinary kernels"]]

@@ -3,15 +3,11 @@
 
 #include <cub/device/device_radix_sort.cuh>
 #include <memory>
-#include <stdexcept>
 
+#include "../../support/cuda_graph.hpp"
 #include "cub_peer.hpp"
 
 namespace {
-
-void check(cudaError_t error) {
-  if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
-}
 
 __device__ std::uint32_t noise(std::uint64_t index) {
   index = (index + 1) * 0x9E3779B97F4A7C15;
@@ -38,54 +34,12 @@ __global__ void fill(std::uint32_t* keys, std::size_t count, Distribution distri
   }
 }
 
-class CubGraph {
- public:
-  CubGraph(const SortProblem& problem, int sorts) {
-    std::size_t bytes = 0;
-    const auto sort = [&] {
-      const auto& [keys, values, sorted_keys, sorted_values, count] = problem;
-      check(values == nullptr
-                ? cub::DeviceRadixSort::SortKeys(scratch_, bytes, keys, sorted_keys, count, 0, 32, stream_)
-                : cub::DeviceRadixSort::SortPairs(scratch_, bytes, keys, sorted_keys, values, sorted_values, count, 0,
-                                                  32, stream_));
-    };
-    check(cudaStreamCreate(&stream_));
-    sort();
-    check(cudaMalloc(&scratch_, bytes));
-    check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal));
-    for (int i = 0; i < sorts; ++i) sort();
-    check(cudaStreamEndCapture(stream_, &graph_));
-    check(cudaGraphInstantiate(&replay_, graph_));
-  }
-
-  CubGraph(const CubGraph&) = delete;
-  CubGraph& operator=(const CubGraph&) = delete;
-
-  ~CubGraph() {
-    cudaGraphExecDestroy(replay_);
-    cudaGraphDestroy(graph_);
-    cudaFree(scratch_);
-    cudaStreamDestroy(stream_);
-  }
-
-  void run() const {
-    check(cudaGraphLaunch(replay_, stream_));
-    check(cudaStreamSynchronize(stream_));
-  }
-
- private:
-  cudaStream_t stream_ = nullptr;
-  void* scratch_ = nullptr;
-  cudaGraph_t graph_ = nullptr;
-  cudaGraphExec_t replay_ = nullptr;
-};
-
 }  // namespace
 
 void generate(std::uint32_t* keys, std::size_t count, Distribution distribution, std::uint64_t seed) {
   fill<<<1024, 256>>>(keys, count, distribution, seed);
-  check(cudaGetLastError());
-  check(cudaDeviceSynchronize());
+  check_cuda(cudaGetLastError());
+  check_cuda(cudaDeviceSynchronize());
 }
 
 bool are_equal(const std::uint32_t* a, const std::uint32_t* b, std::size_t count) {
@@ -93,5 +47,19 @@ bool are_equal(const std::uint32_t* a, const std::uint32_t* b, std::size_t count
 }
 
 std::function<void()> capture_cub(const SortProblem& problem, int sorts) {
-  return [graph = std::make_shared<CubGraph>(problem, sorts)] { graph->run(); };
+  void* scratch = nullptr;
+  std::size_t bytes = 0;
+  const auto sort = [&](cudaStream_t stream) {
+    const auto& [keys, values, sorted_keys, sorted_values, count] = problem;
+    check_cuda(values == nullptr
+                   ? cub::DeviceRadixSort::SortKeys(scratch, bytes, keys, sorted_keys, count, 0, 32, stream)
+                   : cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, sorted_keys, values, sorted_values, count, 0,
+                                                     32, stream));
+  };
+  sort(nullptr);
+  check_cuda(cudaMalloc(&scratch, bytes));
+  const CudaGraph graph([&](cudaStream_t stream) {
+    for (int i = 0; i < sorts; ++i) sort(stream);
+  });
+  return [graph, kept = std::shared_ptr<void>(scratch, cudaFree)] { graph(); };
 }

@@ -132,6 +132,8 @@ class Plan:
     first_token_prompts: tuple[int, ...] = (128, 2048)
     workloads: tuple[Workload, ...] = WORKLOADS
     sampling_rows: tuple[int, ...] = (1, 32)
+    own_task_sizes: tuple[str, ...] = ()
+    """Options of own_tasks. Its peer knows only the defaults."""
     widths: tuple[Workload, ...] = WIDTHS
     prompts: tuple[Workload, ...] = tuple(first_tokens(QWEN_8B, 512, 2048, 8192))
     compression: tuple[Workload, ...] = COMPRESSION

@@ -128,6 +128,16 @@ def round_trip(session: Session) -> list[Json]:
     return rows
 
 
+def own_tasks(session: Session) -> list[Json]:
+    command = Command("own_tasks", ["--model", session.plan.preset, *session.plan.own_task_sizes])
+    rows: list[Json] = session.programs.run(command)["results"]
+    kernels = outcome(session.programs.run, Command("own_kernels", []))
+    for row in rows:
+        if kernel := row.pop("kernel"):
+            row["peers"] = {"ordinary kernels": kernels.get(kernel, kernels)}
+    return rows
+
+
 SECTIONS = {
     "decode": decode,
     "first-token": first_token,
@@ -136,6 +146,7 @@ SECTIONS = {
     "sort": sort,
     "gemm": gemm,
     "round-trip": round_trip,
+    "own-tasks": own_tasks,
 }
 
 ON_CHECKPOINT = (
@@ -173,6 +184,9 @@ METHODS = {
     "replayed in a CUDA graph.",
     "round-trip": "The median time of an empty task from submit to the return of wait, and of an empty kernel from "
     "its launch to the return of a spinning synchronise. There is no output to check, only the status.",
+    "own-tasks": "Task types as a user would write them, and the same device code as ordinary kernels in a CUDA graph. "
+    "The arrays have 2^28 floats; the gather takes 2^26 from 16 MiB; the search crosses a mesh of 141 by 141. Each "
+    "side's results must equal the host's.",
 }
 
 
