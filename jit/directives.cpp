@@ -44,6 +44,9 @@ void classify(Line& line) {
   } else if (directive == "pragma" && take_word(text) == "once") {
     line.kind = Line::pragma_once;
     line.rest = text;
+  } else if (directive == "line") {
+    line.kind = Line::line_number;
+    line.rest = text;
   } else if ((directive == "endif" || directive == "else" || directive == "elif") && !line.text.ends_with('\\')) {
     line.kind = Line::end_of_branch;
   } else if (directive == "include" && !line.file.empty() && (text.starts_with('"') || text.starts_with('<'))) {

@@ -8,7 +8,7 @@
 namespace everkernel::detail {
 
 struct Line {
-  enum Kind : std::uint8_t { other, include, define, pragma_once, end_of_branch };
+  enum Kind : std::uint8_t { other, include, define, pragma_once, end_of_branch, line_number };
 
   std::string_view text;  // Without its line ending.
   Kind kind = other;
@@ -17,7 +17,7 @@ struct Line {
   /// `kind`, it is set inside a comment too.
   std::string_view file{};
   bool quoted = false;
-  std::string_view rest{};  // What follows that name or `#pragma once`, such as a comment.
+  std::string_view rest{};  // What follows that name, `#pragma once` or `#line`.
 };
 
 /// Drops a byte order mark. Lines inside comments are no directives.

@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <cctype>
+#include <iomanip>
 #include <set>
+#include <sstream>
 
 #include "jit/bundled_headers.hpp"
 #include "jit/directives.hpp"
@@ -98,11 +100,14 @@ class Reader {
     open_.pop_back();
   }
 
-  void add_text(std::string_view text, const std::string& name, const fs::path& path) {
+  void note_file(const std::string& name) {
+    if (std::ranges::count(source_.files, name) == 0) source_.files.push_back(name);
+  }
+
+  void add_text(std::string_view text, std::string name, const fs::path& path) {
     if (text.find('\0') != std::string_view::npos) refuse(name + " is not text in UTF-8");
     const std::vector<Line> lines = split_lines(text);
-    auto known = std::ranges::find(source_.files, name);
-    if (known == source_.files.end()) known = source_.files.insert(known, name);
+    note_file(name);
 
     // `#pragma once` means nothing in pasted text, so it becomes a guard.
     const bool once = std::ranges::count(lines, Line::pragma_once, &Line::kind) > 0;
@@ -111,21 +116,28 @@ class Reader {
       mark_macro(guard);
       append(fmt::format("#ifndef {0}\n#define {0}\n", guard));
     }
-    const auto continue_at = [&](std::size_t number) {
-      append(fmt::format("#line {} {}\n", number, string_literal(name)));
+    std::ptrdiff_t offset = 0;  // The text's own `#line` changes it, and the name.
+    const auto location = [&](std::ptrdiff_t number) {
+      return fmt::format("#line {} {}\n", number + offset, string_literal(name));
     };
+    const auto continue_at = [&](std::ptrdiff_t number) { append(location(number)); };
     continue_at(1);
     bool shifted = false;
     for (std::size_t i = 0; i < lines.size(); ++i) {
       const Line& line = lines[i];
       const bool is_include = line.kind == Line::include;
+      if (line.kind == Line::line_number) {
+        std::istringstream words{std::string(line.rest)};
+        if (int next = 0; words >> next) offset = next - static_cast<std::ptrdiff_t>(i + 2);
+        if ((words >> std::ws).peek() == '"' && words >> std::quoted(name)) note_file(name);
+      }
       if (line.kind == Line::define && !line.macro.empty()) {
         mark_macro(std::string(line.macro));
         continue_at(i + 1);
         shifted = true;
       }
       if (is_include) {
-        add_include(line, path, fmt::format("#line {} {}\n", i + 1, string_literal(name)));
+        add_include(line, path, location(i + 1));
         shifted = true;
       } else {
         append(line.kind == Line::pragma_once ? line.rest : line.text);

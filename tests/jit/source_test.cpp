@@ -66,6 +66,12 @@ TEST(CompileErrors, KeepTheirLinesInAndAfterIncludes) {
   EXPECT_THAT(blames("\n\n#include <vector>\n"), begins_at(main, 3));
 }
 
+TEST(CompileErrors, FollowTheSourcesOwnLineDirectives) {
+  const auto blames = [](const char* text) { return complaint({.name = "A", .source = text}); };
+  EXPECT_THAT(blames("\n#line 7 \"other\"\n#include <cstdint>\n#define B\nint x = oops;"), begins_at("other", 9));
+  EXPECT_THAT(blames("#line 20 // why\n#define B\nint x = oops;"), begins_at("A.source", 21));
+}
+
 TEST(CompileErrors, PointAtTheUseOfALibrarysTemplate) {
   EXPECT_THAT(complaint({.name = "A", .source = R"(#include <cub/warp/warp_reduce.cuh>
     struct A {};
