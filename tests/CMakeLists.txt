@@ -37,6 +37,7 @@ foreach(file IN LISTS files)
 endforeach()
 target_link_libraries(test_runtime_bindings_objects PUBLIC everkernel::c)
 target_compile_definitions(test_runtime_bindings_objects PRIVATE EVERKERNEL_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(test_kernels_primitives_objects PRIVATE EVERKERNEL_TESTS="${CMAKE_CURRENT_SOURCE_DIR}")
 
 # This program has its own copy of the planner and the scheduler, in which each basic block counts itself.
 file(GLOB growth_tests CONFIGURE_DEPENDS growth/*_test.cpp)

@@ -5,6 +5,7 @@
 #include <everkernel/decoder.hpp>
 #include <everkernel/gemm.hpp>
 #include <everkernel/jit.hpp>
+#include <everkernel/primitives.hpp>
 #include <everkernel/sort.hpp>
 
 #include <map>
@@ -202,6 +203,16 @@ Task read_memory_task() {
       {.name = "ReadMemory", .scope = Scope::streaming, .parameters = {"3"}, .cpu = [](const auto&, Tile) {}})({});
 }
 
+void add_primitives(Runtime& runtime) {
+  const auto a = runtime.allocate<float>(1);
+  const auto b = runtime.allocate<float>(1);
+  const auto found = runtime.allocate<int>(1);
+  const auto scratch = runtime.allocate<std::byte>(kPrimitiveScratchBytes);
+  runtime.prepare(std::vector{fill(a, 1), copy(a, b), everkernel::reduce(a, b, scratch),
+                              everkernel::inclusive_scan(a, b, scratch), select(a, b, found, scratch),
+                              histogram(a, found, {.bin_of = EvenBins{0, 1, 1}}), top_k(a, b, scratch)});
+}
+
 /// A variant of each built-in type, as a Runtime on the CPU comes to know them.
 std::vector<detail::Variant> one_of_each_type(Quantization weights) {
   std::vector<detail::Variant> variants;
@@ -215,6 +226,7 @@ std::vector<detail::Variant> one_of_each_type(Quantization weights) {
   add_wide_gemm(runtime, weights);
   const Decoder decoder(model, {.cache_tokens = 256});
   Model::load(runtime, checkpoint.folder(), {.quantize = Quantization::int4});
+  add_primitives(runtime);
 
   const auto numbers = runtime.allocate<float>(128);
   const auto scratch = runtime.allocate<std::byte>(sort_scratch_bytes<float>(numbers.size()));

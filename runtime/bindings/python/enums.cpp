@@ -1,4 +1,6 @@
 // The names that Python gives to the library's enumerators. Users pass and get the names, so the classes are private.
+#include <everkernel/primitives/request.hpp>
+
 #include <initializer_list>
 #include <string>
 #include <utility>
@@ -23,6 +25,33 @@ void bind_quantization(nb::module_& module) {
     bound.value(names[kind].c_str(), static_cast<Quantization>(kind));
 }
 
+void bind_primitive_enums(nb::module_& module) {
+  bind_enum<ElementKind>(module, "_ElementKind",
+                         {{"unsigned", ElementKind::unsigned_integer},
+                          {"signed", ElementKind::signed_integer},
+                          {"float", ElementKind::floating},
+                          {"bf16", ElementKind::bf16},
+                          {"other", ElementKind::other}});
+  bind_enum<FunctorKind>(module, "_FunctorKind",
+                         {{"usual", FunctorKind::usual},
+                          {"minimum", FunctorKind::minimum},
+                          {"maximum", FunctorKind::maximum},
+                          {"even_bins", FunctorKind::even_bins},
+                          {"users", FunctorKind::users}});
+  bind_enum<Primitive>(module, "_Primitive",
+                       {{"fill", Primitive::fill},
+                        {"copy", Primitive::copy},
+                        {"reduce", Primitive::reduce},
+                        {"inclusive_scan", Primitive::inclusive_scan},
+                        {"exclusive_scan", Primitive::exclusive_scan},
+                        {"select", Primitive::select},
+                        {"partition", Primitive::partition},
+                        {"unique", Primitive::unique},
+                        {"run_lengths", Primitive::run_lengths},
+                        {"histogram", Primitive::histogram},
+                        {"top_k", Primitive::top_k}});
+}
+
 }  // namespace
 
 void bind_enums(nb::module_& module) {
@@ -44,6 +73,7 @@ void bind_enums(nb::module_& module) {
   bind_enum<DataType>(module, "_DataType",
                       {{"bf16", DataType::bf16}, {"fp16", DataType::fp16}, {"fp32", DataType::fp32}});
   bind_quantization(module);
+  bind_primitive_enums(module);
   bind_enum<Compression>(module, "_Compression", {{"auto", Compression::automatic}, {"off", Compression::off}});
   bind_enum<Storage>(
       module, "_Storage",

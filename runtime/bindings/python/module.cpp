@@ -47,6 +47,7 @@ NB_MODULE(_native, module) {  // NOLINT(readability-identifier-naming,performanc
   bind_runtime(module);
   bind_tasks(module);
   bind_built_ins(module);
+  bind_primitives(module);
   bind_blocks(module);
   bind_models(module);
   bind_requests(module);

@@ -10,6 +10,7 @@ void bind_arrays(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_tasks(nb::module_& module);
 void bind_built_ins(nb::module_& module);
+void bind_primitives(nb::module_& module);
 void bind_blocks(nb::module_& module);
 void bind_models(nb::module_& module);
 void bind_requests(nb::module_& module);

@@ -10,6 +10,21 @@ from everkernel._errors import CheckpointError, CompileError, DeviceError, Error
 from everkernel._gemm import Gemm, PackedMatrix, gemm, gemm_scratch_bytes, pack, packed_bytes
 from everkernel._layout import Constant, Handed, In, InOut, Out, Pointer, Streamed, TileCount
 from everkernel._model import CacheFormat, CheckpointFiles, ForwardStep, LoadOptions, Model, ModelInfo
+from everkernel._primitives import (
+    PRIMITIVE_SCRATCH_BYTES,
+    Functor,
+    copy,
+    exclusive_scan,
+    fill,
+    histogram,
+    inclusive_scan,
+    partition,
+    reduce,
+    run_lengths,
+    select,
+    top_k,
+    unique,
+)
 from everkernel._reports import DeviceInfo, KernelReport, RuntimeOptions, Statistics, TaskTimes, Trace
 from everkernel._request import Finish, Input, Request, RequestOptions, Token, Turn
 from everkernel._runtime import Program, Runtime, Ticket
@@ -21,6 +36,7 @@ __version__ = metadata.version("everkernel")
 
 __all__ = [
     "LOGITS_ROW",
+    "PRIMITIVE_SCRATCH_BYTES",
     "SAMPLING_RESULT",
     "SAMPLING_ROW",
     "Array",
@@ -40,6 +56,7 @@ __all__ = [
     "Error",
     "Finish",
     "ForwardStep",
+    "Functor",
     "Gemm",
     "Graph",
     "Handed",
@@ -80,16 +97,27 @@ __all__ = [
     "attention",
     "attention_scratch_bytes",
     "bfloat16",
+    "copy",
+    "exclusive_scan",
     "family",
+    "fill",
     "gemm",
     "gemm_scratch_bytes",
+    "histogram",
+    "inclusive_scan",
     "pack",
     "packed_bytes",
     "page_bytes",
+    "partition",
+    "reduce",
+    "run_lengths",
     "sample",
     "sampling_rows",
     "sampling_scratch_bytes",
+    "select",
     "sort_keys",
     "sort_pairs",
     "sort_scratch_bytes",
+    "top_k",
+    "unique",
 ]

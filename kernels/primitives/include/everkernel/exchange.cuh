@@ -1,0 +1,139 @@
+// How the blocks of a cooperative grid combine one value from each. C++17, for NVRTC and nvcc.
+#pragma once
+
+#include <cooperative_groups.h>
+
+#include <cub/block/block_scan.cuh>
+#include <everkernel/primitives/arguments.hpp>
+#include <everkernel/primitives/intrinsics.cuh>
+
+namespace everkernel {
+
+/// In each round, every block posts a value, and collects the sum of the blocks before it and the sum of all. The
+/// order of the additions depends on the number of blocks alone, so floating-point sums repeat bit for bit.
+///
+/// All `kThreads` threads of every block make the same calls. Only the first round passes a grid barrier. The others
+/// order no memory but their own values.
+template <int kThreads, class T>
+class GridExchange {
+  using U32 = detail::primitives::U32;
+  using U64 = detail::primitives::U64;
+  using Scan = cub::BlockScan<T, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  static_assert(sizeof(T) <= kMaxItemBytes, "a value has at most 32 bytes");
+  static_assert(kThreads % 32 == 0, "a block has whole warps");
+
+ public:
+  struct Shared {
+    typename Scan::TempStorage scan;
+    cub::Uninitialized<T> before;
+  };
+
+  struct Sums {
+    T before;
+    T total;
+  };
+
+  /// `scratch` has exchange_scratch_bytes(gridDim.x) bytes, with any contents and any alignment. A grid barrier must
+  /// lie between its last use and this one.
+  __device__ __forceinline__ GridExchange(Shared& shared, void* scratch)
+      : shared_(shared), words_(detail::primitives::aligned_scratch<U64>(scratch)) {}
+
+  /// Posts the value of the block's first thread. A block may have posted two rounds that it has not collected.
+  __device__ __forceinline__ void post(const T& value) {
+    if (detail::primitives::thread_index() == 0) {
+      U32 parts[kWords] = {};
+      memcpy(parts, &value, sizeof(T));
+      // The first round writes all slots, so that nothing that the scratch held can pass for a later one.
+#pragma unroll 1
+      for (U32 slot = 0; slot < (opened_ ? 1 : kSlots); ++slot) {
+#pragma unroll
+        for (U32 i = 0; i < kWords; ++i) {
+          detail::primitives::store_relaxed(word(posted_ + slot, i, blockIdx.x), U64{posted_} << 32 | parts[i]);
+        }
+      }
+    }
+    if (!opened_) cooperative_groups::this_grid().sync();
+    opened_ = true;
+    ++posted_;
+  }
+
+  /// Starts the loads of the next `collect`, whose round this block has posted, so that other work can hide them.
+  __device__ __forceinline__ void prefetch() {
+    const U32 block = detail::primitives::thread_index();
+    if (block < gridDim.x) read(block);
+  }
+
+  /// Waits for the oldest round that this block has not collected, and gives every thread its sums. `op` is
+  /// associative, and gets its operands in the order of the blocks.
+  template <class Op = Plus>
+  __device__ __forceinline__ Sums collect(const T& identity = T{}, Op op = {}) {
+    T total = identity;
+#pragma unroll 1
+    for (U32 first = 0; first < gridDim.x; first += kThreads) {
+      const U32 block = first + detail::primitives::thread_index();
+      T value = identity;
+      if (block < gridDim.x) {
+        if (first > 0) read(block);
+        while (!has_arrived()) read(block);
+        U32 parts[kWords];
+#pragma unroll
+        for (U32 i = 0; i < kWords; ++i) parts[i] = static_cast<U32>(seen_[i]);
+        memcpy(&value, parts, sizeof(T));
+      }
+      __syncthreads();  // for the last use of the shared memory
+      T before = identity;
+      T sum = identity;
+      Scan(shared_.scan).ExclusiveScan(value, before, total, op, sum);
+      if (block == blockIdx.x) shared_.before.Alias() = before;
+      total = op(total, sum);
+    }
+    ++collected_;
+    __syncthreads();
+    return {shared_.before.Alias(), total};
+  }
+
+  /// One whole round.
+  template <class Op = Plus>
+  __device__ __forceinline__ Sums scan(const T& value, const T& identity = T{}, Op op = {}) {
+    post(value);
+    return collect(identity, op);
+  }
+
+ private:
+  // The scratch is words[slot][part of the value][block]. Round r takes slot r % 4, and each word is
+  //
+  //   | r, 32 bits | 4 bytes of the value |
+  //
+  // A word is stored and loaded whole and names its round, so relaxed order is enough: a reader depends on no other
+  // memory. A release would wait for all the block's loads and stores.
+  //
+  // No word is overwritten before it is read. A block posts round r + 4 after it has collected r + 2. So all have
+  // posted r + 2, which each did after the barrier that ends its collect of r, and so after its loads had returned.
+  static constexpr U32 kSlots = detail::primitives::kExchangeSlots;
+  static constexpr U32 kWords = (sizeof(T) + 3) / 4;
+
+  __device__ __forceinline__ U64* word(U32 round, U32 part, U32 block) const {
+    return words_ + ((round % kSlots * kWords + part) * gridDim.x + block);
+  }
+
+  __device__ __forceinline__ void read(U32 block) {
+#pragma unroll
+    for (U32 i = 0; i < kWords; ++i) seen_[i] = detail::primitives::load_relaxed(word(collected_, i, block));
+  }
+
+  __device__ __forceinline__ bool has_arrived() const {
+    bool all = true;
+#pragma unroll
+    for (U32 i = 0; i < kWords; ++i) all = all && seen_[i] >> 32 == collected_;
+    return all;
+  }
+
+  Shared& shared_;
+  U64* words_;
+  U64 seen_[kWords] = {~U64{0}};  // Of another round, until `read` finds this one's.
+  U32 posted_ = 0;
+  U32 collected_ = 0;
+  bool opened_ = false;
+};
+
+}  // namespace everkernel
