@@ -76,9 +76,12 @@ CheckedOptions::CheckedOptions(const RequestOptions& options, std::size_t prompt
       allowed(options.allowed),
       keep_logits(options.keep_logits),
       keep_hidden(options.keep_hidden),
+      score_prompt(options.score_prompt),
       lock_step(options.max_tokens == 0 ? LockStep::off : options.lock_step),
       tag(options.tag),
-      speculate(options.speculate) {
+      speculate(options.speculate),
+      priority(options.priority),
+      scope(options.scope.empty() ? nullptr : std::make_shared<const std::string>(options.scope)) {
   const ModelInfo& model = capacity.model;
   validate(sampling, model.vocabulary);
   require_range("speculate", speculate, 0, kMaxDraftTokens);

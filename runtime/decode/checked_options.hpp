@@ -4,6 +4,8 @@
 #include <everkernel/model.hpp>
 #include <everkernel/request_options.hpp>
 
+#include "runtime/decode/state/holdings.hpp"
+
 namespace everkernel::detail {
 
 /// What a Decoder can take.
@@ -32,9 +34,12 @@ struct CheckedOptions {
   std::vector<std::uint32_t> allowed;
   bool keep_logits = false;
   bool keep_hidden = false;
+  bool score_prompt = false;
   LockStep lock_step = LockStep::off;
   std::uint64_t tag = 0;
   int speculate = 0;
+  int priority = 0;
+  ScopeName scope;
 };
 
 /// With the temperature that the options imply.

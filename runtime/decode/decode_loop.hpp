@@ -1,17 +1,23 @@
 // DecodeLoop: a Scheduler and its Runner behind a lock, stepped by one thread at a time, and the callbacks of a step.
+//
+// A step has two parts: advancing the device, and calling back. A caller's step does both. Each of the loop's own two
+// threads does one.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <list>
 #include <memory>
 #include <mutex>
 #include <random>
+#include <string>
 #include <thread>
 #include <vector>
 
 #include "jit/os/process.hpp"
 #include "runtime/decode/runner/runner.hpp"
 #include "runtime/decode/scheduler.hpp"
+#include "runtime/decode/wait_hook.hpp"
 #include "runtime/executor/waiter.hpp"
 
 namespace everkernel::detail {
@@ -43,12 +49,16 @@ class DecodeLoop : public std::enable_shared_from_this<DecodeLoop> {
  public:
   using Lock = std::unique_lock<std::mutex>;
 
-  DecodeLoop(const Model& model, const DecoderOptions& options);
+  static std::shared_ptr<DecodeLoop> make(const Model& model, const DecoderOptions& options);
 
   [[nodiscard]] const Model& model() const { return model_; }
   [[nodiscard]] const Sizes& sizes() const { return sizes_; }
   [[nodiscard]] bool is_in_child() const { return fork_mark_.is_in_child(); }
   [[nodiscard]] Waiter waiter() const;
+  [[nodiscard]] std::string device_error() const;
+
+  void start_threads();
+  void stop_threads();
 
   /// Begins a turn of the request, on a copy of `original` if there is one. If it throws, nothing has changed.
   void start(const std::shared_ptr<RequestState>& request, const Sequence* original, const Input& input,
@@ -57,9 +67,14 @@ class DecodeLoop : public std::enable_shared_from_this<DecodeLoop> {
   /// Guards all that follows. Throws DeviceError in a child of `fork`.
   [[nodiscard]] Lock lock() {
     fork_mark_.refuse_child();
+    if (Lock quick(mutex_, std::try_to_lock); quick) return quick;
+    WaitHook::call();
     return Lock(mutex_);
   }
-  Scheduler& scheduler() { return scheduler_; }
+  [[nodiscard]] bool has_threads() const { return has_threads_; }
+  [[nodiscard]] const Scheduler& scheduler() const { return scheduler_; }
+  /// For a call that may give the stepping thread work.
+  Scheduler& changed_scheduler();
 
   /// Decoder::step, or Decoder::try_step without a `waiter`. It lets go of the lock while it waits or calls back.
   bool step(Lock& lock, Waiter* waiter);
@@ -72,15 +87,23 @@ class DecodeLoop : public std::enable_shared_from_this<DecodeLoop> {
     decltype(RequestOptions::on_token) on_token;
     decltype(RequestOptions::on_finish) on_finish;
     bool is_due = false;
+    bool was_called = false;  ///< Since it last came to the front of those that are due.
   };
   using Listeners = std::list<Listener>;
 
+  DecodeLoop(const Model& model, const DecoderOptions& options);
+  static void destroy(DecodeLoop* loop) noexcept;
+
+  void advance_for_ever();
+  void call_back_for_ever(const std::weak_ptr<DecodeLoop>& weak);
+  void end_part(std::thread::id& part);
   void await_other_step(Lock& lock, Waiter& waiter);
   bool advance(Lock& lock, Waiter* waiter);
   bool submit_plans();
   void fail_queued(const std::exception_ptr& error);
   void set_due(Listeners::iterator listener, bool is_due);
   void call_back(Lock& lock);
+  void call_back_in_turn(Lock& lock);
   bool fail_turn(const Listener& listener, const std::exception_ptr& error);
 
   ForkMark fork_mark_;
@@ -98,8 +121,18 @@ class DecodeLoop : public std::enable_shared_from_this<DecodeLoop> {
 
   std::mutex mutex_;
   std::condition_variable step_ended_;
-  std::thread::id stepper_;
-  std::uint64_t ended_steps_ = 0;
+  std::thread::id advancer_;  // The threads that are in the two parts of a step, if any.
+  std::thread::id caller_;
+  std::uint64_t ended_steps_ = 0;  // Or parts of one.
+
+  // Once started, the threads stay, and sleep while `has_threads_` is false. They do not keep the loop alive.
+  std::thread advancing_thread_;
+  std::thread calling_thread_;
+  std::condition_variable may_advance_;
+  std::condition_variable may_call_;
+  bool has_threads_ = false;
+  bool is_closing_ = false;
+  std::atomic<bool> has_news_ = false;  // Since the advancing thread last looked. Its wait for a step ends with any.
 };
 
 }  // namespace everkernel::detail

@@ -6,8 +6,7 @@
 
 namespace everkernel {
 
-Decoder::Decoder(const Model& model, const DecoderOptions& options)
-    : loop_(std::make_shared<detail::DecodeLoop>(model, options)) {}
+Decoder::Decoder(const Model& model, const DecoderOptions& options) : loop_(detail::DecodeLoop::make(model, options)) {}
 
 Request Decoder::generate(const Input& prompt, const RequestOptions& options) {
   Request request(loop_, std::make_shared<detail::RequestState>(loop_));
@@ -28,6 +27,20 @@ bool Decoder::try_step() {
   auto lock = loop->lock();
   return loop->step(lock, nullptr);
 }
+
+void Decoder::start_thread() { loop_->start_threads(); }
+
+void Decoder::stop_thread() {
+  const auto loop = loop_;
+  loop->stop_threads();
+}
+
+bool Decoder::has_thread() const {
+  const auto lock = loop_->lock();
+  return loop_->has_threads();
+}
+
+std::string Decoder::device_error() const { return loop_->device_error(); }
 
 std::size_t Decoder::max_length() const {
   return std::min<std::size_t>(model().info().context, loop_->sizes().longest);

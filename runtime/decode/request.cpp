@@ -34,28 +34,57 @@ std::optional<Token> Turn::next() {
 }
 
 std::optional<Token> Turn::next(std::unique_lock<std::mutex>& lock) const {
-  detail::DecodeLoop& loop = *request_.loop_;
-  for (detail::Waiter waiter = loop.waiter();; loop.step(lock, &waiter)) {
-    if (auto token = has_on_token_ ? std::nullopt : state_->pop()) return token;
-    if (state_->finish() && !state_->is_watched()) {
-      throw_error_of(*state_);
-      return std::nullopt;
-    }
-    if (asks_caller(*request_.state_)) {
-      throw InvalidArgument("The request is in lock-step and waits for an answer. Call resume before each token.");
-    }
+  wait_ready(lock);
+  if (auto token = has_on_token_ ? std::nullopt : state_->pop()) return token;
+  if (!state_->finish()) {
+    throw InvalidArgument("The request is in lock-step and waits for an answer. Call resume before each token.");
   }
+  throw_error_of(*state_);
+  return std::nullopt;
+}
+
+bool Turn::is_ready() const {
+  if (!has_on_token_ && state_->has_unread()) return true;
+  return state_->finish() ? !state_->has_listener() : asks_caller(*request_.state_);
+}
+
+bool Turn::ready() const {
+  const auto lock = request_.loop_->lock();
+  return is_ready();
+}
+
+void Turn::wait_ready() const {
+  // A callback may destroy this handle.
+  const Turn self = *this;
+  auto lock = self.request_.loop_->lock();
+  self.wait_ready(lock);
+}
+
+void Turn::wait_ready(std::unique_lock<std::mutex>& lock) const {
+  detail::DecodeLoop& loop = *request_.loop_;
+  for (detail::Waiter waiter = loop.waiter(); !is_ready();) loop.step(lock, &waiter);
 }
 
 void Turn::put_back(Token token) {
   if (has_on_token_) throw InvalidArgument("The tokens of this turn go to on_token, so none can be put back.");
   const auto lock = request_.loop_->lock();
   state_->put_back(std::move(token));
+  state_->tell_watchers();
 }
 
 std::optional<Finish> Turn::finish() const {
   const auto lock = request_.loop_->lock();
   return state_->finish();
+}
+
+TurnStatistics Turn::statistics() const {
+  const auto lock = request_.loop_->lock();
+  return state_->statistics();
+}
+
+std::vector<Token> Turn::prompt_scores() const {
+  const auto lock = request_.loop_->lock();
+  return state_->scores();
 }
 
 Turn Request::turn() const {
@@ -77,6 +106,10 @@ std::optional<Token> Request::next() {
 }
 
 TokenIterator Request::begin() const { return turn().begin(); }
+
+TurnStatistics Request::statistics() const { return turn().statistics(); }
+
+std::vector<Token> Request::prompt_scores() const { return turn().prompt_scores(); }
 
 bool Request::wait() {
   // A callback may destroy this handle.
@@ -123,7 +156,7 @@ std::size_t Request::length() const {
 
 void Request::cancel() {
   const auto lock = loop_->lock();
-  loop_->scheduler().finish(*state_->sequence, Finish::cancelled);
+  loop_->changed_scheduler().finish(*state_->sequence, Finish::cancelled);
 }
 
 bool Request::waiting() const {
@@ -152,7 +185,7 @@ void Request::resume(const Answer& answer) {
   if (!sequence.waits_for_answer()) {
     throw InvalidArgument("The request does not wait for an answer now. Call wait first, or step until it is waiting.");
   }
-  loop_->scheduler().answer(sequence, answer);
+  loop_->changed_scheduler().answer(sequence, answer);
 }
 
 void Request::propose(std::span<const std::int32_t> draft) {
@@ -174,7 +207,7 @@ void Request::rewind(std::size_t length) {
     throw InvalidArgument(
         fmt::format("Cannot rewind to a length of {}: the sequence has {} tokens.", length, sequence.items.size()));
   }
-  loop_->scheduler().rewind(sequence, static_cast<int>(length));
+  loop_->changed_scheduler().rewind(sequence, static_cast<int>(length));
   state_->turn->rewind(static_cast<int>(length));
   for (const auto& turn : state_->earlier_turns) turn->rewind(static_cast<int>(length));
 }

@@ -1,51 +1,72 @@
 #include "runtime/decode/scheduler.hpp"
 
+#include <everkernel/sampling.hpp>
+
+#include <fmt/core.h>
+
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 namespace everkernel::detail {
 namespace {
 
-void make_entry(Line::node_type& entry) {
-  if (entry) return;
-  Line line{{0, nullptr}};
-  entry = line.extract(line.begin());
-}
-
-void join_line(Line& line, Line::node_type& entry, Sequence& sequence) {
-  entry.key() = sequence.rank;
-  entry.mapped() = sequence.shared_from_this();
-  line.insert(std::exchange(entry, {}));
-}
-
-void quit_line(Line& line, Line::node_type& entry, const Sequence& sequence) {
-  entry = line.extract(sequence.rank);
-  entry.mapped().reset();
-}
-
 void make_room_for_draft(Sequence& sequence, TurnState& turn, std::size_t tokens) {
   turn.make_room_for(2 * sequence.verifier.reserve(tokens));
+}
+
+Backlog backlog_of(const Sequence& sequence, int computed) {
+  return {computed, sequence.rows_after(computed), sequence.scores()};
+}
+
+/// Asks for the scores of the range's rows that have had none. Rows that are computed again have.
+void plan_scores(Sequence& sequence, RowRange& range) {
+  if (!sequence.scores()) return;
+  range.first_scored = sequence.next_scored;
+  const int end = std::min(range.position + range.rows, sequence.options.prompt_length - 1);
+  range.scored_rows = std::max(end - range.first_scored, 0);
+  sequence.next_scored += range.scored_rows;
+}
+
+/// Returns the error of the first row that has no score.
+std::exception_ptr keep_scores(Sequence& sequence, const RowRange& range, std::span<const SamplingResult> scores) {
+  for (int row = 0; row < range.scored_rows; ++row) {
+    const int position = range.first_scored + row + 1;
+    const SamplingResult& score = scores[row];
+    if (sequence.items.ids()[position] < 0) {
+      sequence.turn->score_at(position) = {.id = -1};
+    } else if (score.error == SamplingError::none) {
+      sequence.turn->score_at(position) = {
+          score.token, score.log_probability, {score.top, score.top + score.top_count}};
+    } else {
+      return std::make_exception_ptr(
+          Error(fmt::format("Position {} cannot be scored. {}", position, describe(score.error))));
+    }
+  }
+  return nullptr;
 }
 
 }  // namespace
 
 Scheduler::Scheduler(const Sizes& sizes, bool share_prefixes) : sizes_(sizes), cache_(sizes, share_prefixes) {
   for (int slot = sizes.max_running; slot-- > 0;) free_slots_.push_back(slot);
+  candidates_.reserve(sizes.max_running);
   for (int index = 0; index < kMaxPlans; ++index) {
-    auto& [plan, members] = plans_[index];
+    StepPlan& plan = plans_[index].plan;
     plan.index = index;
     plan.ranges.reserve(sizes.max_running);
     plan.page_copies.reserve(sizes.pools.size() * sizes.max_running);
     plan.table_updates.reserve(sizes.pools.size() * sizes.max_running);
     plan.state_rows.reserve(sizes.states > 0 ? sizes.chunk_rows : 0);
-    members.reserve(sizes.max_running);
+    plans_[index].members.reserve(sizes.max_running);
   }
 }
 
 DecoderStatistics Scheduler::statistics() const {
   DecoderStatistics statistics = counts_;
-  statistics.requests =
-      line(SequenceStatus::waiting).size() + line(SequenceStatus::running).size() + line(SequenceStatus::paused).size();
+  statistics.waiting = line(SequenceStatus::waiting).size();
+  statistics.running = line(SequenceStatus::running).size();
+  statistics.requests = statistics.waiting + statistics.running + line(SequenceStatus::paused).size();
   cache_.count(statistics);
   return statistics;
 }
@@ -56,6 +77,14 @@ bool Scheduler::has_work() const {
                               [](const auto& each) { return each.second->waits_for_answer(); });
 }
 
+bool Scheduler::expects_answer() const {
+  return queued_ > 0 && std::ranges::any_of(line(SequenceStatus::running), [&](const auto& each) {
+           const Sequence& sequence = *each.second;
+           return sequence.verifier.has_pending() && sequence.verifier.step() == logits_step_ &&
+                  sequence.waits_for_answer();
+         });
+}
+
 // What callers do to a sequence.
 
 void Scheduler::start(Sequence& sequence, const Items& input, CheckedOptions options, TurnState& turn) {
@@ -63,18 +92,21 @@ void Scheduler::start(Sequence& sequence, const Items& input, CheckedOptions opt
   cache_.reserve(sequence, options.length_limit, input.has_embeddings());
   sequence.items.reserve(options.length_limit, input);
   make_room_for_draft(sequence, turn, options.speculate);
-  if (sequence.status == SequenceStatus::idle) {
-    make_entry(sequence.status_entry);
-    make_entry(sequence.holder_entry);
-  }
 
   finish(sequence, Finish::cancelled);
   leave_line(sequence);
+  const int earlier = sequence.items.size();
   sequence.items.append(input);
+  if (options.scope) sequence.holdings.scope = options.scope;
   sequence.options = std::move(options);
   sequence.turn = &turn;
-  turn.begin(sequence.items.size(), sequence.options.sampling.seed);
-  sequence.rank = ++last_rank_;
+  turn.begin(earlier, sequence.items.size(), sequence.options.sampling.seed);
+  sequence.next_scored = std::max(earlier - 1, 0);
+  sequence.rank = sequence.seniority = ++last_rank_;
+  sequence.priority = sequence.overtaken_by = sequence.options.priority;
+  sequence.overtaken_steps = 0;
+  ++counts_.turns;
+  counts_.prompt_tokens += sequence.items.size();
   move_to(sequence, SequenceStatus::waiting);
   if (sequence.holdings.computed > 0) add_holder(sequence);
 }
@@ -82,7 +114,7 @@ void Scheduler::start(Sequence& sequence, const Items& input, CheckedOptions opt
 void Scheduler::finish(Sequence& sequence, Finish reason, std::exception_ptr error) {
   if (sequence.has_finished()) return;
   leave_line(sequence);
-  remove_holder(sequence);
+  sequence.holder_place.leave();
   sequence.rank = ++last_rank_;
   sequence.verifier.reset();
   // The device skips the row of a stop token, and to continue takes the last position's logits anyway.
@@ -120,23 +152,31 @@ void Scheduler::propose(Sequence& sequence, std::span<const std::int32_t> draft)
 // It is idle afterwards, and has no slot.
 void Scheduler::leave_line(Sequence& sequence) {
   if (sequence.slot >= 0) free_slots_.push_back(std::exchange(sequence.slot, -1));
-  const SequenceStatus status = std::exchange(sequence.status, SequenceStatus::idle);
-  if (status != SequenceStatus::idle) quit_line(line(status), sequence.status_entry, sequence);
+  sequence.status = SequenceStatus::idle;
+  sequence.is_owed = sequence.is_stalled = false;
+  sequence.arrival_place.leave();
+  sequence.status_place.leave();
 }
 
 void Scheduler::move_to(Sequence& sequence, SequenceStatus status) {
   if (sequence.status == status) return;
   leave_line(sequence);
   sequence.status = status;
-  join_line(line(status), sequence.status_entry, sequence);
+  join_line(sequence);
+}
+
+// That of its status.
+void Scheduler::join_line(Sequence& sequence) {
+  LineOrder order{.number = sequence.rank};
+  if (sequence.status == SequenceStatus::waiting) {
+    sequence.arrival_place.join(arrivals_, order, sequence.shared_from_this());
+    order = {sequence.priority, sequence.rows_after(cache_.positions_at_hand(sequence)), sequence.rank};
+  }
+  sequence.status_place.join(line(sequence.status), order, sequence.shared_from_this());
 }
 
 void Scheduler::add_holder(Sequence& sequence) {
-  if (sequence.holder_entry) join_line(holders_, sequence.holder_entry, sequence);
-}
-
-void Scheduler::remove_holder(Sequence& sequence) {
-  if (!sequence.holder_entry) quit_line(holders_, sequence.holder_entry, sequence);
+  sequence.holder_place.join(holders_, sequence.standing(), sequence.shared_from_this());
 }
 
 // Finds the place of a sequence that has no slot, or is to lose it.
@@ -167,19 +207,20 @@ const StepPlan* Scheduler::plan() {
 
   counts_.steps = plan.step;
   counts_.rows += plan.rows;
+  if (plan.forward) logits_step_ = plan.scored_rows > 0 ? 0 : plan.step;
   ++queued_;
   return &plan;
 }
 
 // Serves the Answers that came after their logits had been queued.
 void Scheduler::plan_samples(QueuedPlan& queued) {
-  for (const auto& [rank, sequence] : line(SequenceStatus::running)) {
+  for (const auto& [order, sequence] : line(SequenceStatus::running)) {
     Verifier& verifier = sequence->verifier;
     if (!verifier.has_pending() || !verifier.has_answer()) continue;
-    if (verifier.step() == counts_.steps) {
+    if (verifier.step() == logits_step_) {
       verifier.plan_pending_sample(add_range(queued, *sequence, sequence->items.size() - 1, 1));
     } else {
-      // A later step has overwritten the logits, so the next one computes them again.
+      // The logits have been overwritten, so the next step computes them again.
       discard_pending(*sequence);
     }
   }
@@ -188,6 +229,8 @@ void Scheduler::plan_samples(QueuedPlan& queued) {
 bool Scheduler::may_plan_step() {
   // A step can take its tokens only from the step just before it, so all older ones must have completed.
   if (queued_ > 0 && oldest()->step != counts_.steps) return false;
+  // A turn that came now would wait for both chunks.
+  if (queued_ > 0 && plans_[oldest_].holds_next) return false;
   // Rows that verify a draft, and those after them, are planned from tokens that the host has seen. All sequences wait
   // together, or this one would have only every other step. A step that is too wide for drafts waits for none.
   const bool drafts = line(SequenceStatus::running).size() < kDraftingRows;
@@ -200,45 +243,159 @@ bool Scheduler::may_plan_step() {
 }
 
 void Scheduler::plan_step(QueuedPlan& queued) {
-  const StepPlan& plan = queued.plan;
-  // Each running sequence is owed one row with logits. Prompts and drafts get the rest.
-  int owed = 0;
-  bool busy = false;
-  for (const auto& [rank, sequence] : line(SequenceStatus::running)) {
-    owed += sequence->needs_rows() ? 1 : 0;
-    busy |= sequence->decodes();
-  }
-  // Many running sequences widen a busy step, or they would leave no rows for prompts.
-  const int busy_rows = sizes_.busy_chunk_rows + std::max(owed - kDraftingRows, 0);
-  const int most_rows = busy ? std::min(busy_rows, sizes_.chunk_rows) : sizes_.chunk_rows;
+  Planning step{queued, StepBudget(sizes_)};
+  list_candidates(step);
+  serve_overdue(step);
 
-  bool admits = true;
-  for (std::uint64_t rank = 0; Sequence* sequence = next_in_rank(rank, admits);) {
-    rank = sequence->rank;
-    if (!sequence->needs_rows()) continue;
-    if (sequence->status == SequenceStatus::running) owed = std::max(owed - 1, 0);
-    const int rows = most_rows - plan.rows - owed;
-    const bool has_room = rows > 0 && plan.logit_rows + owed < sizes_.logit_rows;
-    if (sequence->status == SequenceStatus::waiting) admits = has_room && admit(*sequence);
-    if (sequence->status == SequenceStatus::waiting || !has_room || !cache_.prepare(*sequence, plan.step)) continue;
-
-    // A draft is only a guess, so it also leaves room for those in line.
-    const auto in_line = static_cast<int>(std::min<std::size_t>(line(SequenceStatus::waiting).size(), kDraftingRows));
-    const int drafted = std::min(rows, kDraftingRows - plan.logit_rows - owed) - 1 - in_line;
-    // Without memory for this one, younger sequences have none left, and cannot go on either.
-    if (!plan_range(queued, *sequence, {.rows = rows, .drafted = std::max(drafted, 0)})) return;
+  // The running sequences and those in line are each in order, and are served as one.
+  const Line& waiting = line(SequenceStatus::waiting);
+  auto next = candidates_.begin();
+  for (bool admits = true; next != candidates_.end() || (admits && !waiting.empty());) {
+    if (admits && !waiting.empty() && (next == candidates_.end() || waiting.begin()->first < next->order)) {
+      Sequence& first = *waiting.begin()->second;
+      admits = (!step.closed_priority || first.priority > *step.closed_priority) && admit(step, first);
+    } else {
+      serve(step, *(next++)->sequence);
+    }
   }
+
+  count_overtaking(queued);
+  const auto has_more = [](const RowRange& range) { return range.role == Role::none; };
+  queued.holds_next = step.budget.is_long() && std::ranges::any_of(queued.plan.ranges, has_more);
 }
 
-// The next of the running sequences, and of those in line too if the step `admits` any.
-Sequence* Scheduler::next_in_rank(std::uint64_t after, bool admits) const {
-  const auto next_of = [&](SequenceStatus status) {
-    const auto next = line(status).upper_bound(after);
-    return next == line(status).end() ? nullptr : next->second.get();
+// One that lacks only a row for its next token is owed that row. Prompts and drafts get the rest.
+void Scheduler::list_candidates(Planning& step) {
+  candidates_.clear();
+  for (const auto& [order, sequence] : line(SequenceStatus::running)) {
+    if (sequence->decodes()) step.budget.set_busy();
+    const int rows = sequence->rows_after(sequence->holdings.computed);
+    sequence->is_owed = sequence->needs_rows() && rows == 1;
+    if (!sequence->needs_rows()) continue;
+    candidates_.push_back({{sequence->priority, rows, sequence->seniority}, sequence.get()});
+    if (sequence->is_stalled) step.close_line_to(sequence->priority);
+    if (!sequence->is_owed) continue;
+    ++step.owed;
+    step.budget.owe(sequence->holdings.computed);
+  }
+  std::ranges::sort(candidates_, std::less(), &Candidate::order);
+}
+
+template <class Condition>
+Sequence* Scheduler::oldest_that(Condition holds) const {
+  Sequence* found = nullptr;
+  const auto consider = [&](Sequence& each) {
+    if (each.needs_rows() && holds(each) && (found == nullptr || each.rank < found->rank)) found = &each;
   };
-  Sequence* running = next_of(SequenceStatus::running);
-  Sequence* waiting = admits ? next_of(SequenceStatus::waiting) : nullptr;
-  return waiting != nullptr && (running == nullptr || waiting->rank < running->rank) ? waiting : running;
+  for (const auto& [order, sequence] : line(SequenceStatus::running)) consider(*sequence);
+  if (!arrivals_.empty()) consider(*arrivals_.begin()->second);
+  return found;
+}
+
+// It also rises to the priority of those that overtook it, or they could take its slot and its memory again.
+void Scheduler::serve_overdue(Planning& step) {
+  Sequence* overdue = oldest_that([](const Sequence& each) { return each.overtaken_steps == kPatience; });
+  if (overdue == nullptr) return;
+  if (overdue->priority < overdue->overtaken_by) {
+    overdue->priority = overdue->overtaken_by;
+    join_line(*overdue);
+    add_holder(*overdue);
+  }
+  if (overdue->status == SequenceStatus::waiting) {
+    admit(step, *overdue);
+  } else {
+    serve(step, *overdue);
+  }
+  if (overdue->planned_step == step.queued.plan.step) overdue->overtaken_steps = 0;
+}
+
+// One prompt of a higher priority counts once, however many steps it takes: only new turns can starve anyone.
+void Scheduler::count_overtaking(const QueuedPlan& queued) {
+  const StepPlan& plan = queued.plan;
+  Sequence* behind = oldest_that([&](const Sequence& each) {
+    return each.planned_step != plan.step || each.holdings.computed < each.items.size();
+  });
+  if (behind == nullptr) return;
+  bool was_overtaken = false;
+  for (const RowRange& range : plan.ranges) {
+    const Sequence& other = *range.sequence;
+    const bool has_input = range.rows > std::max(range.logit_rows, 1);
+    if (other.rank <= behind->rank || !(range.new_slot || (has_input && other.priority <= behind->priority))) continue;
+    was_overtaken = true;
+    behind->overtaken_by = std::max(behind->overtaken_by, other.priority);
+  }
+  if (was_overtaken) behind->overtaken_steps = std::min(behind->overtaken_steps + 1, kPatience);
+}
+
+bool Scheduler::admit(Planning& step, Sequence& sequence) {
+  // A new slot is set up from the tokens that the host has seen.
+  if (sequence.verifier.queued_tokens() > 0) return false;
+  Sequence* victim = free_slots_.empty() ? slot_victim(sequence, step.queued.plan.step) : nullptr;
+  if (free_slots_.empty() && victim == nullptr) return false;
+  const bool frees_row = victim != nullptr && victim->is_owed;
+  if (!frees_row && rows_left(step) <= 0) return false;
+  const int expected = sequence.items.size() - sequence.status_place.order().rows;
+  if (step.budget.rows_for(backlog_of(sequence, expected)) == 0) return false;
+
+  if (victim != nullptr) {
+    step.owed -= frees_row ? 1 : 0;
+    ++counts_.preemptions;
+    set_aside(*victim);
+  }
+  if (sequence.seniority == sequence.rank) sequence.seniority = ++last_rank_;
+  add_holder(sequence);
+  move_to(sequence, SequenceStatus::running);
+  sequence.slot = free_slots_.back();
+  sequence.new_slot = true;
+  free_slots_.pop_back();
+  serve(step, sequence);
+  return true;
+}
+
+// One that waits for an Answer, or else the last in standing if its priority is lower. It keeps its memory.
+Sequence* Scheduler::slot_victim(const Sequence& needy, std::uint64_t step) const {
+  Sequence* last = nullptr;
+  for (const auto& [order, each] : line(SequenceStatus::running)) {
+    if (gives_way(*each)) return each.get();
+    if (each->priority >= needy.priority || each->planned_step == step || each->verifier.has_pending()) continue;
+    if (last == nullptr || last->standing() < each->standing()) last = each.get();
+  }
+  return last;
+}
+
+// Besides those that are owed.
+int Scheduler::rows_left(const Planning& step) const {
+  const StepPlan& plan = step.queued.plan;
+  return plan.logit_rows + step.owed < sizes_.logit_rows ? step.budget.width() - plan.rows - step.owed : 0;
+}
+
+void Scheduler::serve(Planning& step, Sequence& sequence) {
+  const StepPlan& plan = step.queued.plan;
+  if (sequence.status != SequenceStatus::running || sequence.planned_step == plan.step) return;
+  const int owed = std::exchange(sequence.is_owed, false) ? 1 : 0;
+  step.owed -= owed;
+  // A better one has taken all that this had, and still lacks memory.
+  if (step.out_of_memory && !(sequence.standing() < *step.out_of_memory)) return;
+  const int left = rows_left(step);
+  if (left <= 0 || !cache_.prepare(sequence, plan.step)) return;
+
+  Backlog backlog = backlog_of(sequence, sequence.holdings.computed);
+  backlog.rows -= owed;
+  const int rows = std::min(owed + step.budget.rows_for(backlog), left);
+  if (rows == 0) return;
+  // A draft is only a guess, so it also leaves room for those in line.
+  const auto in_line = static_cast<int>(std::min<std::size_t>(line(SequenceStatus::waiting).size(), kDraftingRows));
+  const int drafted = std::min(left, kDraftingRows - plan.logit_rows - step.owed) - 1 - in_line;
+  sequence.is_stalled = !plan_range(step.queued, sequence, {.rows = rows, .drafted = std::max(drafted, 0)});
+  if (sequence.is_stalled) {
+    step.out_of_memory = sequence.standing();
+    step.close_line_to(sequence.priority);
+  }
+
+  if (sequence.planned_step != plan.step) return;
+  const RowRange& range = plan.ranges.back();
+  step.budget.spend(range.position + owed, range.rows - owed, range.scored_rows);
+  if (range.new_slot && range.role != Role::none) step.budget.note_whole_turn();
 }
 
 bool Scheduler::plan_range(QueuedPlan& queued, Sequence& sequence, Room room) {
@@ -248,10 +405,14 @@ bool Scheduler::plan_range(QueuedPlan& queued, Sequence& sequence, Room room) {
   const bool follows = start == sequence.items.size();
   const int end = follows ? start + 1 : std::min(sequence.items.size(), start + room.rows);
   bool had_memory = true;
-  while (computed < end && had_memory) had_memory = cache_.advance(sequence, end, plan) || evict_for(sequence);
+  while (computed < end && had_memory)
+    had_memory = cache_.advance(sequence, end, plan) || evict_for(sequence, plan.step);
   if (computed == start) return had_memory;
 
   RowRange& range = add_range(queued, sequence, start, computed - start);
+  sequence.planned_step = plan.step;
+  counts_.cached_tokens += sequence.turn->note_rows(start, computed);
+  plan_scores(sequence, range);
   if (follows) range.follows = sequence.verifier.logit_row();
   if (computed == sequence.planned_length() && !sequence.generates()) {
     range.role = Role::last;
@@ -263,6 +424,7 @@ bool Scheduler::plan_range(QueuedPlan& queued, Sequence& sequence, Room room) {
   cache_.describe(sequence, range, plan);
   plan.rows += range.rows;
   plan.logit_rows += range.logit_rows;
+  plan.scored_rows += range.scored_rows;
   return had_memory;
 }
 
@@ -288,21 +450,6 @@ RowRange& Scheduler::add_range(QueuedPlan& queued, Sequence& sequence, int posit
                                                   .rows = rows});
 }
 
-bool Scheduler::admit(Sequence& sequence) {
-  if (free_slots_.empty()) {
-    const Line& running = line(SequenceStatus::running);
-    const auto other = std::ranges::find_if(running, [&](const auto& each) { return gives_way(*each.second); });
-    if (other == running.end()) return false;
-    set_aside(*other->second);
-  }
-  move_to(sequence, SequenceStatus::running);
-  add_holder(sequence);
-  sequence.slot = free_slots_.back();
-  sequence.new_slot = true;
-  free_slots_.pop_back();
-  return true;
-}
-
 // Each eviction takes the last page of a sequence, and its recurrent states beyond it. That frees nothing if others
 // hold them too.
 bool Scheduler::evict_cached() {
@@ -313,14 +460,16 @@ bool Scheduler::evict_cached() {
   return true;
 }
 
-bool Scheduler::evict_for(const Sequence& needy) {
+// What the step has planned so far names its pages, so those stay.
+bool Scheduler::evict_for(const Sequence& needy, std::uint64_t step) {
   if (evict_cached()) return true;
   for (auto after = holders_.end(); after != holders_.begin();) {
     Sequence& victim = *std::prev(after)->second;
     const bool has_slot = victim.status == SequenceStatus::running;
+    const bool yields = needy.standing() < victim.standing() || !has_slot || gives_way(victim);
     if (victim.holdings.computed == 0 && !has_slot) {
-      remove_holder(victim);
-    } else if (victim.holdings.computed > 0 && (victim.rank > needy.rank || !has_slot || gives_way(victim))) {
+      victim.holder_place.leave();
+    } else if (victim.holdings.computed > 0 && victim.planned_step != step && yields) {
       cache_.drop_last_page(victim);
       ++counts_.pages_taken;
       return true;
@@ -343,18 +492,24 @@ bool Scheduler::gives_way(const Sequence& sequence) const {
 const StepPlan* Scheduler::oldest() const { return queued_ == 0 ? nullptr : &plans_[oldest_].plan; }
 
 bool Scheduler::complete(std::span<const RangeResult> results) {
-  const auto& [plan, members] = plans_[oldest_];
+  auto& [plan, members, holds_next] = plans_[oldest_];
   // All that can run out of memory comes first, and may be done again.
   for (std::size_t i = 0; i < members.size(); ++i) {
     if (!members[i].wants_result()) continue;
     members[i].sequence->verifier.store(plan.ranges[i], results[i]);
     members[i].sequence->turn->make_room_for(plan.ranges[i].logit_rows);
+    members[i].score_error = keep_scores(*members[i].sequence, plan.ranges[i], results[i].scores);
   }
 
+  const bool held_next = holds_next;
   bool drafts_itself = false;
   for (std::size_t i = 0; i < members.size(); ++i) {
     if (!members[i].wants_result()) continue;
     Sequence& sequence = *members[i].sequence;
+    if (members[i].score_error) {
+      finish(sequence, Finish::failed, members[i].score_error);
+      continue;
+    }
     const bool asks = sequence.options.lock_step != LockStep::off;
     Outcome* outcome = sequence.verifier.complete(plan, plan.ranges[i]);
     drafts_itself |= outcome != nullptr && !asks && sequence.options.speculate > 0;
@@ -362,9 +517,10 @@ bool Scheduler::complete(std::span<const RangeResult> results) {
     for (; outcome != nullptr; outcome = asks ? nullptr : sequence.verifier.take_pending()) accept(sequence, *outcome);
     if (plan.ranges[i].role == Role::last) finish(sequence, Finish::length);
     if (sequence.slot < 0) set_aside(sequence);
+    if (sequence.waits_for_answer()) sequence.turn->tell_watchers();
   }
   pop_oldest();
-  return drafts_itself && queued_ == 0;
+  return held_next || (drafts_itself && queued_ == 0);
 }
 
 void Scheduler::accept(Sequence& sequence, Outcome& outcome) {
@@ -377,6 +533,7 @@ void Scheduler::accept(Sequence& sequence, Outcome& outcome) {
   if (options.keep_hidden) token.hidden = std::move(from.hidden);
   sequence.turn->push(std::move(token));
   sequence.items.append(id);
+  ++counts_.tokens;
 
   const Verifier::Verdict verdict = sequence.verifier.follow(id);
   if (verdict == Verifier::Verdict::right) ++counts_.accepted;
@@ -396,7 +553,7 @@ void Scheduler::fail_queued(const std::exception_ptr& error) {
     }
   }
   while (evict_cached()) continue;
-  for (const auto& [rank, sequence] : holders_) {
+  for (const auto& [order, sequence] : holders_) {
     cache_.truncate(*sequence, 0);
     set_aside(*sequence);
   }
@@ -404,8 +561,9 @@ void Scheduler::fail_queued(const std::exception_ptr& error) {
 }
 
 void Scheduler::pop_oldest() {
-  auto& [plan, members] = plans_[oldest_];
-  plan.rows = plan.logit_rows = 0;
+  auto& [plan, members, holds_next] = plans_[oldest_];
+  holds_next = false;
+  plan.rows = plan.logit_rows = plan.scored_rows = 0;
   plan.ranges.clear();
   plan.page_copies.clear();
   plan.table_updates.clear();

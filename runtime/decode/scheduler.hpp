@@ -2,28 +2,37 @@
 // no model and no device, and is not thread-safe. See docs/scheduler.md.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <exception>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "runtime/decode/state/state_cache.hpp"
+#include "runtime/decode/step_budget.hpp"
 
 namespace everkernel::detail {
 
-/// Sequences are served in the order in which their turns started, and an older one takes memory from the younger. So
-/// the oldest always advances, and none starves. One that waits for an Answer gives way to all.
+/// Rows go to the higher priority, and then to the sequence that needs fewer before its next token. Memory goes to the
+/// higher priority, and then to the one that got a slot first, so one always advances. The oldest that is behind goes
+/// first when it has been overtaken often, so none starves. One that waits for an Answer gives way to all.
 ///
 /// A step's cost grows with the running sequences, and not with those in line. Planning allocates nothing.
 /// Keep a sequence until you have rewound it to nothing.
 class Scheduler {
  public:
+  /// In so many steps a sequence may be overtaken, before it goes first in one.
+  static constexpr int kPatience = 8;
+
   Scheduler(const Sizes& sizes, bool share_prefixes);
 
   [[nodiscard]] DecoderStatistics statistics() const;
   /// Whether any sequence is in line, or runs and does not wait for an Answer.
   [[nodiscard]] bool has_work() const;
+  /// Whether a sequence waits for an Answer while its logits are queued. One more step would overwrite them.
+  [[nodiscard]] bool expects_answer() const;
 
   /// Cancels the sequence's turn, appends `input` and puts it in line for `turn`, which must live until it has ended.
   /// If it runs out of memory, nothing has changed.
@@ -43,7 +52,7 @@ class Scheduler {
   /// The queued plan that completes next, or null.
   [[nodiscard]] const StepPlan* oldest() const;
   /// Hands out the results of that plan, one for each range. If it runs out of memory, call it again. Returns true if
-  /// the device now idles for a sequence that finds its own drafts, so the next plan need not wait for the caller.
+  /// the next step has been held back for this one, and need not wait for the caller.
   bool complete(std::span<const RangeResult> results);
   /// Fails every sequence that a queued plan has a row of. The others will be computed again.
   void fail_queued(const std::exception_ptr& error);
@@ -55,11 +64,30 @@ class Scheduler {
 
     std::shared_ptr<Sequence> sequence;
     std::uint64_t rank;
+    std::exception_ptr score_error{};
   };
 
   struct QueuedPlan {
     StepPlan plan;
     std::vector<Member> members;
+    bool holds_next = false;  ///< It is a long chunk of a prompt that has more.
+  };
+
+  /// A running sequence that needs rows.
+  struct Candidate {
+    LineOrder order;
+    Sequence* sequence;
+  };
+
+  /// The step that is being planned.
+  struct Planning {
+    void close_line_to(int priority) { closed_priority = std::max(closed_priority.value_or(priority), priority); }
+
+    QueuedPlan& queued;
+    StepBudget budget;
+    int owed = 0;                              ///< Rows that are kept for sequences yet to come.
+    std::optional<int> closed_priority{};      ///< Those in line need a higher one, since memory is short.
+    std::optional<LineOrder> out_of_memory{};  ///< The best standing that has found none.
   };
 
   /// What one range may take of a step.
@@ -72,22 +100,31 @@ class Scheduler {
   [[nodiscard]] const Line& line(SequenceStatus status) const { return lines_[static_cast<std::size_t>(status)]; }
   void leave_line(Sequence& sequence);
   void move_to(Sequence& sequence, SequenceStatus status);
+  void join_line(Sequence& sequence);
   void add_holder(Sequence& sequence);
-  void remove_holder(Sequence& sequence);
   void set_aside(Sequence& sequence);
   void discard_pending(Sequence& sequence);
 
   void plan_samples(QueuedPlan& queued);
   bool may_plan_step();
   void plan_step(QueuedPlan& queued);
-  [[nodiscard]] Sequence* next_in_rank(std::uint64_t after, bool admits) const;
+  void list_candidates(Planning& step);
+  void serve_overdue(Planning& step);
+  void count_overtaking(const QueuedPlan& queued);
+  /// The oldest of the running sequences that meet a condition, and of the first in line if it does.
+  template <class Condition>
+  Sequence* oldest_that(Condition holds) const;
+  /// Returns false if there is no slot or no room for it.
+  bool admit(Planning& step, Sequence& sequence);
+  [[nodiscard]] Sequence* slot_victim(const Sequence& needy, std::uint64_t step) const;
+  [[nodiscard]] int rows_left(const Planning& step) const;
+  void serve(Planning& step, Sequence& sequence);
   /// Returns false if it ran out of memory.
   bool plan_range(QueuedPlan& queued, Sequence& sequence, Room room);
   std::span<const std::int32_t> plan_draft(StepPlan& plan, Sequence& sequence, int most);
   static RowRange& add_range(QueuedPlan& queued, Sequence& sequence, int position, int rows);
-  bool admit(Sequence& sequence);
   bool evict_cached();
-  bool evict_for(const Sequence& needy);
+  bool evict_for(const Sequence& needy, std::uint64_t step);
   [[nodiscard]] bool gives_way(const Sequence& sequence) const;
 
   void accept(Sequence& sequence, Outcome& outcome);
@@ -96,12 +133,15 @@ class Scheduler {
   Sizes sizes_;
   StateCache cache_;
   std::array<Line, static_cast<std::size_t>(SequenceStatus::idle)> lines_;
-  Line holders_;  // The unfinished sequences that may have memory to give up.
+  Line holders_;   // The unfinished sequences that may have memory to give up, by their standing.
+  Line arrivals_;  // The waiting ones again, by their rank.
+  std::vector<Candidate> candidates_;
   std::vector<int> free_slots_;
   std::uint64_t last_rank_ = 0;
   std::array<QueuedPlan, kMaxPlans> plans_;
   int oldest_ = 0;
   int queued_ = 0;
+  std::uint64_t logits_step_ = 0;  // The step whose logits the device has after the queued ones, if any.
   DecoderStatistics counts_{};
 };
 

@@ -1,12 +1,13 @@
 // Sequence: all that the Scheduler knows about one request.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
-#include <map>
 #include <memory>
 
 #include "runtime/decode/checked_options.hpp"
 #include "runtime/decode/items.hpp"
+#include "runtime/decode/line.hpp"
 #include "runtime/decode/state/holdings.hpp"
 #include "runtime/decode/turn_state.hpp"
 #include "runtime/decode/verifier.hpp"
@@ -21,9 +22,6 @@ enum class SequenceStatus : std::uint8_t {
   cached,   ///< Its turn has finished, and it keeps its state for the next until someone needs the memory.
   idle,     ///< Its turn has finished, and it holds nothing.
 };
-
-/// Sequences in the order of their ranks.
-using Line = std::map<std::uint64_t, std::shared_ptr<Sequence>>;
 
 /// Only the Scheduler writes it, apart from `holdings`.
 struct Sequence : std::enable_shared_from_this<Sequence> {
@@ -41,6 +39,15 @@ struct Sequence : std::enable_shared_from_this<Sequence> {
     return generates() ? planned_length() < options.length_limit : holdings.computed < items.size();
   }
 
+  /// Whether rows of its input are still to be scored.
+  [[nodiscard]] bool scores() const { return options.score_prompt && next_scored < options.prompt_length - 1; }
+  /// The first position that it must compute even if the cache has it, since it needs that row's logits.
+  [[nodiscard]] int first_needed_row() const { return scores() ? next_scored : items.size() - 1; }
+  /// The rows before its next token, if so many positions are computed.
+  [[nodiscard]] int rows_after(int computed) const { return std::max(items.size() - computed, 1); }
+  /// Its claim to memory and to a slot.
+  [[nodiscard]] LineOrder standing() const { return {.priority = priority, .number = seniority}; }
+
   /// Whether it is past its prompt, and so takes a step for each token.
   [[nodiscard]] bool decodes() const {
     return verifier.has_pending() ||
@@ -52,15 +59,25 @@ struct Sequence : std::enable_shared_from_this<Sequence> {
   TurnState* turn = nullptr;  ///< The one that it generates for.
   Verifier verifier;
   Holdings holdings;
+  int next_scored = 0;  ///< The position of the first row whose score no step has been asked for.
 
   SequenceStatus status = SequenceStatus::idle;
-  /// Lower ones come first. It changes when a turn starts or ends, which voids the results of the queued steps.
+  /// Older turns have lower ones. It changes when a turn starts or ends, which voids the results of the queued steps.
   std::uint64_t rank = 0;
   int slot = -1;
   bool new_slot = false;  ///< No step has used it for this sequence yet.
-  /// Its entries of the Scheduler's lines while it stands in none, so that joining one allocates nothing.
-  Line::node_type status_entry;
-  Line::node_type holder_entry;
+  LinePlace status_place;
+  LinePlace holder_place;
+  LinePlace arrival_place;
+
+  int priority = 0;             ///< That of its options, or of those that have overtaken it too often.
+  std::uint64_t seniority = 0;  ///< Its rank, until the turn first gets a slot. Then it draws a new number.
+  int overtaken_steps = 0;
+  int overtaken_by = 0;  ///< The highest priority that has done so.
+
+  std::uint64_t planned_step = 0;  ///< The latest that has rows of it.
+  bool is_owed = false;            ///< The step being planned keeps a row for it.
+  bool is_stalled = false;         ///< It found no memory when it last had its turn in a step.
 };
 
 }  // namespace everkernel::detail

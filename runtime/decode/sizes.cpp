@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <chrono>
 
 #include "kernels/built_in.hpp"
 
@@ -24,7 +25,6 @@ constexpr int kMaxStates = 1 << 20;
 
 void choose_widths(Sizes& sizes, const DecoderOptions& options, bool on_gpu) {
   if (options.chunk_tokens != 0) require_range("chunk_tokens", options.chunk_tokens, kDraftingRows, kMaxChunkRows);
-  require_range("busy_chunk_tokens", options.busy_chunk_tokens, kDraftingRows, kMaxChunkRows);
   if (options.max_running != 0) require_range("max_running", options.max_running, 1, Decoder::kMaxRunning);
 
   const int usual_rows = std::max(on_gpu ? kGpuChunkRows : kCpuChunkRows, options.max_running);
@@ -38,6 +38,16 @@ void choose_widths(Sizes& sizes, const DecoderOptions& options, bool on_gpu) {
                     sizes.max_running, sizes.chunk_rows));
   }
   sizes.logit_rows = std::max(sizes.max_running, kDraftingRows);
+}
+
+void choose_gap(Sizes& sizes, const DecoderOptions& options) {
+  if (options.busy_chunk_tokens != 0) {
+    require_range("busy_chunk_tokens", options.busy_chunk_tokens, kDraftingRows, kMaxChunkRows);
+    if (options.token_gap) throw InvalidArgument("busy_chunk_tokens takes the place of token_gap. Give only one.");
+  }
+  if (options.token_gap && options.token_gap->count() <= 0) throw InvalidArgument("token_gap must be above 0.");
+  sizes.busy_chunk_rows = options.busy_chunk_tokens;
+  if (options.token_gap) sizes.gap_seconds = std::chrono::duration<double>(*options.token_gap).count();
 }
 
 std::size_t count_states(const Sizes& sizes, const DecoderOptions& options, std::size_t each, std::size_t budget) {
@@ -92,7 +102,8 @@ Sizes choose_sizes(const Model& model, const DecoderOptions& options, std::size_
   // This refuses a format that the model cannot use.
   static_cast<void>(model.cache_bytes(1, options.cache_format));
 
-  Sizes sizes{.page_tokens = options.cache_format.page_tokens};
+  Sizes sizes{.page_tokens = options.cache_format.page_tokens, .cost = {model.info(), model.runtime().device()}};
+  choose_gap(sizes, options);
   choose_widths(sizes, options, model.runtime().device().kind == Device::gpu);
   const auto budget = static_cast<std::size_t>(static_cast<double>(free_bytes) * options.cache_share);
   const std::size_t state_bytes = model.info().state_bytes;
@@ -102,7 +113,6 @@ Sizes choose_sizes(const Model& model, const DecoderOptions& options, std::size_
   // Every row of a step has a place in the cache, so a small cache needs less working memory.
   const auto cached_rows = static_cast<int>(sizes.pools.front().pages * sizes.page_tokens);
   sizes.chunk_rows = std::min(sizes.chunk_rows, std::max({cached_rows, kCpuChunkRows, sizes.max_running}));
-  sizes.busy_chunk_rows = std::min(options.busy_chunk_tokens, sizes.chunk_rows);
   return sizes;
 }
 

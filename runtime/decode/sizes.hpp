@@ -3,7 +3,11 @@
 
 #include <everkernel/decoder.hpp>
 
+#include <algorithm>
+#include <optional>
 #include <vector>
+
+#include "runtime/decode/step_cost.hpp"
 
 namespace everkernel::detail {
 
@@ -20,6 +24,8 @@ struct PoolShape {
 
 struct Sizes {
   [[nodiscard]] std::size_t pages_for(std::size_t tokens) const { return (tokens + page_tokens - 1) / page_tokens; }
+  /// The most that a step scores. Each batch of them takes two commands, and the queue must have room for all.
+  [[nodiscard]] int scored_rows() const { return std::min(chunk_rows, 8 * logit_rows); }
 
   int page_tokens = kPageTokens;
   /// One, or one for the layers that see everything and a second for those that have a window.
@@ -30,7 +36,9 @@ struct Sizes {
   int max_running = 0;  ///< The number of slots.
   int logit_rows = 0;   ///< The most in a step.
   int chunk_rows = 0;
-  int busy_chunk_rows = 0;
+  int busy_chunk_rows = 0;  ///< 0 to let the gap decide.
+  std::optional<double> gap_seconds{};
+  StepCost cost{};
 };
 
 /// Throws InvalidArgument.

@@ -44,6 +44,8 @@ struct RowRange {
   int samples = 0;          ///< So many logit rows at the start are sampled.
   int outcome = 0;          ///< Which of the Verifier's outcomes its first logit row gives.
   Steering steering{};
+  int first_scored = 0;  ///< From this position on, so many rows give the log-probability of the input after them.
+  int scored_rows = 0;
 };
 
 struct PageCopy {
@@ -67,6 +69,7 @@ struct StepPlan {
   bool forward = true;     ///< If not, only the sampler runs, on the logits that `step` left.
   int rows = 0;            ///< Of a forward pass, like all below but `ranges`.
   int logit_rows = 0;
+  int scored_rows = 0;  ///< With any, the step's logits do not stay on the device.
   std::vector<RowRange> ranges;
   std::vector<PageCopy> page_copies;  ///< In this order, before the step.
   std::vector<TableUpdate> table_updates;
@@ -76,8 +79,9 @@ struct StepPlan {
 /// What a step brought back for one of its ranges.
 struct RangeResult {
   std::span<const SamplingResult> samples{};
-  std::span<const float> logits{};  ///< [logit_rows][vocabulary], if the request reads them.
-  std::span<const float> hidden{};  ///< [logit_rows][hidden], likewise.
+  std::span<const float> logits{};           ///< [logit_rows][vocabulary], if the request reads them.
+  std::span<const float> hidden{};           ///< [logit_rows][hidden], likewise.
+  std::span<const SamplingResult> scores{};  ///< [scored_rows]. That of an embedding row is not written.
 };
 
 }  // namespace everkernel::detail

@@ -198,6 +198,16 @@ void Queue::throw_unseen_failure() {
   if (earliest) std::rethrow_exception(earliest);
 }
 
+std::exception_ptr Queue::lasting_failure() {
+  const std::lock_guard lock(failures_mutex_);
+  return lasting_failure_;
+}
+
+void Queue::set_lasting_failure(std::exception_ptr error) {
+  const std::lock_guard lock(failures_mutex_);
+  lasting_failure_ = std::move(error);
+}
+
 bool Queue::await_idle(std::uint64_t limit_ns, Backoff waiting) {
   for (const std::uint64_t began = now_ns(); !executor_.idle(); waiting.pause()) {
     if (now_ns() - began > limit_ns) return false;
@@ -264,6 +274,7 @@ void Queue::lose_device(const DeviceError& error) {
   const std::uint64_t oldest = std::min<std::uint64_t>(completed() + 1, tail_);
   lost_ = diagnose_loss(error.what(), static_cast<std::uint32_t>(oldest), *names_[oldest % kQueueSlots],
                         std::span(launch_.host->inside).first(launch_.sms));
+  set_lasting_failure(lost_);
   fail(lost_);
 }
 
@@ -278,9 +289,12 @@ void Queue::recover() {
   if (!failed_) return;
   if (lost_) std::rethrow_exception(lost_);
   if (!await_idle(closing_ ? std::min(launch_.deadline_ns, kClosingNs) : launch_.deadline_ns)) {
-    throw Timeout("The kernel is still running, or waiting to, and nothing else can run until it ends. Its failure: " +
-                  error_text(failures_.back().error));
+    set_lasting_failure(std::make_exception_ptr(
+        Timeout("The kernel is still running, or waiting to, and nothing else can run until it ends. Its failure: " +
+                error_text(failures_.back().error))));
+    std::rethrow_exception(lasting_failure());
   }
+  set_lasting_failure(nullptr);
   // A tile that threw after the failure was explained must not explain the next one.
   executor_.take_exception();
   reset();

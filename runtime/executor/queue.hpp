@@ -14,7 +14,7 @@
 
 namespace everkernel::detail {
 
-/// `has_ended`, `wait` and the two that throw failures are for any thread. All else is for one that holds the mutex.
+/// `has_ended`, `wait` and the three about failures are for any thread. All else is for one that holds the mutex.
 class Queue {
  public:
   /// All numbers of the protocol start from `origin`.
@@ -35,6 +35,8 @@ class Queue {
   void throw_if_failed(std::uint64_t number);
   /// Throws the earliest of the failures that no call has thrown yet, and counts them all as thrown.
   void throw_unseen_failure();
+  /// Why no command can run: the device is lost, or a task that has timed out has not ended. Else null.
+  std::exception_ptr lasting_failure();
 
   /// Waits until no command runs. Throws Timeout while a task that has timed out still does.
   void drain();
@@ -78,6 +80,7 @@ class Queue {
   [[nodiscard]] std::exception_ptr could_not_start() const;
   void lose_device(const DeviceError& error);
   void fail(std::exception_ptr error);
+  void set_lasting_failure(std::exception_ptr error);
 
   Executor& executor_;
   std::recursive_mutex& mutex_;
@@ -103,6 +106,7 @@ class Queue {
   std::atomic<std::uint64_t> failed_up_to_ = 0;
   std::mutex failures_mutex_;
   std::vector<Failure> failures_;
+  std::exception_ptr lasting_failure_;
 };
 
 }  // namespace everkernel::detail

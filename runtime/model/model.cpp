@@ -8,6 +8,8 @@
 
 #include "kernels/built_in.hpp"
 #include "kernels/embedding/embedding.hpp"
+#include "runtime/graph/private.hpp"
+#include "runtime/model/head.hpp"
 #include "runtime/model/source.hpp"
 #include "runtime/model/state.hpp"
 #include "runtime/step/recording.hpp"
@@ -69,7 +71,20 @@ void check_step(const Model& model, const ForwardStep& step) {
   }
 }
 
+void add_flow(const ModelState& model, const Dataflow& flow, const ForwardStep& step, Graph& graph) {
+  const Workspace work = divide_workspace(trial_sizes(model, step.cache_format), flow, step.rows, step.workspace);
+  // All tasks are made before any is added, so that a refusal leaves the Graph as it was.
+  std::vector<Task> tasks = lower_step(flow, allocate_values(flow, work.values), work.scratches);
+  for (Task& task : tasks) graph.add(std::move(task));
+}
+
 }  // namespace
+
+void add_head(const Model& model, Graph& graph, const ForwardStep& step) {
+  const ModelState& state = *Private::state(model);
+  add_flow(state, record_head_step(state, step), step, graph);
+}
+
 }  // namespace detail
 
 Model Model::load(const Runtime& runtime, const std::string& source, const LoadOptions& options) {
@@ -121,12 +136,7 @@ void Model::embed(Graph& graph, Span<const std::int32_t> tokens, Span<float> hid
 
 void Model::forward(Graph& graph, const ForwardStep& step) const {
   detail::check_step(*this, step);
-  const detail::Dataflow flow = detail::record_step(*state_, step);
-  const detail::Workspace work =
-      detail::divide_workspace(detail::trial_sizes(*state_, step.cache_format), flow, step.rows, step.workspace);
-  // All tasks are made before any is added, so that a refusal leaves the Graph as it was.
-  std::vector<Task> tasks = detail::lower_step(flow, detail::allocate_values(flow, work.values), work.scratches);
-  for (Task& task : tasks) graph.add(std::move(task));
+  detail::add_flow(*state_, detail::record_step(*state_, step), step, graph);
 }
 
 }  // namespace everkernel

@@ -70,18 +70,30 @@ Dataflow record_with(const ModelState& model, const ForwardStep& step, std::init
   return std::move(recording).finish(hidden);
 }
 
-}  // namespace
-
-Dataflow record_step(const ModelState& model, const ForwardStep& step) {
+HeadOutputs head_outputs_of(const ForwardStep& step) {
   HeadOutputs wanted{{step.rows, step.live_rows}};
   if (!step.logit_rows.empty()) {
     wanted.rows = {static_cast<int>(step.logit_rows.size()), step.live_logit_rows, true, step.logit_rows};
   }
   if (!step.logits.empty()) wanted.logits = step.logits;
   if (!step.final_hidden.empty()) wanted.final_hidden = step.final_hidden;
-  Dataflow flow = record_with(model, step, {wanted});
+  return wanted;
+}
+
+}  // namespace
+
+Dataflow record_step(const ModelState& model, const ForwardStep& step) {
+  Dataflow flow = record_with(model, step, {head_outputs_of(step)});
   if (step.discards_hidden) prune_nodes(flow);
   return flow;
+}
+
+Dataflow record_head_step(const ModelState& model, const ForwardStep& step) {
+  const Config& config = model.config;
+  Recording recording(config.inventory, model.weights, step, config.info, config.architecture.norm_epsilon);
+  const family::Value hidden = recording.input();
+  record_head(recording, config, hidden, head_outputs_of(step));
+  return std::move(recording).finish(hidden);
 }
 
 Dataflow record_trial(const ModelState& model, int rows, const CacheFormat& format) {

@@ -34,6 +34,9 @@ std::shared_ptr<const ModelState> load_model(Runtime runtime, const ModelSource&
 /// The blocks and the head, for a step whose buffers have been checked. Throws InvalidArgument.
 Dataflow record_step(const ModelState& model, const ForwardStep& step);
 
+/// The head alone, on the step's `hidden`.
+Dataflow record_head_step(const ModelState& model, const ForwardStep& step);
+
 /// The step that needs most memory among those of this many rows. It has none.
 Dataflow record_trial(const ModelState& model, int rows, const CacheFormat& format);
 

@@ -25,6 +25,7 @@ C_FIELDS = {
 NOT_IN_THE_COMMAND = CALLBACKS | {
     *("stop_ids", "ignore_eos", "logit_bias", "allowed", "log_probability"),
     *("top_count", "keep_logits", "keep_hidden", "lock_step", "tag"),
+    *("score_prompt", "priority", "scope"),
 }
 
 

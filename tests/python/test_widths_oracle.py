@@ -85,7 +85,7 @@ def check_all(model: ek.Model, oracle: Oracle, default_chunk: int) -> None:
     widest = ek.Decoder(model, max_running=MOST_RUNNING, chunk_tokens=WIDTHS[-1], **options)
     check_decoding(widest, oracle)
     check_prompts(widest, oracle)
-    usual = ek.Decoder(model, **options)
+    usual = ek.Decoder(model, busy_chunk_tokens=BUSY_CHUNK, **options)
     check_chunks(usual, oracle, default_chunk)
     check_busy_chunks(usual, oracle)
 

@@ -1,5 +1,6 @@
 // <everkernel/c/decoding.h>
 #include <everkernel/decoder.hpp>
+#include <everkernel/watcher.hpp>
 
 #include <fmt/core.h>
 
@@ -10,6 +11,7 @@ namespace everkernel::detail {
 struct ReadRequest {
   Request request;
   std::optional<Token> last{};
+  std::vector<Token> scores{};
 };
 
 }  // namespace everkernel::detail
@@ -24,6 +26,10 @@ struct EverkernelDecoder : everkernel::detail::Handle<everkernel::Decoder> {
 
 struct EverkernelRequest : everkernel::detail::Handle<everkernel::detail::ReadRequest> {
   static constexpr const char* kKind = "EverkernelRequest";
+};
+
+struct EverkernelWatcher : everkernel::detail::Handle<everkernel::Watcher> {
+  static constexpr const char* kKind = "EverkernelWatcher";
 };
 
 namespace everkernel::detail {
@@ -63,10 +69,11 @@ DecoderOptions decoder_options(const EverkernelDecoderOptions& from) {
                          .share_prefixes = from.private_prefixes == 0,
                          .final_hidden = from.final_hidden != 0,
                          .cache_format = {.type = choice(from.kv_type, KvType::int8, "kv_type")},
-                         .chunk_tokens = from.chunk_tokens};
+                         .chunk_tokens = from.chunk_tokens,
+                         .busy_chunk_tokens = from.busy_chunk_tokens};
   if (from.cache_share != 0) options.cache_share = from.cache_share;
   if (from.page_tokens != 0) options.cache_format.page_tokens = from.page_tokens;
-  if (from.busy_chunk_tokens != 0) options.busy_chunk_tokens = from.busy_chunk_tokens;
+  if (from.token_gap_us != 0) options.token_gap = std::chrono::microseconds(from.token_gap_us);
   if (from.before_sampling != nullptr) {
     options.before_sampling = [from](Graph& graph, const StepLogits& step) { add_before_sampling(from, graph, step); };
   }
@@ -90,9 +97,12 @@ RequestOptions request_options(const EverkernelRequestOptions* given) {
                          .top_count = from.top_count,
                          .keep_logits = from.keep_logits != 0,
                          .keep_hidden = from.keep_hidden != 0,
+                         .score_prompt = from.score_prompt != 0,
                          .lock_step = choice(from.lock_step, LockStep::logits, "lock_step"),
                          .tag = from.tag,
-                         .speculate = from.speculate};
+                         .speculate = from.speculate,
+                         .priority = from.priority};
+  if (from.scope != nullptr) options.scope = from.scope;
   if (from.temperature != 0 || from.has_temperature != 0) options.temperature = from.temperature;
   if (from.seed != 0 || from.has_seed != 0) options.seed = from.seed;
   if (from.max_tokens != 0) options.max_tokens = from.max_tokens;
@@ -109,6 +119,19 @@ void read_token(EverkernelRequest* request, std::optional<Token> (Request::*read
   std::optional<Token> found = (reader.request.*read)();
   id = found ? found->id : -1;
   if (found) reader.last = std::move(found);
+}
+
+void describe_token(const Token& from, EverkernelToken* token) {
+  write_sized(token,
+              {.id = from.id,
+               .log_probability = from.log_probability,
+               .top = reinterpret_cast<const EverkernelTopToken*>(from.top.data()),
+               .top_count = from.top.size(),
+               .logits = from.logits.data(),
+               .logit_count = from.logits.size(),
+               .hidden = from.hidden.data(),
+               .hidden_count = from.hidden.size()},
+              "token");
 }
 
 void step_once(EverkernelDecoder* decoder, bool (Decoder::*step)(), std::int32_t* busy) {
@@ -165,6 +188,20 @@ EverkernelStatus everkernel_decoder_try_step(EverkernelDecoder* decoder, int32_t
   return guarded(error, [&] { step_once(decoder, &Decoder::try_step, busy); });
 }
 
+EverkernelStatus everkernel_decoder_start_thread(EverkernelDecoder* decoder, EverkernelError** error) {
+  return guarded(error, [&] { object_of(decoder).start_thread(); });
+}
+
+EverkernelStatus everkernel_decoder_stop_thread(EverkernelDecoder* decoder, EverkernelError** error) {
+  return guarded(error, [&] { object_of(decoder).stop_thread(); });
+}
+
+EverkernelStatus everkernel_decoder_device_error(EverkernelDecoder* decoder, EverkernelError** error) {
+  return guarded(error, [&] {
+    if (const std::string reason = object_of(decoder).device_error(); !reason.empty()) throw DeviceError(reason);
+  });
+}
+
 EverkernelStatus everkernel_decoder_max_length(EverkernelDecoder* decoder, size_t* length, EverkernelError** error) {
   return guarded(error, [&] { required(length, "length") = object_of(decoder).max_length(); });
 }
@@ -187,7 +224,15 @@ EverkernelStatus everkernel_decoder_statistics(EverkernelDecoder* decoder, Everk
                  .drafted = from.drafted,
                  .accepted = from.accepted,
                  .states = from.states,
-                 .free_states = from.free_states},
+                 .free_states = from.free_states,
+                 .waiting = from.waiting,
+                 .running = from.running,
+                 .turns = from.turns,
+                 .tokens = from.tokens,
+                 .prompt_tokens = from.prompt_tokens,
+                 .cached_tokens = from.cached_tokens,
+                 .evicted_pages = from.evicted_pages,
+                 .preemptions = from.preemptions},
                 "statistics");
   });
 }
@@ -214,16 +259,28 @@ EverkernelStatus everkernel_request_token(EverkernelRequest* request, Everkernel
   return guarded(error, [&] {
     const std::optional<Token>& last = object_of(request).last;
     if (!last) throw InvalidArgument("No token has been read from this request yet.");
-    write_sized(token,
-                {.id = last->id,
-                 .log_probability = last->log_probability,
-                 .top = reinterpret_cast<const EverkernelTopToken*>(last->top.data()),
-                 .top_count = last->top.size(),
-                 .logits = last->logits.data(),
-                 .logit_count = last->logits.size(),
-                 .hidden = last->hidden.data(),
-                 .hidden_count = last->hidden.size()},
-                "token");
+    describe_token(*last, token);
+  });
+}
+
+EverkernelStatus everkernel_request_prompt_scores(EverkernelRequest* request, size_t* count, EverkernelError** error) {
+  return guarded(error, [&] {
+    auto& result = required(count, "count");
+    ReadRequest& reader = object_of(request);
+    reader.scores = reader.request.prompt_scores();
+    result = reader.scores.size();
+  });
+}
+
+EverkernelStatus everkernel_request_prompt_score(EverkernelRequest* request, size_t index, EverkernelToken* token,
+                                                 EverkernelError** error) {
+  return guarded(error, [&] {
+    const std::vector<Token>& scores = object_of(request).scores;
+    if (index >= scores.size()) {
+      throw InvalidArgument(
+          fmt::format("There is no score {}: everkernel_request_prompt_scores has fetched {}.", index, scores.size()));
+    }
+    describe_token(scores[index], token);
   });
 }
 
@@ -233,13 +290,19 @@ EverkernelStatus everkernel_request_state(EverkernelRequest* request, Everkernel
     const Request& from = object_of(request).request;
     const std::optional<Finish> finish = from.finish();
     const std::span<const float> logits = from.logits();
+    const TurnStatistics turn = from.statistics();
     write_sized(state,
                 {.length = from.length(),
                  .finish = finish ? EVERKERNEL_FINISH_STOP + static_cast<std::int32_t>(*finish) : EVERKERNEL_RUNNING,
                  .waiting = from.waiting() ? 1 : 0,
                  .logits = logits.data(),
                  .logit_count = logits.size(),
-                 .seed = from.seed()},
+                 .seed = from.seed(),
+                 .ready = from.turn().ready() ? 1 : 0,
+                 .prompt_tokens = turn.prompt_tokens,
+                 .cached_tokens = turn.cached_tokens,
+                 .queue_seconds = turn.queue_seconds.value_or(-1),
+                 .first_token_seconds = turn.first_token_seconds.value_or(-1)},
                 "state");
   });
 }
@@ -295,6 +358,33 @@ EverkernelStatus everkernel_request_fork(EverkernelRequest* request, const int32
     auto& result = required(fork, "fork");
     result = make_handle<EverkernelRequest>(
         ReadRequest{object_of(request).request.fork(array_of(input, count, "input"), request_options(options))});
+  });
+}
+
+EverkernelStatus everkernel_watcher_create(EverkernelWatcher** watcher, EverkernelError** error) {
+  return guarded(error, [&] {
+    auto& result = required(watcher, "watcher");
+    result = make_handle<EverkernelWatcher>(Watcher());
+  });
+}
+
+EverkernelStatus everkernel_watcher_descriptor(EverkernelWatcher* watcher, int* descriptor, EverkernelError** error) {
+  return guarded(error, [&] { required(descriptor, "descriptor") = object_of(watcher).descriptor(); });
+}
+
+EverkernelStatus everkernel_watcher_add(EverkernelWatcher* watcher, EverkernelRequest* request, uint64_t key,
+                                        EverkernelError** error) {
+  return guarded(error, [&] { object_of(watcher).add(object_of(request).request.turn(), key); });
+}
+
+EverkernelStatus everkernel_watcher_take(EverkernelWatcher* watcher, uint64_t* key, int32_t* found,
+                                         EverkernelError** error) {
+  return guarded(error, [&] {
+    auto& result = required(key, "key");
+    auto& has_result = required(found, "found");
+    const std::optional<std::uint64_t> taken = object_of(watcher).take();
+    has_result = taken ? 1 : 0;
+    if (taken) result = *taken;
   });
 }
 

@@ -56,15 +56,19 @@ void bind_decoding(nb::module_& module) {
       .def("generate",
            [](const OwnedDecoder& self, const nb::list& parts, nb::handle options, const nb::tuple& listener) {
              const TurnArguments turn(parts, options, listener);
-             return Owned(without_gil([&] { return self->generate(turn.input, turn.options); }));
+             return OwnedRequest(without_gil([&] { return self->generate(turn.input, turn.options); }));
            })
       .def(
           "step", [](const OwnedDecoder& self) { return self->step(); }, WithoutGil())
       .def(
           "try_step", [](const OwnedDecoder& self) { return self->try_step(); }, WithoutGil())
+      .def("start_thread", [](const OwnedDecoder& self) { seldom_waiting([&] { self->start_thread(); }); })
+      .def("stop_thread", [](const OwnedDecoder& self) { seldom_waiting([&] { self->stop_thread(); }); })
+      .def("has_thread", [](const OwnedDecoder& self) { return seldom_waiting([&] { return self->has_thread(); }); })
+      .def("device_error", [](const OwnedDecoder& self) { return to_python(self->device_error()); })
       .def("max_running", [](const OwnedDecoder& self) { return self->max_running(); })
-      .def("max_length", [](const OwnedDecoder& self) { return ask([&] { return self->max_length(); }); })
-      .def("statistics", [](const OwnedDecoder& self) { return ask([&] { return self->statistics(); }); });
+      .def("max_length", [](const OwnedDecoder& self) { return self->max_length(); })
+      .def("statistics", [](const OwnedDecoder& self) { return ask_quickly([&] { return self->statistics(); }); });
 
   module.def("validate_request_options", &validate_request_options);
   module.def("time_decoding", &time_decoding);

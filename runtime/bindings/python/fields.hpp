@@ -76,11 +76,13 @@ EVERKERNEL_FIELDS(ForwardStep, rows, hidden, sequences, page_table, cache, works
                   separate_rows, discards_hidden)
 EVERKERNEL_FIELDS(StepLogits, rows, logits, hidden)
 EVERKERNEL_FIELDS(DecoderOptions, max_running, cache_tokens, cache_states, cache_share, share_prefixes, final_hidden,
-                  cache_format, chunk_tokens, busy_chunk_tokens)
+                  cache_format, chunk_tokens, busy_chunk_tokens, token_gap)
 EVERKERNEL_FIELDS(DecoderStatistics, steps, rows, drafted, accepted, pages_taken, requests, pages, free_pages, states,
-                  free_states)
+                  free_states, waiting, running, turns, tokens, prompt_tokens, cached_tokens, evicted_pages,
+                  preemptions)
+EVERKERNEL_FIELDS(TurnStatistics, prompt_tokens, cached_tokens, queue_seconds, first_token_seconds)
 EVERKERNEL_FIELDS(RequestOptions, max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty,
                   frequency_penalty, seed, stop_ids, ignore_eos, logit_bias, allowed, log_probability, top_count,
-                  keep_logits, keep_hidden, lock_step, tag, speculate)
+                  keep_logits, keep_hidden, score_prompt, lock_step, tag, speculate, priority, scope)
 
 }  // namespace everkernel::detail

@@ -1,4 +1,4 @@
-// The library takes locks and calls back from its own threads, so it is entered only without the GIL.
+// The library takes locks and calls back from its own threads, so it never waits with the GIL.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -6,6 +6,8 @@
 #include <chrono>
 #include <memory>
 #include <thread>
+
+#include "runtime/decode/wait_hook.hpp"
 
 namespace everkernel::detail {
 
@@ -32,7 +34,24 @@ class GilReleased {
   }
 
  private:
+  WaitHook hides_outer_hook_;
   PyThreadState* state_ = PyEval_SaveThread();
+};
+
+/// For a call of a Request or a Decoder that seldom waits, and releases the GIL only if it does. Beside a busy thread,
+/// getting the GIL back takes 5 ms, which is many tokens.
+class GilReleasedToWait {
+ public:
+  GilReleasedToWait() = default;
+  GilReleasedToWait(const GilReleasedToWait&) = delete;
+  GilReleasedToWait& operator=(const GilReleasedToWait&) = delete;
+  ~GilReleasedToWait() {
+    if (state_ != nullptr) or_sleep([&] { PyEval_RestoreThread(state_); });
+  }
+
+ private:
+  PyThreadState* state_ = nullptr;
+  WaitHook hook_{[this] { state_ = PyEval_SaveThread(); }};
 };
 
 /// For any thread, whether it has the GIL or not.
@@ -55,20 +74,28 @@ auto without_gil(Function function) {
   return function();
 }
 
+template <class Function>
+auto seldom_waiting(Function function) {
+  const GilReleasedToWait released;
+  return function();
+}
+
 /// Runs the handlers of the signals that have come, and throws what one raises. It needs the GIL.
 inline void raise_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
 /// An object of the library in Python's hands. Its destructor too may wait for a lock or a command.
-template <class T>
+template <class T, class Release = GilReleased>
 class Owned {
  public:
   explicit Owned(T object) : object_(std::make_unique<T>(std::move(object))) {}
   Owned(Owned&&) noexcept = default;
   Owned& operator=(Owned&&) = delete;
   ~Owned() {
-    if (object_) without_gil([&] { object_.reset(); });
+    if (!object_) return;
+    const Release released;
+    object_.reset();
   }
 
   T& operator*() const { return *object_; }

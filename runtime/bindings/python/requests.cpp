@@ -1,8 +1,10 @@
-// Token, Turn and Request, and the callbacks of a turn.
+// Token, Turn, Request and Watcher, and the callbacks of a turn.
 //
 // Python runs a signal's handler between any two instructions of its own. So that Ctrl-C loses no token, no Python code
 // runs between the library's giving up a token and the caller's getting it, and signals are handled just before.
 #include "runtime/bindings/python/requests.hpp"
+
+#include <everkernel/watcher.hpp>
 
 #include <nanobind/ndarray.h>
 
@@ -16,7 +18,7 @@
 namespace everkernel::detail {
 namespace {
 
-using OwnedRequest = Owned<Request>;
+using OwnedTurn = Owned<Turn, GilReleasedToWait>;
 using FloatArray = nb::ndarray<nb::numpy, const float, nb::ndim<1>>;
 
 /// What a turn fails with when its callback raises. The Python Request keeps the exception itself.
@@ -50,7 +52,7 @@ void call_listener(const Kept& listener, std::size_t index, const Request& handl
   const nb::object request = all[0];
   const nb::object callback = all[index];
   // Another thread's step may come before `generate` has returned.
-  if (!nb::hasattr(request, "_handle")) request.attr("_handle") = Owned(handle);
+  if (!nb::hasattr(request, "_handle")) request.attr("_handle") = OwnedRequest(handle);
   const nb::tuple arguments = nb::make_tuple(request, argument());
   try {
     raise_signals();
@@ -85,18 +87,18 @@ Input input_from(const nb::list& parts) {
 
 using ReadToken = Typed<std::optional<Token>>;
 
-/// `get_turn` is called without the GIL. Its Turn is not the request's last handle, and so may end with the GIL held.
+/// `get_turn` may wait. Its Turn is not the request's last handle, and so may end with the GIL held.
 template <class GetTurn>
 ReadToken read_token(GetTurn get_turn, std::optional<Token> (Turn::*read)()) {
   std::optional<Turn> turn;
-  std::optional<Token> token = without_gil([&] { return (turn.emplace(get_turn()).*read)(); });
+  std::optional<Token> token = seldom_waiting([&] { return (turn.emplace(get_turn()).*read)(); });
   if (!token) return nb::none();
   nb::object read_one = nb::cast(std::move(*token));
   try {
     raise_signals();
   } catch (const nb::python_error&) {
     auto& unread = nb::cast<Token&>(read_one);
-    without_gil([&] { turn->put_back(std::move(unread)); });
+    seldom_waiting([&] { turn->put_back(std::move(unread)); });
     throw;
   }
   return read_one;
@@ -126,19 +128,38 @@ void bind_token(nb::module_& module) {
       });
 }
 
+nb::typed<nb::list, Token> prompt_scores(const OwnedTurn& turn) {
+  nb::typed<nb::list, Token> scores;
+  for (Token& token : seldom_waiting([&] { return turn->prompt_scores(); })) scores.append(std::move(token));
+  return scores;
+}
+
 // `keep` is the Python Request, which a `functools.partial` of these thereby keeps alive.
 void bind_turn(nb::module_& module) {
-  nb::class_<Owned<Turn>>(module, "Turn")
-      .def("poll", [](const Owned<Turn>& self) { return read_token([&] { return *self; }, &Turn::poll); })
+  nb::class_<OwnedTurn>(module, "Turn")
+      .def("poll", [](const OwnedTurn& self) { return read_token([&] { return *self; }, &Turn::poll); })
       .def("next",
-           [](const Owned<Turn>& self, nb::handle /*keep*/) { return read_token([&] { return *self; }, &Turn::next); })
-      .def("finish", [](const Owned<Turn>& self) { return ask([&] { return self->finish(); }); });
+           [](const OwnedTurn& self, nb::handle /*keep*/) { return read_token([&] { return *self; }, &Turn::next); })
+      .def("ready", [](const OwnedTurn& self) { return seldom_waiting([&] { return self->ready(); }); })
+      .def("wait_ready", [](const OwnedTurn& self) { seldom_waiting([&] { self->wait_ready(); }); })
+      .def("statistics", [](const OwnedTurn& self) { return ask_quickly([&] { return self->statistics(); }); })
+      .def("prompt_scores", &prompt_scores)
+      .def("finish", [](const OwnedTurn& self) { return ask_quickly([&] { return self->finish(); }); });
+}
+
+void bind_watcher(nb::module_& module) {
+  nb::class_<Watcher>(module, "Watcher")
+      .def(nb::init<>())
+      .def("descriptor", &Watcher::descriptor)
+      .def("add", [](Watcher& self, const OwnedTurn& turn,
+                     std::uint64_t key) { seldom_waiting([&] { self.add(*turn, key); }); })
+      .def("take", &Watcher::take);
 }
 
 void resume_request(const OwnedRequest& self, nb::handle token, const nb::bytes& mask) {
   Answer answer{.allowed = {static_cast<const std::uint32_t*>(mask.data()), mask.size() / sizeof(std::uint32_t)}};
   if (!token.is_none()) answer.token = from_python<std::int32_t>("token", token);
-  without_gil([&] { self->resume(answer); });
+  seldom_waiting([&] { self->resume(answer); });
 }
 
 }  // namespace
@@ -165,34 +186,34 @@ void bind_requests(nb::module_& module) {
   nb::register_exception_translator(translate_callback_error);
   bind_token(module);
   bind_turn(module);
+  bind_watcher(module);
   nb::class_<OwnedRequest>(module, "Request")
-      .def("turn", [](const OwnedRequest& self) { return Owned(without_gil([&] { return self->turn(); })); })
+      .def("turn", [](const OwnedRequest& self) { return OwnedTurn(seldom_waiting([&] { return self->turn(); })); })
       .def("poll", [](const OwnedRequest& self) { return read_token([&] { return self->turn(); }, &Turn::poll); })
       .def("next", [](const OwnedRequest& self) { return read_token([&] { return self->turn(); }, &Turn::next); })
-      .def(
-          "wait", [](const OwnedRequest& self) { return self->wait(); }, WithoutGil())
-      .def("finish", [](const OwnedRequest& self) { return ask([&] { return self->finish(); }); })
-      .def("error", [](const OwnedRequest& self) { return ask([&] { return self->error(); }); })
-      .def("seed", [](const OwnedRequest& self) { return ask([&] { return self->seed(); }); })
-      .def("tokens", [](const OwnedRequest& self) { return ask([&] { return self->tokens(); }); })
-      .def("length", [](const OwnedRequest& self) { return ask([&] { return self->length(); }); })
-      .def("waiting", [](const OwnedRequest& self) { return ask([&] { return self->waiting(); }); })
+      .def("wait", [](const OwnedRequest& self) { return seldom_waiting([&] { return self->wait(); }); })
+      .def("finish", [](const OwnedRequest& self) { return ask_quickly([&] { return self->finish(); }); })
+      .def("error", [](const OwnedRequest& self) { return ask_quickly([&] { return self->error(); }); })
+      .def("seed", [](const OwnedRequest& self) { return ask_quickly([&] { return self->seed(); }); })
+      .def("tokens", [](const OwnedRequest& self) { return ask_quickly([&] { return self->tokens(); }); })
+      .def("length", [](const OwnedRequest& self) { return ask_quickly([&] { return self->length(); }); })
+      .def("waiting", [](const OwnedRequest& self) { return ask_quickly([&] { return self->waiting(); }); })
       .def("logits",
            [](const OwnedRequest& self) {
-             const std::span<const float> logits = without_gil([&] { return self->logits(); });
+             const std::span<const float> logits = seldom_waiting([&] { return self->logits(); });
              return nb::bytes(logits.data(), logits.size_bytes());
            })
       .def("resume", &resume_request, nb::arg().none(), nb::arg())
       .def("propose",
            [](const OwnedRequest& self, const nb::list& given) {
              const auto draft = from_python<std::vector<std::int32_t>>("a token id", given);
-             without_gil([&] { self->propose(draft); });
+             seldom_waiting([&] { self->propose(draft); });
            })
-      .def("cancel", [](const OwnedRequest& self) { without_gil([&] { self->cancel(); }); })
+      .def("cancel", [](const OwnedRequest& self) { seldom_waiting([&] { self->cancel(); }); })
       .def("rewind",
            [](const OwnedRequest& self, nb::handle given) {
              const auto length = from_python<std::size_t>("length", given);
-             without_gil([&] { self->rewind(length); });
+             seldom_waiting([&] { self->rewind(length); });
            })
       .def("extend",
            [](const OwnedRequest& self, const nb::list& parts, nb::handle options, const nb::tuple& listener) {
@@ -201,7 +222,7 @@ void bind_requests(nb::module_& module) {
            })
       .def("fork", [](const OwnedRequest& self, const nb::list& parts, nb::handle options, const nb::tuple& listener) {
         const TurnArguments turn(parts, options, listener);
-        return Owned(without_gil([&] { return self->fork(turn.input, turn.options); }));
+        return OwnedRequest(without_gil([&] { return self->fork(turn.input, turn.options); }));
       });
 }
 

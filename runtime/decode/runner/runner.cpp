@@ -25,6 +25,7 @@ Runner::Runner(const Model& model, const DecoderOptions& options, const Sizes& s
       model_(model),
       memory_(model, options, sizes),
       programs_(model, options, sizes, memory_),
+      scorer_(model, options, sizes, memory_),
       uploader_(model.runtime(), programs_.transfer(), programs_.transfer_task(), largest_upload(memory_, sizes)),
       has_options_mask_(sizes.max_running),
       places_(sizes.logit_rows) {
@@ -51,8 +52,9 @@ const StepProgram& Runner::program_for(const StepPlan& plan) const {
   const auto is_apart = [&](const RowRange& range) {
     return range.rows == 1 && (plan.rows > kMaxRows || range.position < kShortContext);
   };
+  // A Program without logits does not finish the hidden state, which scoring reads.
   return programs_.find({.rows = plan.rows,
-                         .logit_rows = plan.logit_rows,
+                         .logit_rows = std::max(plan.logit_rows, plan.scored_rows > 0 ? 1 : 0),
                          .continues = plan.rows == 1 && follows >= 0 && places_[follows] == 0,
                          .separate = plan.forward && std::ranges::all_of(plan.ranges, is_apart)});
 }
@@ -81,6 +83,7 @@ void Runner::submit(const StepPlan& plan) {
   uploader_.submit(step.program, std::span(arguments).first(step.sampler ? 2 : 1));
 
   fetch_results(plan);
+  if (plan.scored_rows > 0) scorer_.submit(plan, uploader_, submitted_[plan.index].results);
   uploader_.take_tickets(submitted_[plan.index].tickets);
 }
 

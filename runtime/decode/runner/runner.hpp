@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "runtime/decode/checked_options.hpp"
+#include "runtime/decode/runner/scorer.hpp"
 #include "runtime/decode/runner/step_programs.hpp"
 #include "runtime/decode/runner/uploader.hpp"
 #include "runtime/decode/step_plan.hpp"
@@ -50,6 +51,7 @@ class Runner {
   Model model_;
   StepMemory memory_;
   StepPrograms programs_;
+  Scorer scorer_;
   Uploader uploader_;
   bool workspaces_in_doubt_ = false;
   std::vector<bool> has_options_mask_;  // For each slot, whether its mask is that of its request's options.

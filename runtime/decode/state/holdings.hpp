@@ -2,9 +2,17 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
 #include <vector>
 
 namespace everkernel::detail {
+
+/// RequestOptions::scope, or null if it is empty. Pages keep it after their sequence has gone.
+using ScopeName = std::shared_ptr<const std::string>;
+
+inline std::string_view text_of(const ScopeName& scope) { return scope ? *scope : std::string_view(); }
 
 /// A sequence's pages in one pool.
 struct PageList {
@@ -22,8 +30,9 @@ struct Snapshot {
 
 struct Holdings {
   int computed = 0;  ///< The positions that are there, or will be after the queued steps.
-  /// Only sequences of one scope share prefixes. It stands for the name of the empty prefix.
-  std::uint64_t scope = 0;
+  // Sequences share prefixes only if they agree in these two.
+  ScopeName scope;
+  std::uint64_t root = 0;  ///< The name of the empty prefix. Without `share_prefixes`, only forks have the same.
   std::vector<std::uint64_t> prefixes;  ///< For each of the first full pages, the name of the prefix that it ends.
   int known_positions = 0;              ///< So many were another sequence's too, when this one last looked.
   std::vector<PageList> lists;          ///< For each pool.

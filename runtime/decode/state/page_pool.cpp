@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <string_view>
+#include <utility>
 
 namespace everkernel::detail {
 namespace {
@@ -9,6 +11,8 @@ namespace {
 bool same_bits(const Embedding& one, const Embedding& other) {
   return one == other || std::memcmp(one->data(), other->data(), one->size() * sizeof(float)) == 0;
 }
+
+std::string_view scope_of(const PageContent& content) { return content.index == 0 ? text_of(content.scope) : ""; }
 
 }  // namespace
 
@@ -20,6 +24,7 @@ PagePool::PagePool(std::size_t pages, int page_tokens)
 
 std::int32_t PagePool::allocate() {
   const std::int32_t page = pages_.back().after;
+  if (prefix(page) != 0) ++evictions_;
   hold(page);
   withdraw(page);
   return page;
@@ -45,9 +50,11 @@ void PagePool::link_after(std::int32_t before, std::int32_t page) {
   ++free_pages_;
 }
 
-std::size_t PagePool::bucket(std::uint64_t parent, std::span<const std::int32_t> ids) const {
+std::size_t PagePool::bucket(const PageContent& content) const {
+  const std::span ids = ids_of(content);
   const std::string_view bytes(reinterpret_cast<const char*>(ids.data()), ids.size_bytes());
-  return (std::hash<std::string_view>()(bytes) + parent) % buckets_.size();
+  const std::hash<std::string_view> hash;
+  return (hash(bytes) + hash(scope_of(content)) + content.parent) % buckets_.size();
 }
 
 std::span<const std::int32_t> PagePool::ids_of(std::int32_t page) const {
@@ -61,6 +68,7 @@ std::span<const std::int32_t> PagePool::ids_of(const PageContent& content) const
 bool PagePool::has(std::int32_t page, const PageContent& content) const {
   const std::span ids = ids_of(content);
   if (pages_[page].parent != content.parent || !std::ranges::equal(ids_of(page), ids)) return false;
+  if (text_of(pages_[page].scope) != scope_of(content)) return false;
   for (std::size_t i = 0; i < page_tokens_; ++i) {
     const auto position = static_cast<int>(content.index * page_tokens_ + i);
     if (ids[i] < 0 && !same_bits(embeddings_[page * page_tokens_ + i], content.items.embedding(position))) return false;
@@ -69,7 +77,7 @@ bool PagePool::has(std::int32_t page, const PageContent& content) const {
 }
 
 std::int32_t PagePool::find(const PageContent& content) const {
-  std::int32_t page = buckets_[bucket(content.parent, ids_of(content))];
+  std::int32_t page = buckets_[bucket(content)];
   while (page != kNone && !has(page, content)) page = pages_[page].next_in_bucket;
   return page;
 }
@@ -87,17 +95,20 @@ std::uint64_t PagePool::publish(std::int32_t page, const PageContent& content, s
   }
   entry.parent = content.parent;
   entry.step = step;
-  entry.next_in_bucket = std::exchange(buckets_[bucket(entry.parent, ids)], page);
+  entry.bucket = bucket(content);
+  if (content.index == 0) entry.scope = content.scope;
+  entry.next_in_bucket = std::exchange(buckets_[entry.bucket], page);
   return entry.prefix = ++prefixes_;
 }
 
 void PagePool::withdraw(std::int32_t page) {
   Page& entry = pages_[page];
   if (entry.prefix == 0) return;
-  std::int32_t* link = &buckets_[bucket(entry.parent, ids_of(page))];
+  std::int32_t* link = &buckets_[entry.bucket];
   while (*link != page) link = &pages_[*link].next_in_bucket;
   *link = entry.next_in_bucket;
   entry.prefix = 0;
+  entry.scope.reset();
   if (!embeddings_.empty()) std::fill_n(&embeddings_[page * page_tokens_], page_tokens_, nullptr);
 }
 

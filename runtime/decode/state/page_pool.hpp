@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "runtime/decode/items.hpp"
+#include "runtime/decode/state/holdings.hpp"
 
 namespace everkernel::detail {
 
@@ -12,6 +13,7 @@ struct PageContent {
   std::uint64_t parent;
   const Items& items;
   int index;
+  const ScopeName& scope;  ///< It counts for the first page. The names of prefixes pass it on.
 };
 
 /// A page that nobody holds keeps its prefix until it is allocated again, which happens to the least recently used.
@@ -27,6 +29,8 @@ class PagePool {
 
   [[nodiscard]] std::size_t size() const { return pages_.size() - 1; }
   [[nodiscard]] std::size_t free_pages() const { return free_pages_; }
+  /// How often a published page has been allocated again.
+  [[nodiscard]] std::uint64_t evictions() const { return evictions_; }
   [[nodiscard]] bool is_shared(std::int32_t page) const { return pages_[page].holders > 1; }
 
   /// There must be a free page.
@@ -54,10 +58,12 @@ class PagePool {
     std::uint64_t prefix = 0;
     std::uint64_t parent = 0;
     std::uint64_t step = 0;
+    std::size_t bucket = 0;
+    ScopeName scope;
   };
 
   [[nodiscard]] std::int32_t ring_head() const { return static_cast<std::int32_t>(size()); }
-  [[nodiscard]] std::size_t bucket(std::uint64_t parent, std::span<const std::int32_t> ids) const;
+  [[nodiscard]] std::size_t bucket(const PageContent& content) const;
   [[nodiscard]] std::span<const std::int32_t> ids_of(std::int32_t page) const;
   [[nodiscard]] std::span<const std::int32_t> ids_of(const PageContent& content) const;
   [[nodiscard]] bool has(std::int32_t page, const PageContent& content) const;
@@ -71,6 +77,7 @@ class PagePool {
   std::vector<Embedding> embeddings_;
   std::size_t free_pages_ = 0;
   std::uint64_t prefixes_ = 0;
+  std::uint64_t evictions_ = 0;
 };
 
 }  // namespace everkernel::detail

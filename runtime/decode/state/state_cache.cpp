@@ -22,6 +22,7 @@ void StateCache::count(DecoderStatistics& statistics) const {
     const PagePool& pool = stores_[i]->pool();
     (i < paged_stores_ ? statistics.pages : statistics.states) += pool.size();
     (i < paged_stores_ ? statistics.free_pages : statistics.free_states) += pool.free_pages();
+    if (i < paged_stores_) statistics.evicted_pages += pool.evictions();
   }
 }
 
@@ -31,7 +32,17 @@ void StateCache::reserve(Sequence& sequence, int length, bool embeddings) {
     if (embeddings) store->pool().expect_embeddings();
   }
   make_room(sequence.holdings.prefixes, length / page_tokens_);
-  if (!share_prefixes_ && sequence.holdings.scope == 0) sequence.holdings.scope = --last_scope_;
+  if (!share_prefixes_ && sequence.holdings.root == 0) sequence.holdings.root = --last_root_;
+}
+
+int StateCache::positions_at_hand(const Sequence& sequence) const {
+  PageContent content = content_of(sequence, static_cast<int>(sequence.holdings.prefixes.size()));
+  for (; (content.index + 1) * page_tokens_ <= sequence.first_needed_row(); ++content.index) {
+    const std::int32_t named = naming_pool().find(content);
+    if (named == PagePool::kNone) break;
+    content.parent = naming_pool().prefix(named);
+  }
+  return std::max(sequence.holdings.computed, content.index * page_tokens_);
 }
 
 bool StateCache::prepare(Sequence& sequence, std::uint64_t step) {
@@ -61,8 +72,8 @@ bool StateCache::adopt_prefix(Sequence& sequence, std::uint64_t step) {
   bool pending = false;
   // A store may lack the pages before those that it needs at the end of the prefix.
   std::ranges::fill(after_gap_, 0);
-  // The last position is always computed, for its logits.
-  for (PageContent content = content_of(sequence, start); (content.index + 1) * page_tokens_ < sequence.items.size();) {
+  const int needed = sequence.first_needed_row();
+  for (PageContent content = content_of(sequence, start); (content.index + 1) * page_tokens_ <= needed;) {
     const std::int32_t named = naming_pool().find(content);
     if (named == PagePool::kNone) break;
     const int positions = (content.index + 1) * page_tokens_;

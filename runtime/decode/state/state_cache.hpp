@@ -17,11 +17,14 @@ class StateCache {
  public:
   StateCache(const Sizes& sizes, bool share_prefixes);
 
-  /// Fills in the sizes of the pools, and what is free of them.
+  /// Fills in the sizes of the pools, what is free of them, and their evictions.
   void count(DecoderStatistics& statistics) const;
 
   /// Makes room for a sequence of `length` positions, which may have embeddings among them.
   void reserve(Sequence& sequence, int length, bool embeddings);
+
+  /// About how many positions `prepare` would leave computed. It changes nothing.
+  [[nodiscard]] int positions_at_hand(const Sequence& sequence) const;
 
   /// Readies the sequence for rows in `step`, the step that is being planned. It goes back to where all stores can
   /// resume, and skips as much as published units allow. Returns false if that step writes one that is worth the wait.
@@ -58,8 +61,8 @@ class StateCache {
   std::size_t paged_stores_;
   int page_tokens_;
   bool share_prefixes_;
-  // Scopes count down, and so never meet the names of prefixes.
-  std::uint64_t last_scope_ = 0;
+  // Roots count down, and so never meet the names of other prefixes.
+  std::uint64_t last_root_ = 0;
 };
 
 }  // namespace everkernel::detail

@@ -59,7 +59,8 @@ class StateStore {
 
 /// The prefix before that page must have its name.
 inline PageContent content_of(const Sequence& sequence, int page) {
-  return {page == 0 ? sequence.holdings.scope : sequence.holdings.prefixes[page - 1], sequence.items, page};
+  const Holdings& holdings = sequence.holdings;
+  return {page == 0 ? holdings.root : holdings.prefixes[page - 1], sequence.items, page, holdings.scope};
 }
 
 }  // namespace everkernel::detail

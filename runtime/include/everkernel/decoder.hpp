@@ -5,8 +5,11 @@
 #include <everkernel/model.hpp>
 #include <everkernel/request.hpp>
 
+#include <chrono>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <string>
 
 namespace everkernel {
 
@@ -18,8 +21,8 @@ struct StepLogits {
 };
 
 struct DecoderOptions {
-  /// So many requests advance in one step, up to Decoder::kMaxRunning. Others wait in line, and start in the order of
-  /// their arrival. 0 for 128 on the GPU and 32 on the CPU, or `chunk_tokens` if that is fewer.
+  /// So many requests advance in one step, up to Decoder::kMaxRunning. Others wait in line. 0 for 128 on the GPU and
+  /// 32 on the CPU, or `chunk_tokens` if that is fewer.
   int max_running = 0;
   /// The size of the KV cache that all requests share, rounded up to whole pages. 0 to let `cache_share` decide.
   std::size_t cache_tokens = 0;
@@ -27,7 +30,7 @@ struct DecoderOptions {
   int cache_states = 0;
   /// The caches take this share of the memory that is free now, or less if the running requests cannot use so much.
   double cache_share = 1.0 / 3;
-  /// Lets a request use the pages of any earlier one that began with the same input.
+  /// Lets a request use the pages of any earlier one of its scope that began with the same input.
   bool share_prefixes = true;
   /// Makes every step compute the final hidden state.
   bool final_hidden = false;
@@ -39,9 +42,12 @@ struct DecoderOptions {
   /// The most rows in one step, 32 to 8192. Working memory grows with it. 0 for 2048 on the GPU and 128 on the CPU, or
   /// `max_running` if that is more.
   int chunk_tokens = 0;
-  /// The same while any request is generating, since its next token waits for the whole step. Each running request
-  /// beyond 32 adds a row to it.
-  int busy_chunk_tokens = 128;
+  /// If not 0, a fixed width in place of `token_gap`: the most rows in a step while any request is generating. Each
+  /// running request beyond 32 adds a row to it.
+  int busy_chunk_tokens = 0;
+  /// While any request is generating, prompts get only so many rows that a step takes about this long. The time is
+  /// estimated from the model and the device. By default 3 ms, or 1.5 times a step with 64 such rows if that is more.
+  std::optional<std::chrono::microseconds> token_gap{};
 };
 
 struct DecoderStatistics {
@@ -55,10 +61,18 @@ struct DecoderStatistics {
   std::size_t free_pages = 0;     ///< Held by no request, though some may still have a prefix to share.
   std::size_t states = 0;         ///< The same two for recurrent states.
   std::size_t free_states = 0;
+  std::size_t waiting = 0;          ///< Requests that are in line for a slot.
+  std::size_t running = 0;          ///< Those that have one.
+  std::uint64_t turns = 0;          ///< Begun so far.
+  std::uint64_t tokens = 0;         ///< Generated so far.
+  std::uint64_t prompt_tokens = 0;  ///< The sums of TurnStatistics over all turns.
+  std::uint64_t cached_tokens = 0;
+  std::uint64_t evicted_pages = 0;  ///< Overwritten while they had a prefix to share.
+  std::uint64_t preemptions = 0;    ///< The times that an unfinished request has given its slot to another.
 };
 
-/// A handle: copies share the requests and the KV cache. Any thread may call any function. It starts no thread, so
-/// requests advance only while someone steps. Decoders on one Runtime, of any models, share its queue and its launch.
+/// A handle: copies share the requests and the KV cache. Any thread may call any function. Requests advance only while
+/// someone steps, or after `start_thread`. Decoders on one Runtime, of any models, share its queue and its launch.
 class Decoder {
  public:
   /// The most that DecoderOptions::max_running may be.
@@ -81,6 +95,18 @@ class Decoder {
 
   /// Like `step`, but it returns at once if the older step is still running or another thread is stepping.
   bool try_step();
+
+  /// From now on a thread of the Decoder's own steps it, and sleeps while there is nothing to do. Callbacks run on a
+  /// second one, so that they delay no step. Calls that would step only wait. It does nothing the second time.
+  void start_thread();
+  /// Undoes that, and waits for a running callback unless it comes from one. The requests stay as they are.
+  /// The last handle's end stops the threads too. Throws Interrupted, and then they stop all the same.
+  void stop_thread();
+  [[nodiscard]] bool has_thread() const;
+
+  /// Why no request can succeed now: the device is lost, or is stuck in a task. Else empty. It does not wait for a
+  /// step.
+  [[nodiscard]] std::string device_error() const;
 
   /// The longest sequence: the model's context or the KV cache, whichever is smaller. If all layers have a sliding
   /// window and the cache holds it, a sequence may outgrow the cache.

@@ -6,7 +6,9 @@
 #include <iterator>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
+#include <vector>
 
 namespace everkernel {
 namespace detail {
@@ -17,6 +19,15 @@ class TurnState;
 
 class TokenIterator;
 class Turn;
+class Watcher;
+
+struct TurnStatistics {
+  std::size_t prompt_tokens = 0;  ///< The length of the sequence when the turn began.
+  std::size_t cached_tokens = 0;  ///< Those of them that it did not have to compute. Final by the first token.
+  /// From the call that began the turn until its first rows were queued, and until its first token was there.
+  std::optional<double> queue_seconds{};
+  std::optional<double> first_token_seconds{};
+};
 
 /// A handle: copies share one sequence, and keep its Decoder alive. When the last is gone, and its callbacks have been
 /// told of their turn's end, the request is cancelled and its pages are released.
@@ -25,6 +36,16 @@ class Turn;
 /// Any thread may call any function. Only `next`, `wait` and the iterator step the Decoder, and may throw Interrupted.
 class Request {
  public:
+  Request(const Request&) = default;
+  Request(Request&&) = default;
+  ~Request() = default;
+  /// The sequence that it had must go before that one's Decoder.
+  Request& operator=(Request other) noexcept {
+    loop_.swap(other.loop_);
+    state_.swap(other.state_);
+    return *this;
+  }
+
   /// The latest turn, to read it even after the next has begun.
   [[nodiscard]] Turn turn() const;
 
@@ -33,6 +54,8 @@ class Request {
   std::optional<Token> next();
   [[nodiscard]] TokenIterator begin() const;
   static std::default_sentinel_t end() { return {}; }
+  [[nodiscard]] TurnStatistics statistics() const;
+  [[nodiscard]] std::vector<Token> prompt_scores() const;
 
   /// Why it finished, or nothing while it runs. Tokens may still be unread.
   [[nodiscard]] std::optional<Finish> finish() const;
@@ -80,6 +103,7 @@ class Request {
  private:
   friend class Decoder;
   friend class Turn;
+  friend class Watcher;
   friend class detail::DecodeLoop;
   Request(std::shared_ptr<detail::DecodeLoop> loop, std::shared_ptr<detail::RequestState> state)
       : loop_(std::move(loop)), state_(std::move(state)) {}
@@ -98,6 +122,11 @@ class Turn {
   /// Throws the turn's error if it failed, and InvalidArgument if it waits for an Answer.
   std::optional<Token> next();
 
+  /// Whether `next` would not wait: a token is unread, the turn has finished, or it waits for an Answer.
+  [[nodiscard]] bool ready() const;
+  /// Steps until it is so, and takes nothing.
+  void wait_ready() const;
+
   /// Makes the token that was read last unread again, for a reader that could not pass it on.
   void put_back(Token token);
 
@@ -107,11 +136,21 @@ class Turn {
 
   /// Why it finished, or nothing while it runs. Tokens may still be unread.
   [[nodiscard]] std::optional<Finish> finish() const;
+  [[nodiscard]] TurnStatistics statistics() const;
+
+  /// With RequestOptions::score_prompt: each position of the turn's input but the sequence's first, with its
+  /// log-probability after those before it. An embedding row has the id -1 and none. The list grows until the input
+  /// is computed.
+  [[nodiscard]] std::vector<Token> prompt_scores() const;
 
  private:
   friend class Request;
+  friend class Watcher;
   Turn(Request request, std::shared_ptr<detail::TurnState> state, bool has_on_token)
       : request_(std::move(request)), state_(std::move(state)), has_on_token_(has_on_token) {}
+  // These need the Decoder's lock.
+  [[nodiscard]] bool is_ready() const;
+  void wait_ready(std::unique_lock<std::mutex>& lock) const;
   std::optional<Token> next(std::unique_lock<std::mutex>& lock) const;
 
   Request request_;

@@ -10,6 +10,7 @@
 #include <map>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 namespace everkernel {
@@ -113,6 +114,7 @@ struct RequestOptions {
   int top_count = 0;             ///< Fills that and Token::top, with up to kMaxTopTokens entries.
   bool keep_logits = false;      ///< Fills Token::logits.
   bool keep_hidden = false;      ///< Fills Token::hidden. It needs DecoderOptions::final_hidden.
+  bool score_prompt = false;     ///< Fills Turn::prompt_scores, with `top_count` entries in each Token::top.
 
   LockStep lock_step = LockStep::off;
   /// Yours to choose. A task before the sampler finds it in the LogitsRow.
@@ -121,9 +123,15 @@ struct RequestOptions {
   /// sequence. See Request::propose.
   int speculate = 0;
 
-  /// Called inside Decoder::step, on its thread: `on_token` once for each of the turn's tokens, which then do not go to
-  /// `poll`, `next` or an iterator, and `on_finish` once after them. They may call anything that does not step, and
-  /// keep the request alive. An exception fails this turn and no other; only Interrupted leaves the step instead.
+  /// A higher one gets rows, a slot and memory first. A turn that has been overtaken often rises, so none starves.
+  int priority = 0;
+  /// Only sequences of one scope share prefixes. `extend` and `fork` keep the sequence's, and refuse any other.
+  std::string scope{};
+
+  /// Called inside Decoder::step, or on the Decoder's thread for callbacks: `on_token` once for each of the turn's
+  /// tokens, which then do not go to `poll`, `next` or an iterator, and `on_finish` once after them. They may call
+  /// anything that does not step, and keep the request alive. An exception fails this turn and no other; only
+  /// Interrupted leaves the step instead.
   std::function<void(Request& request, const Token& token)> on_token{};
   std::function<void(Request& request, Finish finish)> on_finish{};
 };

@@ -11,6 +11,8 @@
 
 #include <everkernel/decoder.hpp>
 
+#include <poll.h>
+
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -401,6 +403,71 @@ TEST(CApiDecoding, EitherStepGivesThePollsTheTokensOfNext) {
       EXPECT_EQ(id, next);
     }
   }
+}
+
+TEST(CApiDecoding, AWatcherTellsWhatTheThreadHasDone) {
+  const TinyCheckpoint checkpoint;
+  CClient c;
+  auto* decoder = c.decoder(checkpoint);
+  auto* watcher = c.make<EverkernelWatcher>(everkernel_watcher_create);
+  const EverkernelRequestOptions options{.size = sizeof(options), .max_tokens = 4, .ignore_eos = 1};
+  auto* request =
+      c.make<EverkernelRequest>(everkernel_decoder_generate, decoder, kCPrompt.data(), kCPrompt.size(), &options);
+  succeed(everkernel_watcher_add, watcher, request, 9);
+  std::uint64_t key = 0;
+  std::int32_t found = 1;
+  succeed(everkernel_watcher_take, watcher, &key, &found);
+  EXPECT_EQ(found, 0);
+  EverkernelRequestState state{.size = sizeof(state)};
+  succeed(everkernel_request_state, request, &state);
+  EXPECT_TRUE(state.ready == 0 && state.queue_seconds < 0 && state.first_token_seconds < 0);
+
+  succeed(everkernel_decoder_start_thread, decoder);
+  pollfd wanted{.events = POLLIN};
+  succeed(everkernel_watcher_descriptor, watcher, &wanted.fd);
+  ASSERT_EQ(poll(&wanted, 1, 120'000), 1);
+  succeed(everkernel_watcher_take, watcher, &key, &found);
+  EXPECT_TRUE(found == 1 && key == 9);
+  succeed(everkernel_request_state, request, &state);
+  EXPECT_TRUE(state.ready == 1 && state.queue_seconds >= 0 && state.first_token_seconds >= state.queue_seconds);
+  succeed(everkernel_decoder_stop_thread, decoder);
+  EXPECT_EQ(read_to_end(request).size(), 4);
+  succeed(everkernel_decoder_device_error, decoder);
+}
+
+TEST(CApiDecoding, ScoresAndScopesAreThoseOfCpp) {
+  const TinyCheckpoint checkpoint;
+  CClient c;
+  auto* decoder = c.decoder(checkpoint);
+  const std::vector<std::int32_t> prompt(20, 7);
+  const auto compute = [&](EverkernelRequestOptions options) {
+    options.size = sizeof(options);
+    options.input_only = 1;
+    auto* request =
+        c.make<EverkernelRequest>(everkernel_decoder_generate, decoder, prompt.data(), prompt.size(), &options);
+    read_to_end(request);
+    return request;
+  };
+  EverkernelRequest* scored = compute({.top_count = 2, .score_prompt = 1, .scope = "one"});
+  compute({.scope = "other"});
+  EverkernelRequestState state{.size = sizeof(state)};
+  succeed(everkernel_request_state, compute({.scope = "one"}), &state);
+  EXPECT_TRUE(state.prompt_tokens == 20 && state.cached_tokens == 16);
+  EverkernelDecoderStatistics statistics{.size = sizeof(statistics)};
+  succeed(everkernel_decoder_statistics, decoder, &statistics);
+  EXPECT_TRUE(statistics.turns == 3 && statistics.prompt_tokens == 60 && statistics.cached_tokens == 16);
+
+  Decoder own(Model::load(Runtime({.device = Device::cpu, .sms = 1}), checkpoint.folder()));
+  Request expected = own.generate(prompt, {.max_tokens = 0, .score_prompt = true});
+  expected.wait();
+  std::size_t count = 0;
+  succeed(everkernel_request_prompt_scores, scored, &count);
+  ASSERT_EQ(count, 19);
+  EverkernelToken token{.size = sizeof(token)};
+  succeed(everkernel_request_prompt_score, scored, 18, &token);
+  EXPECT_EQ(token.log_probability, expected.prompt_scores().at(18).log_probability);
+  EXPECT_EQ(token.top_count, 2);
+  EXPECT_THAT(failure_of(everkernel_request_prompt_score, scored, 19, &token), HasSubstr("There is no score 19"));
 }
 
 TEST(CApiDecoding, ACancelledRequestGivesNoToken) {

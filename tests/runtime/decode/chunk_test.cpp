@@ -47,7 +47,10 @@ TEST_P(Chunks, ManyPromptsOfIdsAndEmbeddingsEndInOneStep) {
 TEST_P(Chunks, SizesOutOfRangeAreRefusedByName) {
   EXPECT_THAT([&] { make_decoder({.chunk_tokens = 31}); }, refuses<InvalidArgument>("chunk_tokens is 31"));
   EXPECT_THAT([&] { make_decoder({.chunk_tokens = 8193}); }, refuses<InvalidArgument>("chunk_tokens is 8193"));
-  EXPECT_THAT([&] { make_decoder({.busy_chunk_tokens = 0}); }, refuses<InvalidArgument>("busy_chunk_tokens"));
+  EXPECT_THAT([&] { make_decoder({.busy_chunk_tokens = 31}); }, refuses<InvalidArgument>("busy_chunk_tokens is 31"));
+  using namespace std::chrono_literals;
+  EXPECT_THAT([&] { make_decoder({.token_gap = 0ms}); }, refuses<InvalidArgument>("token_gap"));
+  EXPECT_THAT([&] { make_decoder({.busy_chunk_tokens = 64, .token_gap = 5ms}); }, refuses<InvalidArgument>("only one"));
   for (const int tokens : {0, 24, 256}) {
     EXPECT_THAT([&] { make_decoder({.cache_format = {tokens}}); }, refuses<InvalidArgument>("page_tokens"));
   }

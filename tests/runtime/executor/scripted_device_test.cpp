@@ -127,9 +127,12 @@ TEST(ABusyGpu, KeepsLaterCommandsOutOfTheLaunchThatAStreamWaitsFor) {
 TEST(ALostGpu, NamesEachOfTheUsersTypesOnceAndKeepsSayingSo) {
   Scene scene;
   const std::uint64_t command = scene.submit({"everkernel::detail::Sort", "Cull", "Cull", "Shade"});
+  EXPECT_FALSE(scene.queue->lasting_failure());
   scene.gpu.faulted = true;
   const auto names_them = refuses<DeviceError>("in a command with task 1 (Cull), task 3 (Shade). Illegal address.");
   EXPECT_THAT([&] { scene.wait(command); }, names_them);
+  ASSERT_TRUE(scene.queue->lasting_failure());
+  EXPECT_THAT([&] { std::rethrow_exception(scene.queue->lasting_failure()); }, names_them);
   EXPECT_THAT([&] { scene.submit({}); }, names_them);
 }
 

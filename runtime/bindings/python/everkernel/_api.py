@@ -26,7 +26,7 @@ from everkernel._primitives import (
     unique,
 )
 from everkernel._reports import DeviceInfo, KernelReport, RuntimeOptions, Statistics, TaskTimes, Trace
-from everkernel._request import Finish, Input, Request, RequestOptions, Token, Turn
+from everkernel._request import Finish, Input, Request, RequestOptions, Token, Turn, TurnStatistics
 from everkernel._runtime import Program, Runtime, Ticket
 from everkernel._sampling import SAMPLING_RESULT, SAMPLING_ROW, Sampling, sample, sampling_rows, sampling_scratch_bytes
 from everkernel._sort import SortOptions, argsort, sort_keys, sort_pairs, sort_scratch_bytes
@@ -93,6 +93,7 @@ __all__ = [
     "Token",
     "Trace",
     "Turn",
+    "TurnStatistics",
     "argsort",
     "attention",
     "attention_scratch_bytes",

@@ -1,5 +1,6 @@
 """Decoder: generates tokens for many requests on one Model. See docs/decoding.md."""
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing_extensions import Unpack
 
 from everkernel import _native
 from everkernel._buffer import Buffer, borrowed
+from everkernel._errors import DeviceError
 from everkernel._model import CacheFormat, Model
 from everkernel._request import Prompt, Request, RequestOptions
 from everkernel._tasks import Graph, require_type
@@ -37,6 +39,7 @@ class DecoderOptions(TypedDict, total=False):
     cache_format: CacheFormat
     chunk_tokens: int
     busy_chunk_tokens: int
+    token_gap: float | None  # In seconds.
 
 
 @dataclass(frozen=True)
@@ -51,10 +54,23 @@ class DecoderStatistics:
     free_pages: int
     states: int
     free_states: int
+    waiting: int
+    running: int
+    turns: int
+    tokens: int
+    prompt_tokens: int
+    cached_tokens: int
+    evicted_pages: int
+    preemptions: int
+
+
+def _stop_thread(decoder: _native.Decoder) -> None:
+    with contextlib.suppress(DeviceError):  # A child of `fork` has no thread.
+        decoder.stop_thread()
 
 
 class Decoder:
-    """Any thread may call any method. It starts no thread, so requests advance only while someone steps."""
+    """Any thread may call any method. Requests advance only while someone steps, or after `start_thread`."""
 
     def __init__(self, model: Model, **options: Unpack[DecoderOptions]) -> None:
         """Allocates and compiles all that requests need."""
@@ -78,6 +94,8 @@ class Decoder:
         self._handle = _native.make_decoder(model._handle, options, add_tasks and before_sampling)
         # Steps may still be queued when the Decoder goes.
         weakref.finalize(self, model.runtime._in_flight.hold, used)
+        # Later finalisers run first: no step may follow that one, nor the Runtime's at exit.
+        weakref.finalize(self, _stop_thread, self._handle)
 
     def generate(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> Request:
         """Puts a request in line. Keep the Request, unless it has callbacks: when it goes, it is cancelled."""
@@ -92,6 +110,21 @@ class Decoder:
     def try_step(self) -> bool:
         """Like `step`, but it does not wait."""
         return self._handle.try_step()
+
+    def start_thread(self) -> None:
+        """From now on a native thread steps, without the GIL, and sleeps while there is nothing to do."""
+        self._handle.start_thread()
+
+    def stop_thread(self) -> None:
+        """Undoes that; the requests stay. It also happens when the Decoder goes, and at exit."""
+        self._handle.stop_thread()
+
+    def has_thread(self) -> bool:
+        return self._handle.has_thread()
+
+    def device_error(self) -> str:
+        """Why no request can succeed now: the device is lost, or is stuck in a task. Else empty."""
+        return self._handle.device_error()
 
     def max_length(self) -> int:
         """The longest sequence."""

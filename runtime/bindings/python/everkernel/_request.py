@@ -1,7 +1,8 @@
 """Request: one sequence in a Decoder. docs/decoding.md explains the options and the methods."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, cast
 
 import numpy as np
@@ -75,11 +76,24 @@ class RequestOptions(TypedDict, total=False):
     top_count: int
     keep_logits: bool
     keep_hidden: bool
+    score_prompt: bool
     lock_step: Literal["off", "tokens", "logits"]
     tag: int
     speculate: int
+    priority: int
+    scope: str
     on_token: "Callable[[Request, Token], None] | None"
     on_finish: "Callable[[Request, Finish], None] | None"
+
+
+@dataclass(frozen=True)
+class TurnStatistics:
+    """The times are from the call that began the turn, and None until then."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    queue_seconds: float | None
+    first_token_seconds: float | None
 
 
 class Turn:
@@ -92,6 +106,39 @@ class Turn:
     def __iter__(self) -> Iterator[Token]:
         # A Python function in between could be interrupted while it holds a token.
         return iter(functools.partial(self._handle.next, self._request), None)
+
+    def __aiter__(self) -> AsyncIterator[Token]:
+        return self
+
+    async def __anext__(self) -> Token:
+        await self.wait_ready_async()
+        if (token := self.next()) is None:
+            raise StopAsyncIteration
+        return token
+
+    def ready(self) -> bool:
+        """Whether `next` would not wait: a token is unread, the turn has finished, or it waits for an answer."""
+        return self._handle.ready()
+
+    def wait_ready(self) -> None:
+        """Steps until it is ready, and takes nothing."""
+        self._handle.wait_ready()
+
+    async def wait_ready_async(self) -> None:
+        """The same for asyncio. It starts the Decoder's thread if it has to wait. Cancelling it loses nothing."""
+        if self.ready():
+            return
+        from everkernel._watcher import until_ready  # Importing asyncio would slow the start of every program.
+
+        self._request._decoder.start_thread()
+        await until_ready(self._handle)
+
+    def statistics(self) -> TurnStatistics:
+        return TurnStatistics(**self._handle.statistics())
+
+    def prompt_scores(self) -> list[Token]:
+        """With `score_prompt`: each position of the input but the sequence's first, with its log-probability."""
+        return self._handle.prompt_scores()
 
     def next(self) -> Token | None:
         """The oldest unread token, after as many steps as it takes; None once the turn has finished."""
@@ -140,6 +187,15 @@ class Request:
 
     def __iter__(self) -> Iterator[Token]:
         return iter(self.turn())
+
+    def __aiter__(self) -> AsyncIterator[Token]:
+        return self.turn()
+
+    def statistics(self) -> TurnStatistics:
+        return self.turn().statistics()
+
+    def prompt_scores(self) -> list[Token]:
+        return self.turn().prompt_scores()
 
     def next(self) -> Token | None:
         """The oldest unread token, after as many steps as it takes; None once the turn has finished."""

@@ -11,6 +11,7 @@ typedef struct EverkernelModel EverkernelModel;
 typedef struct EverkernelDecoder EverkernelDecoder;
 /* One thread at a time may read its tokens. Releasing it cancels the request. */
 typedef struct EverkernelRequest EverkernelRequest;
+typedef struct EverkernelWatcher EverkernelWatcher;
 
 enum { EVERKERNEL_QUANTIZE_NONE = 0, EVERKERNEL_QUANTIZE_INT4 = 1, EVERKERNEL_QUANTIZE_FP8 = 2 };
 enum { EVERKERNEL_COMPRESS_AUTO = 0, EVERKERNEL_COMPRESS_OFF = 1 };
@@ -79,6 +80,7 @@ typedef struct EverkernelDecoderOptions {
   int32_t max_running;
   int32_t cache_states;
   double cache_share;
+  int64_t token_gap_us;
 } EverkernelDecoderOptions;
 
 EverkernelStatus everkernel_decoder_create(EverkernelModel* model, const EverkernelDecoderOptions* options,
@@ -86,6 +88,10 @@ EverkernelStatus everkernel_decoder_create(EverkernelModel* model, const Everker
 /* `busy` becomes 0 if there was nothing to do. */
 EverkernelStatus everkernel_decoder_step(EverkernelDecoder* decoder, int32_t* busy, EverkernelError** error);
 EverkernelStatus everkernel_decoder_try_step(EverkernelDecoder* decoder, int32_t* busy, EverkernelError** error);
+EverkernelStatus everkernel_decoder_start_thread(EverkernelDecoder* decoder, EverkernelError** error);
+EverkernelStatus everkernel_decoder_stop_thread(EverkernelDecoder* decoder, EverkernelError** error);
+/* Fails with EVERKERNEL_DEVICE_ERROR, and the reason, if the device is lost or stuck. */
+EverkernelStatus everkernel_decoder_device_error(EverkernelDecoder* decoder, EverkernelError** error);
 EverkernelStatus everkernel_decoder_max_length(EverkernelDecoder* decoder, size_t* length, EverkernelError** error);
 EverkernelStatus everkernel_decoder_max_running(EverkernelDecoder* decoder, int32_t* count, EverkernelError** error);
 
@@ -101,6 +107,14 @@ typedef struct EverkernelDecoderStatistics {
   uint64_t accepted;
   size_t states;
   size_t free_states;
+  size_t waiting;
+  size_t running;
+  uint64_t turns;
+  uint64_t tokens;
+  uint64_t prompt_tokens;
+  uint64_t cached_tokens;
+  uint64_t evicted_pages;
+  uint64_t preemptions;
 } EverkernelDecoderStatistics;
 
 EverkernelStatus everkernel_decoder_statistics(EverkernelDecoder* decoder, EverkernelDecoderStatistics* statistics,
@@ -138,6 +152,9 @@ typedef struct EverkernelRequestOptions {
   uint64_t tag;
   int32_t has_temperature; /* Not 0 takes `temperature` as it is, even if it is 0. */
   int32_t has_seed;        /* The same for `seed`. */
+  int32_t score_prompt;
+  int32_t priority;
+  const char* scope;
 } EverkernelRequestOptions;
 
 EverkernelStatus everkernel_decoder_generate(EverkernelDecoder* decoder, const int32_t* prompt, size_t count,
@@ -170,6 +187,11 @@ typedef struct EverkernelToken {
 
 /* Describes the token that was read last. */
 EverkernelStatus everkernel_request_token(EverkernelRequest* request, EverkernelToken* token, EverkernelError** error);
+/* Fetches the latest turn's `prompt_scores`, and tells how many there are. */
+EverkernelStatus everkernel_request_prompt_scores(EverkernelRequest* request, size_t* count, EverkernelError** error);
+/* Describes one of those. The pointers live until they are fetched again. */
+EverkernelStatus everkernel_request_prompt_score(EverkernelRequest* request, size_t index, EverkernelToken* token,
+                                                 EverkernelError** error);
 
 enum {
   EVERKERNEL_RUNNING = 0,
@@ -187,6 +209,11 @@ typedef struct EverkernelRequestState {
   const float* logits; /* Those that EVERKERNEL_LOCK_STEP_LOGITS waits with, until the request is answered. */
   size_t logit_count;
   uint64_t seed;
+  int64_t ready; /* This and the rest are of the latest turn. */
+  size_t prompt_tokens;
+  size_t cached_tokens;
+  double queue_seconds; /* Each is negative until then. */
+  double first_token_seconds;
 } EverkernelRequestState;
 
 EverkernelStatus everkernel_request_state(EverkernelRequest* request, EverkernelRequestState* state,
@@ -209,6 +236,15 @@ EverkernelStatus everkernel_request_extend(EverkernelRequest* request, const int
                                            const EverkernelRequestOptions* options, EverkernelError** error);
 EverkernelStatus everkernel_request_fork(EverkernelRequest* request, const int32_t* input, size_t count,
                                          const EverkernelRequestOptions* options, EverkernelRequest** fork,
+                                         EverkernelError** error);
+
+EverkernelStatus everkernel_watcher_create(EverkernelWatcher** watcher, EverkernelError** error);
+EverkernelStatus everkernel_watcher_descriptor(EverkernelWatcher* watcher, int* descriptor, EverkernelError** error);
+/* For the request's latest turn. */
+EverkernelStatus everkernel_watcher_add(EverkernelWatcher* watcher, EverkernelRequest* request, uint64_t key,
+                                        EverkernelError** error);
+/* `found` becomes 0 if no key is due. */
+EverkernelStatus everkernel_watcher_take(EverkernelWatcher* watcher, uint64_t* key, int32_t* found,
                                          EverkernelError** error);
 
 #ifdef __cplusplus
