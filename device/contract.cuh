@@ -7,12 +7,31 @@
 
 #include <device/traits.hpp>
 
+#ifdef EVERKERNEL_CHECKED
+#include <device/checked_indices.cuh>
+#endif
+
 namespace everkernel::detail {
 
 template <class Type>
 concept HasArguments = requires {
   typename Type::Arguments;
 };
+
+/// A type whose arguments the host has declared.
+template <class Type, class Declared>
+struct WithArguments : Type {
+  using Arguments = Declared;
+};
+
+template <class Type, class Declared>
+using Completed = Conditional<HasArguments<Type>, Type, WithArguments<Type, Declared>>;
+
+/// For `decltype(view.data())`.
+template <class Pointer>
+inline constexpr std::size_t kAlignmentAt = 1;
+template <class T>
+inline constexpr std::size_t kAlignmentAt<T*> = element_alignment<T>();
 
 template <class Type>
 concept HasShared = requires {
@@ -67,6 +86,9 @@ __device__ constexpr bool can_run() {
 
 template <class Type>
 __device__ __forceinline__ const typename Type::Arguments& arguments_of(const Work& work) {
+#ifdef EVERKERNEL_CHECKED
+  begin_checked_tile(work);
+#endif
   using Arguments = typename Type::Arguments;
   if constexpr (sizeof(Arguments) <= kStagedArgumentBytes) {
     return *reinterpret_cast<const Arguments*>(work.staged);

@@ -45,7 +45,7 @@ bool stays_on_its_line(std::string_view text) {
 
 }  // namespace
 
-std::vector<ViewField> find_views(std::span<const std::byte> defaults) {
+std::vector<ViewField> find_views(std::span<const std::byte> defaults, const void* alignments) {
   std::vector<ViewField> views;
   for (std::size_t offset = 0; offset + sizeof(In<void>) <= defaults.size(); offset += alignof(In<void>)) {
     std::uint64_t words[2];
@@ -53,7 +53,8 @@ std::vector<ViewField> find_views(std::span<const std::byte> defaults) {
     const std::uint64_t access = (words[1] >> kViewSizeBits) - kViewMark;
     const bool empty = words[0] == 0 && words[1] << (64 - kViewSizeBits) == 0;
     if (empty && access <= static_cast<std::uint64_t>(Access::tile_count)) {
-      views.push_back({offset, static_cast<Access>(access)});
+      std::memcpy(words, static_cast<const std::byte*>(alignments) + offset, sizeof(words));
+      views.push_back({offset, static_cast<Access>(access), std::max<std::size_t>(words[1] % kPolledBit, 1)});
     }
   }
   return views;

@@ -46,6 +46,7 @@ struct Target {
   int acts_as = 0;
   /// Whether a Graph has a loop or a condition.
   bool branches = false;
+  bool check_indices = false;
 };
 
 /// For the usual cards of this architecture, where there is none to ask.

@@ -8,6 +8,7 @@
 #include "device/protocol/layout.hpp"
 #include "jit/bundled_headers.hpp"
 #include "jit/digest.hpp"
+#include "jit/misuse.hpp"
 
 namespace everkernel::detail {
 namespace {
@@ -126,9 +127,16 @@ NvrtcResult Compiler::compile(const Nvrtc& nvrtc, const NvrtcJob& job, std::span
                             : "It cannot be kept: point EVERKERNEL_CACHE_DIR at a folder that can be written."));
   }
   NvrtcResult result = nvrtc.compile(job);
-  if (!result.cubin.empty()) return result;
-  keep(job, variants, result);
-  throw CompileError(explain_failure(result.log, variants));
+  if (result.cubin.empty()) {
+    keep(job, variants, result);
+    throw CompileError(explain_failure(result.log, variants));
+  }
+  refuse_misuse(variants, result.ptx, [&](std::span<const Variant> some) {
+    NvrtcJob apart = job_for(some, job.target);
+    apart.only_ptx = true;
+    return nvrtc.compile(apart).ptx;
+  });
+  return result;
 }
 
 void Compiler::keep(const NvrtcJob& job, std::span<const Variant> variants, const NvrtcResult& result) const {

@@ -40,15 +40,9 @@ fs::path file_named(const Mention& mention, std::span<const fs::path> folders) {
   return folder == folders.end() ? fs::path() : *folder / mention.name;
 }
 
-}  // namespace
-
-std::string digest(std::string_view text) {
-  const XXH128_hash_t hash = XXH3_128bits(text.data(), text.size());
-  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
-}
-
-std::string digest_of_includes(std::string_view source, std::span<const fs::path> folders) {
-  std::string digests;
+/// Calls `visit(name, text, is_bundled)` for each file and bundled header that `source` can come to include.
+template <class Visit>
+void follow_includes(std::string_view source, std::span<const fs::path> folders, Visit visit) {
   std::unordered_set<std::string> followed;
   std::unordered_set<std::string> read;
   std::vector<Mention> mentions;
@@ -58,14 +52,39 @@ std::string digest_of_includes(std::string_view source, std::span<const fs::path
     mentions.pop_back();
     if (!followed.insert(mention.beside.string() + '\0' + mention.name).second) continue;
 
-    if (const BundledHeader* header = bundled_header_named(mention.name)) add_mentions(header->text, {}, mentions);
+    if (const BundledHeader* header = bundled_header_named(mention.name)) {
+      visit(mention.name, header->text, true);
+      add_mentions(header->text, {}, mentions);
+    }
     const fs::path file = file_named(mention, folders);
     if (file.empty() || !read.insert(file.lexically_normal().string()).second) continue;
     const std::string text = read_file(file).value_or("");
-    digests += mention.name + '\0' + digest(text);
+    visit(mention.name, text, false);
     add_mentions(text, file.parent_path(), mentions);
   }
+}
+
+}  // namespace
+
+std::string digest(std::string_view text) {
+  const XXH128_hash_t hash = XXH3_128bits(text.data(), text.size());
+  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+}
+
+std::string digest_of_includes(std::string_view source, std::span<const fs::path> folders) {
+  std::string digests;
+  follow_includes(source, folders, [&](const std::string& name, std::string_view text, bool is_bundled) {
+    if (!is_bundled) digests += name + '\0' + digest(text);
+  });
   return digest(digests);
+}
+
+bool spells(std::string_view word, std::string_view source, std::span<const fs::path> folders) {
+  bool found = source.find(word) != std::string_view::npos;
+  follow_includes(source, folders, [&](const std::string& /*name*/, std::string_view text, bool /*is_bundled*/) {
+    found = found || text.find(word) != std::string_view::npos;
+  });
+  return found;
 }
 
 }  // namespace everkernel::detail

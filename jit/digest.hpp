@@ -17,4 +17,7 @@ std::string digest(std::string_view text);
 /// It reads only those files, and does not depend on where the folders are.
 std::string digest_of_includes(std::string_view source, std::span<const std::filesystem::path> folders);
 
+/// Whether `word` stands in `source` or in any of those files and headers.
+bool spells(std::string_view word, std::string_view source, std::span<const std::filesystem::path> folders);
+
 }  // namespace everkernel::detail

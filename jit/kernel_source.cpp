@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "device/own_types.hpp"
 #include "device/protocol/layout.hpp"
@@ -46,6 +47,41 @@ std::string checks(const TypeRecord& type, const std::string& entry, const Targe
                            streaming ? "everkernel::StreamingTile&" : "everkernel::Tile"));
 }
 
+/// Names the type as `everkernel_entry_N`. A struct that the host declares is hidden by one of the source's own.
+std::string type_text(std::size_t number, const Variant& variant) {
+  const TypeRecord& type = *variant.type;
+  const std::string own = fmt::format("everkernel_type_{}", number);
+  std::string text = fmt::format("#define EVERKERNEL_TYPE {}\n{}#undef EVERKERNEL_TYPE\n", own, variant.source->text);
+  std::string entry = own + "::EverkernelEntry";
+  if (!type.layout.declaration.empty()) {
+    text.insert(0,
+                fmt::format("#include <everkernel/numbers.hpp>\n#line 1 {0}\nnamespace {1}_declared {{ {2} }}\n"
+                            "namespace {1} {{ using namespace {1}_declared; }}\n",
+                            string_literal("the arguments of " + type.definition.name), own, type.layout.declaration));
+    entry = fmt::format("everkernel::detail::Completed<{}, {}::Arguments>", entry, own);
+  }
+  return text + fmt::format("using everkernel_entry_{} = {};\n", number, entry);
+}
+
+// C and Python may know only the size of a view's elements. Their alignments come back in the cubin, and so through the
+// cache too, as an array of words that starts with this one.
+constexpr std::uint64_t kAlignmentsMark = 0x9D3C'51E7'A6B4'F028;
+
+std::string alignments_array(std::span<const Variant> variants) {
+  std::string words;
+  for (std::size_t number = 0; number < variants.size(); ++number) {
+    const ArgumentLayout& layout = variants[number].type->layout;
+    for (const ViewField& view : layout.views) {
+      if (view.alignment != 0) continue;
+      words += fmt::format(
+          ",\n  everkernel::detail::kAlignmentAt<decltype(((everkernel_entry_{}::Arguments*)0)->{}.data())>", number,
+          std::ranges::find(layout.fields, view.offset, &NamedField::offset)->name);
+    }
+  }
+  if (words.empty()) return "";
+  return fmt::format("__device__ std::uint64_t everkernel_alignments[] = {{{}ULL{}}};\n", kAlignmentsMark, words);
+}
+
 }  // namespace
 
 bool needs_dynamic_kernel(std::span<const Variant> variants) {
@@ -60,12 +96,16 @@ std::string kernel_source(std::span<const Variant> variants, const Target& targe
   if (std::ranges::any_of(variants, is_users)) source.insert(0, "#define EVERKERNEL_USER_TYPES\n");
   if (target.branches || needs_dynamic_kernel(variants)) source.insert(0, "#define EVERKERNEL_DYNAMIC\n");
   if (target.trace) source.insert(0, "#define EVERKERNEL_TRACE\n");
+  if (target.check_indices) {
+    std::string digits;
+    for (const Variant& variant : variants) digits += is_users(variant) ? '1' : '0';
+    source.insert(0, fmt::format("#define EVERKERNEL_CHECKED \"{}\"\n", digits));
+  }
   std::string cases[2];
   for (std::size_t number = 0; number < variants.size(); ++number) {
-    const auto& [type, type_source] = variants[number];
-    const std::string entry = fmt::format("everkernel_type_{}::EverkernelEntry", number);
-    source += fmt::format("#define EVERKERNEL_TYPE everkernel_type_{}\n{}#undef EVERKERNEL_TYPE\n{}", number,
-                          type_source->text, checks(*type, entry, target));
+    const auto& type = variants[number].type;
+    const std::string entry = fmt::format("everkernel_entry_{}", number);
+    source += type_text(number, variants[number]) + checks(*type, entry, target);
     cases[type->definition.scope == Scope::streaming ? 0 : 1] +=
         fmt::format("      case {}: return visit.template operator()<{}>();\n", number, entry);
   }
@@ -77,12 +117,29 @@ std::string kernel_source(std::span<const Variant> variants, const Target& targe
         name, its_cases);
   };
   source += fmt::format("#line {} \"{}\"\n", std::ranges::count(source, '\n') + 2, kSourceName);
-  return source + fmt::format(
-                      "struct EverkernelVariants {{\n  static constexpr int kCount = {};\n{}{}}};\n"
-                      "extern \"C\" __global__ void __launch_bounds__(everkernel::kBlockThreads, 1)\n"
-                      "{}(const __grid_constant__ everkernel::detail::Launch launch) {{\n"
-                      "  everkernel::detail::main_loop<EverkernelVariants>(launch);\n}}\n",
-                      variants.size(), visitor("streaming", cases[0]), visitor("block", cases[1]), kKernelName);
+  return source + alignments_array(variants) +
+         fmt::format(
+             "struct EverkernelVariants {{\n  static constexpr int kCount = {};\n{}{}}};\n"
+             "extern \"C\" __global__ void __launch_bounds__(everkernel::kBlockThreads, 1)\n"
+             "{}(const __grid_constant__ everkernel::detail::Launch launch) {{\n"
+             "{}  everkernel::detail::main_loop<EverkernelVariants>(launch);\n}}\n",
+             variants.size(), visitor("streaming", cases[0]), visitor("block", cases[1]), kKernelName,
+             target.check_indices ? "  everkernel::detail::begin_checking(launch);\n" : "");
+}
+
+std::vector<std::vector<ViewField>> views_of_variants(std::span<const Variant> variants, std::string_view cubin) {
+  constexpr std::size_t kWord = sizeof(kAlignmentsMark);
+  const std::size_t start = cubin.find({reinterpret_cast<const char*>(&kAlignmentsMark), kWord});
+  std::string_view words = start == std::string_view::npos ? std::string_view() : cubin.substr(start + kWord);
+  std::vector<std::vector<ViewField>> all;
+  for (const Variant& variant : variants) {
+    for (ViewField& view : all.emplace_back(variant.type->layout.views)) {
+      if (view.alignment != 0 || words.size() < kWord) continue;
+      std::memcpy(&view.alignment, words.data(), kWord);
+      words.remove_prefix(kWord);
+    }
+  }
+  return all;
 }
 
 }  // namespace everkernel::detail

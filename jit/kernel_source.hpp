@@ -4,6 +4,8 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "jit/architectures.hpp"
 #include "jit/type_source.hpp"
@@ -25,5 +27,9 @@ struct Variant {
 bool needs_dynamic_kernel(std::span<const Variant> variants);
 
 std::string kernel_source(std::span<const Variant> variants, const Target& target);
+
+/// The views of each variant, with the alignments that only the compiler knew, from the `cubin` of that source.
+/// Without a cubin, those stay 0.
+std::vector<std::vector<ViewField>> views_of_variants(std::span<const Variant> variants, std::string_view cubin);
 
 }  // namespace everkernel::detail

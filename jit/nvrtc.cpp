@@ -24,7 +24,9 @@ std::vector<std::string> options_of(const NvrtcJob& job, Version version = {}) {
   const Target& target = job.target;
   const bool own_features = target.architecture >= 90 && target.acts_as == 0;
   std::vector<std::string> options{
-      fmt::format("--gpu-architecture=sm_{}{}", target.architecture, own_features ? "a" : ""), "--std=c++20",
+      fmt::format("--gpu-architecture={}_{}{}", job.only_ptx ? "compute" : "sm", target.architecture,
+                  own_features ? "a" : ""),
+      "--std=c++20",
       // Up to 13.1 a generic lambda is a host function without it, and CUB's warp algorithms use some.
       "-default-device", "--ptxas-options=-v", fmt::format("--pre-include={}", kPreambleName)};
   if (job.line_information) options.emplace_back("-lineinfo");
@@ -142,7 +144,10 @@ NvrtcResult Nvrtc::compile(const NvrtcJob& job) const {
     const std::size_t line = result.log.rfind('\n', at) + 1;
     result.log.erase(line, result.log.find('\n', at) + 1 - line);
   }
-  if (status == NVRTC_SUCCESS) result.cubin = fetch(NVRTC(nvrtcGetCUBINSize), NVRTC(nvrtcGetCUBIN));
+  if (status == NVRTC_SUCCESS) {
+    result.cubin = fetch(NVRTC(nvrtcGetCUBINSize), NVRTC(nvrtcGetCUBIN));
+    result.ptx = fetch(NVRTC(nvrtcGetPTXSize), NVRTC(nvrtcGetPTX));
+  }
   if (status != NVRTC_SUCCESS && result.log.empty()) result.log = NVRTC(nvrtcGetErrorString)(status);
   return result;
 }

@@ -16,12 +16,15 @@ struct NvrtcJob {
   /// Searched after the bundled headers and before the toolkit's.
   std::vector<std::filesystem::path> folders{};
   bool line_information = false;
+  /// Leaves out ptxas, and so the cubin.
+  bool only_ptx = false;
 };
 
 struct NvrtcResult {
   std::string cubin;  // Empty if the source was rejected.
   std::string log;
   Version compiler{};
+  std::string ptx{};  // The cache does not keep it.
 };
 
 /// A digest of all that the result depends on, but for the toolkit.

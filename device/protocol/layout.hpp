@@ -192,6 +192,18 @@ struct Status {
   }
 };
 
+/// The first index beyond a view's end, with RuntimeOptions::check_indices.
+struct StrayIndex {
+  static constexpr std::uint32_t kNoArgument = kMaxArgumentBytes;
+
+  std::uint64_t claimed;
+  std::uint64_t status;  // Of the task. It is not 0 once the rest has been written.
+  std::uint64_t variant;
+  std::uint64_t offset;  // Of the view in the arguments.
+  std::uint64_t index;
+  std::uint64_t size;
+};
+
 /// What the host reads when a command is slow to complete.
 struct Health {
   std::uint64_t progress;
@@ -200,6 +212,7 @@ struct Health {
   std::uint64_t closing;           // The host wants no further run of a repeat or loop that has no limit.
   std::uint64_t compute[kMaxSms];  // Status words.
   std::uint64_t loader[kMaxSms];
+  StrayIndex stray;
 };
 
 /// The last command completed, and the rounds ended until then. A launch starts from here.

@@ -40,6 +40,12 @@ std::uint64_t kind_of(const ArgumentField& field) {
   return is_view(field) ? view_kind(element, access_of(field)) : element;
 }
 
+std::size_t element_alignment_of(const ArgumentField& field) {
+  if (field.element_alignment != 0) return field.element_alignment;
+  if (field.element_bytes % 2 == 1) return 1;
+  return field.floating && std::has_single_bit(field.element_bytes) ? field.element_bytes : 0;
+}
+
 /// Whether `name` can follow `->` in generated source, and be no more than a path to a member there.
 bool is_member_path(std::string_view name) {
   const auto take = [&](auto belongs) {
@@ -69,7 +75,7 @@ ArgumentLayout described_layout(const std::string& type_name, const ArgumentStru
   if (arguments.bytes == 0 || arguments.bytes > kMaxArgumentBytes) {
     refuse(fmt::format("its arguments take {} bytes, but must take 1 to {}", arguments.bytes, kMaxArgumentBytes));
   }
-  ArgumentLayout layout{&typeid(ArgumentStruct), arguments.bytes, 0, {}};
+  ArgumentLayout layout{&typeid(ArgumentStruct), arguments.bytes, 0, {}, {}, arguments.declaration};
   std::size_t alignment = std::max<std::size_t>(arguments.alignment, 1);
   std::size_t end = 0;
   for (const ArgumentField& field : arguments.fields) {
@@ -85,7 +91,7 @@ ArgumentLayout described_layout(const std::string& type_name, const ArgumentStru
     }
     end = field.offset + bytes;
     alignment = std::max(alignment, its_alignment);
-    if (is_view(field)) layout.views.push_back({field.offset, access_of(field)});
+    if (is_view(field)) layout.views.push_back({field.offset, access_of(field), element_alignment_of(field)});
     if (is_view(field) || layout.fields.size() < kFingerprintFields) {
       layout.fields.push_back({field.name, field.offset, kind_of(field)});
     }
@@ -102,7 +108,7 @@ ArgumentLayout described_layout(const std::string& type_name, const ArgumentStru
 
 /// Adds the marks of all views, or removes them.
 void toggle_marks(std::byte* arguments, const std::vector<ViewField>& views) {
-  for (const auto& [offset, access] : views) {
+  for (const auto& [offset, access, alignment] : views) {
     PlainView view{};
     std::memcpy(&view, arguments + offset, sizeof(view));
     view.bytes ^= (kViewMark + static_cast<std::uint64_t>(access)) << kViewSizeBits;

@@ -20,14 +20,16 @@ struct ArgumentField {
   std::string name;  ///< As the device source would reach it: `inner.taps[2]`.
   std::size_t offset;
   FieldRole role;
-  std::size_t element_bytes;  ///< Of the value, or of what a view holds.
-  bool floating;              ///< Whether that is a float or a double.
+  std::size_t element_bytes;          ///< Of the value, or of what a view holds.
+  bool floating;                      ///< Whether that is a float or a double.
+  std::size_t element_alignment = 0;  ///< Of what a view holds; 0 leaves it to the device's compiler.
 };
 
 struct ArgumentStruct {
   std::vector<ArgumentField> fields;  ///< All of them, in order.
   std::size_t bytes;
-  std::size_t alignment;  ///< 0 for that of the widest field.
+  std::size_t alignment;      ///< 0 for that of the widest field.
+  std::string declaration{};  ///< As in ArgumentLayout.
 };
 
 using DescribedType = std::shared_ptr<const TypeRecord>;

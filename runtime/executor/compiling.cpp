@@ -12,6 +12,7 @@ namespace detail {
 
 Search search_for(Target target, const RuntimeOptions& options) {
   target.trace = options.trace_tasks > 0;
+  target.check_indices = options.check_indices;
   return {.target = target, .nvrtc_home = options.nvrtc_home, .wheels = options.cuda_wheels};
 }
 

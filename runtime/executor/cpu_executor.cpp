@@ -23,7 +23,8 @@ class CpuExecutor final : public Executor {
   explicit CpuExecutor(const RuntimeOptions& options)
       : info_{Device::cpu, "CPU", options.sms != 0 ? options.sms : std::min(usable_cores(), 16), 0,
               physical_memory_bytes()},
-        check_architecture_(options.check_architecture) {}
+        check_architecture_(options.check_architecture),
+        check_indices_(options.check_indices) {}
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
   [[nodiscard]] std::uint64_t driver_calls() const override { return 0; }
@@ -80,6 +81,7 @@ class CpuExecutor final : public Executor {
 
   DeviceInfo info_;
   int check_architecture_;
+  bool check_indices_;
   std::size_t allocated_ = 0;
   std::vector<Variant> variants_;
   std::mutex exception_mutex_;
@@ -88,8 +90,9 @@ class CpuExecutor final : public Executor {
     const std::lock_guard lock(exception_mutex_);
     if (exception_.empty()) exception_ = what;
   };
-  CpuThreads threads_{
-      info_.sms, [this](const Launch& launch, std::uint32_t sm) { run_cpu_sm(launch, sm, variants_, on_exception_); }};
+  CpuThreads threads_{info_.sms, [this](const Launch& launch, std::uint32_t sm) {
+                        run_cpu_sm(launch, sm, variants_, check_indices_, on_exception_);
+                      }};
 };
 
 }  // namespace

@@ -2,9 +2,11 @@
 
 #include <optional>
 
+#include "device/own_types.hpp"
 #include "device/protocol/clerk.hpp"
 #include "device/protocol/herald.hpp"
 #include "device/protocol/relay.hpp"
+#include "device/protocol/stray_index.hpp"
 #include "device/protocol/tiles.hpp"
 #include "device/protocol/trace.hpp"
 #include "device/protocol/waits.hpp"
@@ -15,11 +17,40 @@
 namespace everkernel::detail {
 namespace {
 
+/// While it lives, an index beyond a view's end on this thread is reported, and throws.
+class IndexCheck {
+ public:
+  IndexCheck(Health& health, const Work& work) : health_(health), work_(work) {
+    current() = this;
+    on_stray_index = [](const void* view, std::size_t index, std::size_t size) {
+      report_stray_index(current()->health_, current()->work_, view, index, size);
+      throw DeviceError("An index is out of range.");
+    };
+  }
+  IndexCheck(const IndexCheck&) = delete;
+  IndexCheck& operator=(const IndexCheck&) = delete;
+  ~IndexCheck() { on_stray_index = nullptr; }
+
+ private:
+  static const IndexCheck*& current() {
+    thread_local const IndexCheck* check = nullptr;
+    return check;
+  }
+
+  Health& health_;
+  const Work& work_;
+};
+
 class CpuSm {
  public:
-  CpuSm(const Launch& launch, std::uint32_t sm, std::span<const Variant> variants,
+  CpuSm(const Launch& launch, std::uint32_t sm, std::span<const Variant> variants, bool check_indices,
         const std::function<void(const char*)>& on_exception)
-      : launch_(launch), sm_(sm), variants_(variants), on_exception_(on_exception), clerk_(launch, sm) {
+      : launch_(launch),
+        sm_(sm),
+        variants_(variants),
+        check_indices_(check_indices),
+        on_exception_(on_exception),
+        clerk_(launch, sm) {
     if (sm + 1 == launch.sms) front_.emplace(Front{Relay(launch, mailbox_), Herald(launch)});
     if (launch.trace.capacity > 0) trace_.emplace(launch, sm, Track::runs);
   }
@@ -86,6 +117,10 @@ class CpuSm {
     report(status_of(work_, Stall::running));
     if (trace_) trace_->begin();
     try {
+      std::optional<IndexCheck> check;
+      if (check_indices_ && instruction.tile < tiles && !is_built_in(*variants_[instruction.variant].type)) {
+        check.emplace(launch_.device->control.health, work_);
+      }
       for (std::uint32_t tile = instruction.tile; tile < tiles && !is_aborted(launch_);) {
         variants_[instruction.variant].type->definition.cpu(arguments, {tile, tiles, instruction.iteration});
         note_progress(launch_);
@@ -121,6 +156,7 @@ class CpuSm {
   const Launch& launch_;
   std::uint32_t sm_;
   std::span<const Variant> variants_;
+  bool check_indices_;
   const std::function<void(const char*)>& on_exception_;
   Clerk clerk_;
   Watchdog watchdog_;
@@ -133,9 +169,9 @@ class CpuSm {
 
 }  // namespace
 
-void run_cpu_sm(const Launch& launch, std::uint32_t sm, std::span<const Variant> variants,
+void run_cpu_sm(const Launch& launch, std::uint32_t sm, std::span<const Variant> variants, bool check_indices,
                 const std::function<void(const char*)>& on_exception) {
-  CpuSm(launch, sm, variants, on_exception).run();
+  CpuSm(launch, sm, variants, check_indices, on_exception).run();
 }
 
 }  // namespace everkernel::detail

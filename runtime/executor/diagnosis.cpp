@@ -43,7 +43,15 @@ std::string testimony(const Witness& witness, const TaskNamer& name, const std::
 }  // namespace
 
 std::exception_ptr diagnose(const Health& health, const Launch& launch, const TaskNamer& name,
-                            const std::string& exception, bool ended) {
+                            const ViewNamer& name_view, const std::string& exception, bool ended) {
+  if (const StrayIndex& stray = health.stray; stray.status != 0) {
+    const Status status = Status::from(stray.status);
+    // An index that was computed below zero is easier to recognise so.
+    return std::make_exception_ptr(DeviceError(
+        fmt::format("Index {} is out of range in {}: {} has {} elements. The unfinished commands have failed.",
+                    static_cast<std::int64_t>(stray.index), name(status.command, status.task),
+                    name_view(static_cast<std::uint16_t>(stray.variant), stray.offset), stray.size)));
+  }
   std::vector<Witness> witnesses;
   for (std::uint32_t sm = 0; sm < launch.sms; ++sm) {
     for (const std::uint64_t word : {health.compute[sm], health.loader[sm]}) {

@@ -13,11 +13,13 @@ namespace everkernel::detail {
 
 /// Gives the name of a task of a command.
 using TaskNamer = std::function<std::string(std::uint32_t command, std::uint32_t task)>;
+/// Gives the name of the view at an offset in a variant's arguments.
+using ViewNamer = std::function<std::string(std::uint16_t variant, std::size_t offset)>;
 
 /// For an aborted launch: a Timeout, or a DeviceError if a task broke its contract or threw `exception`.
 /// `ended` is whether the kernel has exited since.
 std::exception_ptr diagnose(const Health& health, const Launch& launch, const TaskNamer& name,
-                            const std::string& exception, bool ended);
+                            const ViewNamer& name_view, const std::string& exception, bool ended);
 
 /// For a fault that took the context, and the device's memory with it, while `command` was the oldest unfinished one.
 /// `inside` is the HostQueue's.

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <utility>
 
+#include "runtime/executor/argument_checks.hpp"
 #include "runtime/executor/compiling.hpp"
 #include "runtime/graph/regions.hpp"
 
@@ -48,10 +49,18 @@ void check_memory(Executor& executor, const TypeRecord& type, const void* argume
   }
 }
 
+/// For a word that the kernel itself reads.
+void check_word(Executor& executor, const std::uint32_t* word, const char* user) {
+  if (reinterpret_cast<std::uintptr_t>(word) % sizeof(*word) != 0) {
+    throw InvalidArgument(fmt::format("{} has a word that is not aligned to {} bytes.", user, sizeof(*word)));
+  }
+  if (executor.is_exclusive(word)) refuse_managed_memory(user, executor);
+}
+
 Command command_for(Executor& executor, const SubmitOptions& options) {
   const bool repeats = !options.until.empty();
   const std::uint32_t runs = run_limit("SubmitOptions::runs", options.runs, repeats);
-  if (repeats && executor.is_exclusive(options.until.data())) refuse_managed_memory("SubmitOptions::until", executor);
+  if (repeats) check_word(executor, options.until.data(), "SubmitOptions::until");
   return {.until = repeats ? options.until.data() : nullptr, .runs = runs};
 }
 
@@ -79,7 +88,10 @@ Engine::Engine(const RuntimeOptions& options, std::uint32_t origin, std::unique_
       on_warning_(options.on_warning),
       interrupt_(options.interrupt),
       trace_(*executor_, options.trace_tasks),
-      queue_(*executor_, mutex_, options, origin, trace_.memory()),
+      queue_(*executor_, mutex_, options, origin, trace_.memory(),
+             [this](std::uint16_t variant, std::size_t offset) {
+               return describe_view(kernel_.code_of(variant), offset);
+             }),
       allocator_(*executor_, queue_, mutex_, fork_mark_),
       kernel_(*executor_, make_compiler(*executor_, options), allocator_, mutex_, on_warning_) {
   if (!on_warning_) on_warning_ = [](const std::string& warning) { fmt::print(stderr, "everkernel: {}\n", warning); };
@@ -184,9 +196,7 @@ std::shared_ptr<ProgramState> Engine::compile(const std::shared_ptr<GraphState>&
   std::vector<Branch> branches;
   for (const Branch& branch : graph ? graph->segments.branches() : std::span<const Branch>()) {
     const std::lock_guard lock(mutex_);
-    if (branch.word != nullptr && executor_->is_exclusive(branch.word)) {
-      refuse_managed_memory("A loop or a condition", *executor_);
-    }
+    if (branch.word != nullptr) check_word(*executor_, branch.word, "A loop or a condition");
     branches.push_back(branch);
   }
   Placement placement = place(dependencies, shapes, device().sms, branches.size() + 1);
@@ -206,6 +216,7 @@ void Engine::refresh(ProgramState& program) {
   for (std::size_t index = 0; index < program.shapes.size(); ++index) {
     TaskShape& shape = program.shapes[index];
     const void* arguments = Private::arguments(program.dependencies.task(index)).data();
+    kernel_.require_aligned(shape.variant, arguments);
     const std::uint32_t tiles = count_tiles(kernel_.code_of(shape.variant), arguments, device().sms);
     if (std::exchange(shape.tiles, tiles) != tiles) program.generation.reset();
   }
@@ -224,6 +235,9 @@ Ticket Engine::submit(ProgramState& program, std::span<const Change> changes, co
   }
   await_commands(kQueueSlots - 1);
   const std::lock_guard lock(mutex_);
+  if (!kernel_.runs_all()) {
+    for (const TaskShape& shape : program.shapes) kernel_.require_runnable(shape.variant);
+  }
   Command command = command_for(*executor_, options);
   command.program = static_cast<InstructionList*>(program.memory.get());
   command.changes = static_cast<std::uint16_t>(changes.size());
@@ -240,6 +254,7 @@ Ticket Engine::submit(ProgramState& program, std::span<const Change> changes, co
     }
     const TypeRecord& code = kernel_.code_of(program.shapes[task].variant);
     check_memory(*executor_, code, arguments);
+    kernel_.require_aligned(program.shapes[task].variant, arguments);
     argument_bytes += code.layout.bytes;
     if (argument_bytes > kMaxChangeBytes) {
       throw InvalidArgument(fmt::format("The Changes of one submit hold at most {} bytes.", kMaxChangeBytes));
@@ -268,7 +283,9 @@ Ticket Engine::submit(const Task& task, const SubmitOptions& options) {
                     "Runtime::prepare with such a task first.",
                     type.definition.name));
   }
+  kernel_.require_runnable(*variant);
   check_memory(*executor_, type, arguments.data());
+  kernel_.require_aligned(*variant, arguments.data());
   Command command = command_for(*executor_, options);
   command.tiles = count_tiles(kernel_.code_of(*variant), arguments.data(), device().sms);
   command.variant = *variant;

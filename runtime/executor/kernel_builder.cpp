@@ -5,16 +5,21 @@
 #include <algorithm>
 #include <set>
 
+#include "runtime/executor/argument_checks.hpp"
 #include "runtime/graph/private.hpp"
 
 namespace everkernel::detail {
 namespace {
 
+bool can_run(const TypeRecord& type, const DeviceInfo& device) {
+  return device.kind != Device::cpu || type.definition.cpu != nullptr;
+}
+
 void require_cpu_version(const TypeRecord& type, const DeviceInfo& device) {
-  if (device.kind == Device::cpu && !type.definition.cpu) {
+  if (!can_run(type, device)) {
     throw InvalidArgument(fmt::format(
         "Task type \"{}\" has no CPU version, and this Runtime runs on the CPU. Give its definition a `cpu` function, "
-        "or use a GPU.",
+        "or use a GPU. With RuntimeOptions::check_architecture it can be compiled here, though not run.",
         type.definition.name));
   }
 }
@@ -48,7 +53,7 @@ std::string newcomers(const VariantTable& before, const VariantTable& after) {
 }  // namespace
 
 void KernelBuilder::install(const std::shared_ptr<const TypeRecord>& type, std::shared_ptr<const TypeRecord> code) {
-  require_cpu_version(*code, executor_.info());
+  if (!compiler_) require_cpu_version(*code, executor_.info());
   const std::lock_guard lock(compiler_mutex_);
   VariantTable table = variants_;
   table.set(type, std::move(code));
@@ -61,7 +66,7 @@ void KernelBuilder::prepare(std::span<const Task> tasks, bool branches) {
   for (const Task& task : tasks) {
     const auto& type = Private::type(task);
     if (table.find(*type)) continue;
-    require_cpu_version(*type, executor_.info());
+    if (!compiler_) require_cpu_version(*type, executor_.info());
     table.set(type, type);
   }
   // Even a Program without tasks needs a kernel.
@@ -75,6 +80,14 @@ bool KernelBuilder::lacks(std::span<const Task> tasks, bool branches) {
   if (branches && !follows_branches_) return true;
   return !std::ranges::all_of(tasks,
                               [&](const Task& task) { return variants_.find(*Private::type(task)).has_value(); });
+}
+
+void KernelBuilder::require_aligned(std::uint16_t variant, const void* arguments) const {
+  detail::require_aligned(code_of(variant), views_[variant], arguments);
+}
+
+void KernelBuilder::require_runnable(std::uint16_t variant) const {
+  require_cpu_version(code_of(variant), executor_.info());
 }
 
 void KernelBuilder::rebuild(VariantTable table, bool branches) {
@@ -94,6 +107,7 @@ void KernelBuilder::rebuild(VariantTable table, bool branches) {
               compiler_->seconds()};
   }
 
+  auto views = views_of_variants(table.all(), kernel ? kernel->cubin : std::string_view());
   std::string warning = regressions(report_, report);
   if (!warning.empty()) warning += "New in it:" + newcomers(variants_, table);
   {
@@ -102,6 +116,9 @@ void KernelBuilder::rebuild(VariantTable table, bool branches) {
     executor_.load(table.all(), kernel ? &*kernel : nullptr);
     std::swap(variants_, table);
     follows_branches_ = branches;
+    views_ = std::move(views);
+    runs_all_ = std::ranges::all_of(variants_.all(),
+                                    [&](const Variant& each) { return can_run(*each.type, executor_.info()); });
     report_ = std::move(report);
     ++builds_;
   }

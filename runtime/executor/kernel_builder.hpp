@@ -6,6 +6,7 @@
 #include <mutex>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "runtime/executor/allocator.hpp"
 #include "runtime/executor/variant_table.hpp"
@@ -28,6 +29,12 @@ class KernelBuilder {
   // For one that does.
   [[nodiscard]] const VariantTable& variants() const { return variants_; }
   [[nodiscard]] const TypeRecord& code_of(std::uint16_t variant) const { return *variants_.all()[variant].type; }
+  /// Throws InvalidArgument if a view is misaligned.
+  void require_aligned(std::uint16_t variant, const void* arguments) const;
+  /// False on the CPU executor if it holds a type without a CPU version, which it does to check the device code.
+  [[nodiscard]] bool runs_all() const { return runs_all_; }
+  /// Throws InvalidArgument for such a type.
+  void require_runnable(std::uint16_t variant) const;
   [[nodiscard]] const KernelReport& report() const { return report_; }
   [[nodiscard]] std::uint64_t builds() const { return builds_; }
 
@@ -45,6 +52,8 @@ class KernelBuilder {
   // Changed under both mutexes.
   VariantTable variants_;
   bool follows_branches_ = false;
+  std::vector<std::vector<ViewField>> views_;  // Of each variant.
+  bool runs_all_ = true;
   KernelReport report_;
   std::uint64_t builds_ = 0;
 };

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "device/protocol/slot.hpp"
-#include "runtime/executor/diagnosis.hpp"
 
 namespace everkernel::detail {
 namespace {
@@ -39,8 +38,12 @@ constexpr std::uint64_t kQuietNs = 50'000'000;
 }  // namespace
 
 Queue::Queue(Executor& executor, std::recursive_mutex& mutex, const RuntimeOptions& options, std::uint32_t origin,
-             const TraceMemory& trace)
-    : executor_(executor), mutex_(mutex), launch_(first_launch(executor.info(), options, origin)), tail_(origin) {
+             const TraceMemory& trace, ViewNamer name_view)
+    : executor_(executor),
+      mutex_(mutex),
+      name_view_(std::move(name_view)),
+      launch_(first_launch(executor.info(), options, origin)),
+      tail_(origin) {
   launch_.trace = trace;
   host_memory_ = executor.allocate(sizeof(HostQueue), Memory::host);
   try {
@@ -265,7 +268,7 @@ void Queue::examine() try {
     const SharedTaskNames& names = names_[command % kQueueSlots];
     return names ? (*names)[task] : "a task";
   };
-  fail(diagnose(*health_, launch_, name, executor_.take_exception(), has_left));
+  fail(diagnose(*health_, launch_, name, name_view_, executor_.take_exception(), has_left));
 } catch (const DeviceError& error) {
   lose_device(error);
 }

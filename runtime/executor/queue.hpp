@@ -9,6 +9,7 @@
 
 #include "device/protocol/watchdog.hpp"
 #include "runtime/executor/backoff.hpp"
+#include "runtime/executor/diagnosis.hpp"
 #include "runtime/executor/executor.hpp"
 #include "runtime/executor/task_names.hpp"
 
@@ -19,7 +20,7 @@ class Queue {
  public:
   /// All numbers of the protocol start from `origin`.
   Queue(Executor& executor, std::recursive_mutex& mutex, const RuntimeOptions& options, std::uint32_t origin,
-        const TraceMemory& trace);
+        const TraceMemory& trace, ViewNamer name_view);
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
   ~Queue();
@@ -84,6 +85,7 @@ class Queue {
 
   Executor& executor_;
   std::recursive_mutex& mutex_;
+  ViewNamer name_view_;
   Allocation host_memory_;
   Allocation device_memory_{};
   Launch launch_;  // The latest.

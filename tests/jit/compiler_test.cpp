@@ -43,9 +43,6 @@ TEST(Compiler, RefusesByNameAndStaysUsable) {
   auto other_scope =
       type_with("OtherScope", "static __device__ void run(const Arguments&, everkernel::StreamingTile&);");
   EXPECT_THAT(add(other_scope), refuses<CompileError>("Task type OtherScope: its scope needs"));
-  auto gpu_only = type_with("GpuOnly", kRunNothing);
-  gpu_only.cpu = nullptr;
-  EXPECT_THAT(add(gpu_only), refuses<InvalidArgument>("\"GpuOnly\" has no CPU version"));
 
   folder.write("outer.cuh", "#include \"inner.cuh\"\n");
   folder.write("inner.cuh", "\n");
@@ -66,6 +63,31 @@ TEST(Compiler, RefusesByNameAndStaysUsable) {
   folder.write("inner.cuh", "#error edited\n");
   runtime = compiling_runtime();
   EXPECT_THAT(add(good), refuses<CompileError>("edited"));
+}
+
+TEST(Compiler, ChecksATypeThatHasNoCpuVersionButDoesNotRunIt) {
+  const auto good = type_with("GpuOnly", kRunNothing);
+  auto gpu_only = good;
+  gpu_only.cpu = nullptr;
+  const auto named = refuses<InvalidArgument>("\"GpuOnly\" has no CPU version");
+  EXPECT_THAT([&] { Runtime({.device = Device::cpu}).add_type(gpu_only); }, named);
+
+  Runtime runtime = compiling_runtime();
+  const auto type = runtime.add_type(gpu_only);
+  EXPECT_GT(runtime.kernel_report().registers, 0);
+  const auto out = runtime.allocate<float>(2);
+  Graph graph;
+  graph.add(type, {out, 3});
+  const Program program = runtime.compile(graph);
+  EXPECT_THAT([&] { runtime.submit(program); }, named);
+  EXPECT_THAT([&] { runtime.submit(type({out, 3})); }, named);
+  runtime.submit(runtime.compile(Graph())).wait();
+
+  runtime.replace_type(type, good);
+  runtime.submit(program).wait();
+  EXPECT_THAT(runtime.download(out), ElementsAre(3, 3));
+  runtime.replace_type(type, gpu_only);
+  EXPECT_THAT([&] { runtime.submit(program); }, named);
 }
 
 TEST(Compiler, NamesTheTypeWhoseSharedVariablesAreTooLarge) {

@@ -1,6 +1,7 @@
 // Private. A number that the host's compiler and NVRTC each derive from an argument struct, to see that they agree.
 #pragma once
 
+#include <everkernel/hand_off.hpp>
 #include <everkernel/view.hpp>
 
 namespace everkernel::detail {
@@ -32,6 +33,17 @@ inline constexpr std::uint64_t kKindAt = 0;
 template <class T>
 inline constexpr std::uint64_t kKindAt<T*> = kFieldKind<T>;
 
+template <class T, Access kAccess>
+EVERKERNEL_PORTABLE void take_view(const View<T, kAccess>* view);
+template <class T>
+EVERKERNEL_PORTABLE void take_view(const Handed<T>* view);
+
+template <class T>
+concept IsView = requires(const T* field) {
+  take_view(field);
+  T(AlignmentAsSize{});
+};
+
 EVERKERNEL_PORTABLE constexpr std::uint64_t empty_fingerprint(std::size_t bytes, std::size_t alignment) {
   return bytes << 8 | alignment;
 }
@@ -47,7 +59,11 @@ struct AnyField {
   template <class T>
   requires(!__is_aggregate(T)) EVERKERNEL_PORTABLE constexpr operator T() const {
     *hash = with_field(*hash, kFieldKind<T>);
-    return T{};
+    if constexpr (IsView<T>) {
+      return T(AlignmentAsSize{});
+    } else {
+      return T{};
+    }
   }
 };
 
@@ -63,11 +79,11 @@ concept TakesFields = requires(Fields... fields) {
 };
 
 template <class Arguments, class... Fields>
-EVERKERNEL_PORTABLE constexpr void visit_fields(AnyField next, Fields... fields) {
+EVERKERNEL_PORTABLE constexpr Arguments visit_fields(AnyField next, Fields... fields) {
   if constexpr (sizeof...(Fields) < kFingerprintFields && TakesFields<Arguments, Fields..., AnyField>) {
-    visit_fields<Arguments>(next, fields..., next);
+    return visit_fields<Arguments>(next, fields..., next);
   } else {
-    [[maybe_unused]] const Arguments visited{fields...};
+    return Arguments{fields...};
   }
 }
 #ifndef __CUDACC_RTC__
@@ -80,6 +96,17 @@ EVERKERNEL_PORTABLE constexpr std::uint64_t fingerprint() {
   std::uint64_t hash = empty_fingerprint(sizeof(Arguments), alignof(Arguments));
   if constexpr (__is_aggregate(Arguments)) visit_fields<Arguments>(AnyField{&hash});
   return hash;
+}
+
+/// Arguments in which each view among those fields has the alignment of its elements for a size.
+template <class Arguments>
+EVERKERNEL_PORTABLE constexpr Arguments with_alignments() {
+  if constexpr (__is_aggregate(Arguments)) {
+    std::uint64_t hash = 0;
+    return visit_fields<Arguments>(AnyField{&hash});
+  } else {
+    return {};
+  }
 }
 
 }  // namespace everkernel::detail

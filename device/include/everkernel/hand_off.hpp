@@ -15,6 +15,8 @@ template <class T>
 class Handed {
  public:
   constexpr Handed() = default;
+  EVERKERNEL_PORTABLE constexpr explicit Handed(detail::AlignmentAsSize /*unused*/)
+      : view_(Span<const void>(nullptr, detail::element_alignment<T>())) {}
 
   template <detail::PointerConverts<const T> U>
   EVERKERNEL_PORTABLE constexpr Handed(const Span<U>& span, bool polled = false)
@@ -24,7 +26,12 @@ class Handed {
   EVERKERNEL_PORTABLE constexpr std::size_t bytes() const { return view_.bytes() & ~detail::kPolledBit; }
   EVERKERNEL_PORTABLE constexpr bool empty() const { return bytes() == 0; }
   EVERKERNEL_PORTABLE constexpr bool polled() const { return (view_.bytes() & detail::kPolledBit) != 0; }
-  EVERKERNEL_PORTABLE auto& operator[](std::size_t index) const { return data()[index]; }
+  EVERKERNEL_PORTABLE auto& operator[](std::size_t index) const {
+#ifdef EVERKERNEL_TESTS_INDICES
+    if (index >= bytes() / sizeof(T)) return detail::stray_element(this, data(), index, bytes() / sizeof(T));
+#endif
+    return data()[index];
+  }
 
   /// The first element, as another type.
   template <class U>

@@ -52,6 +52,7 @@ namespace detail {
 struct ViewField {
   std::size_t offset;
   Access access;
+  std::size_t alignment = 1;  ///< Of its elements; 0 if only the device's compiler can tell.
 };
 
 struct NamedField {
@@ -66,6 +67,7 @@ struct ArgumentLayout {
   std::uint64_t fingerprint;
   std::vector<ViewField> views;
   std::vector<NamedField> fields{};  ///< Of a struct that C or Python describes; the device's must have the same.
+  std::string declaration{};         ///< Device source that declares it as `Arguments`, for a type that does not.
 };
 
 /// A TypeDefinition whose functions take the arguments by address.
@@ -74,8 +76,8 @@ struct TypeRecord {
   ArgumentLayout layout;
 };
 
-/// Where a default-constructed argument struct has its views.
-std::vector<ViewField> find_views(std::span<const std::byte> defaults);
+/// Where a default-constructed argument struct has its views. `alignments` is the result of `with_alignments`.
+std::vector<ViewField> find_views(std::span<const std::byte> defaults, const void* alignments);
 
 /// Throws InvalidArgument if the definition is malformed.
 std::shared_ptr<const TypeRecord> make_record(TypeRecord record);
@@ -87,8 +89,10 @@ ArgumentLayout layout_of() {
   static_assert(alignof(Arguments) <= 16, "A task's arguments are aligned to at most 16 bytes.");
   // Static storage gives the padding a value too.
   static constexpr Arguments kDefaults{};
+  static constexpr Arguments kAlignments = with_alignments<Arguments>();
   constexpr std::uint64_t kFingerprint = fingerprint<Arguments>();
-  return {&typeid(Arguments), sizeof(Arguments), kFingerprint, find_views(std::as_bytes(std::span(&kDefaults, 1)))};
+  return {&typeid(Arguments), sizeof(Arguments), kFingerprint,
+          find_views(std::as_bytes(std::span(&kDefaults, 1)), &kAlignments)};
 }
 
 template <class Arguments>

@@ -13,6 +13,18 @@ inline constexpr std::size_t kElementBytes<void> = 1;
 template <>
 inline constexpr std::size_t kElementBytes<const void> = 1;
 
+template <class T>
+EVERKERNEL_PORTABLE constexpr std::size_t element_alignment() {
+  if constexpr (kElementBytes<T> == 1) {
+    return 1;
+  } else {
+    return alignof(T);
+  }
+}
+
+/// Makes a view whose size is the alignment of its elements, which is how the host learns that.
+struct AlignmentAsSize {};
+
 template <class From, class To>
 concept PointerConverts = requires(From* from, void (*take)(To*)) {
   take(from);
@@ -30,6 +42,35 @@ EVERKERNEL_PORTABLE const void* in_global_memory(const void* pointer) {
 // A view's last two bytes hold this mark plus its Access, which is how the host finds views inside a struct.
 inline constexpr std::uint64_t kViewMark = 0xE7A0;
 inline constexpr int kViewSizeBits = 48;
+
+// `stray_element` stands in for an element beyond a view's end. A kernel has it only with
+// RuntimeOptions::check_indices.
+#if defined(EVERKERNEL_CHECKED)
+#define EVERKERNEL_TESTS_INDICES
+
+/// Fails the command, unless the task is the library's.
+__device__ __noinline__ bool refuses_index(const void* view, std::size_t index, std::size_t size);
+
+/// Lets the task run to its end. It holds an element, or a stage that is copied from there.
+template <std::size_t kElementKib>
+__device__ __align__(128) unsigned char spare_memory[(kElementKib + 32) * 1024];
+
+template <class T>
+__device__ __forceinline__ T& stray_element(const void* view, T* data, std::size_t index, std::size_t size) {
+  return refuses_index(view, index, size) ? *reinterpret_cast<T*>(spare_memory<sizeof(T) / 1024>) : data[index];
+}
+#elif !defined(__CUDA_ARCH__)
+#define EVERKERNEL_TESTS_INDICES
+
+/// A CPU executor that checks indices sets it on its threads, to a function that throws.
+inline thread_local void (*on_stray_index)(const void* view, std::size_t index, std::size_t size) = nullptr;
+
+template <class T>
+T& stray_element(const void* view, T* data, std::size_t index, std::size_t size) {
+  if (on_stray_index != nullptr) on_stray_index(view, index, size);
+  return data[index];
+}
+#endif
 
 }  // namespace detail
 
@@ -75,6 +116,8 @@ template <class T, Access kAccess>
 class View {
  public:
   constexpr View() = default;
+  EVERKERNEL_PORTABLE constexpr explicit View(detail::AlignmentAsSize /*unused*/)
+      : word_(kMark | detail::element_alignment<T>()) {}
 
   template <detail::PointerConverts<T> U>
   EVERKERNEL_PORTABLE constexpr View(const Span<U>& span) : data_(span.data()), word_(kMark | span.bytes()) {}
@@ -83,7 +126,12 @@ class View {
   EVERKERNEL_PORTABLE constexpr std::size_t bytes() const { return word_ ^ kMark; }
   EVERKERNEL_PORTABLE constexpr std::size_t size() const { return bytes() / detail::kElementBytes<T>; }
   EVERKERNEL_PORTABLE constexpr bool empty() const { return word_ == kMark; }
-  EVERKERNEL_PORTABLE auto& operator[](std::size_t index) const { return data()[index]; }
+  EVERKERNEL_PORTABLE auto& operator[](std::size_t index) const {
+#ifdef EVERKERNEL_TESTS_INDICES
+    if (index >= size()) return detail::stray_element(this, data(), index, size());
+#endif
+    return data()[index];
+  }
 
   /// The first element, as another type.
   template <class U>

@@ -19,7 +19,8 @@ RuntimeOptions runtime_options(const EverkernelRuntimeOptions& from) {
                          .longest_stay = time(from.longest_stay_us),
                          .deadline = time(from.deadline_us),
                          .nvrtc_home = from.nvrtc_home != nullptr ? from.nvrtc_home : "",
-                         .check_architecture = from.check_architecture};
+                         .check_architecture = from.check_architecture,
+                         .check_indices = from.check_indices != 0};
   for (const char* folder : array_of(from.cuda_wheels, from.cuda_wheel_count, "cuda_wheels")) {
     options.cuda_wheels.emplace_back(&required(folder, "a folder of cuda_wheels"));
   }

@@ -19,7 +19,7 @@
 namespace everkernel::detail {
 
 EVERKERNEL_FIELDS(RuntimeOptions, device, gpu_index, sms, idle_time, longest_stay, deadline, nvrtc_home, cuda_wheels,
-                  check_architecture, compile_for, on_warning, on_compile, trace_tasks)
+                  check_architecture, compile_for, on_warning, on_compile, trace_tasks, check_indices)
 EVERKERNEL_FIELDS(DeviceInfo, kind, name, sms, architecture, memory_bytes, display_watchdog)
 EVERKERNEL_FIELDS(KernelReport, registers, stack_bytes, spill_bytes, serialised_wgmma, from_cache, log, compiler,
                   jit_seconds)

@@ -33,7 +33,7 @@ Owned<Program> compile(const OwnedRuntime& self, const Owned<Graph>& graph) {
 
 Owned<Ticket> submit(const OwnedRuntime& self, nb::handle work, const nb::list& changed, nb::handle given,
                      nb::handle uses) {
-  const auto options = from_python<SubmitOptions>("the options", given, uses);
+  const auto options = given.is_none() ? SubmitOptions() : from_python<SubmitOptions>("the options", given, uses);
   std::vector<Change> changes;
   for (const nb::handle change : changed) {
     changes.emplace_back(*nb::cast<Owned<TaskId>&>(change[0]), *nb::cast<Owned<Task>&>(change[1]));
@@ -101,7 +101,7 @@ void bind_runtime(nb::module_& module) {
           WithoutGil())
       .def("prepare", &prepare)
       .def("compile", &compile)
-      .def("submit", &submit)
+      .def("submit", &submit, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
       .def("submitted", [](const OwnedRuntime& self) { return engine_of(self).queue().tail(); })
       .def("completed", [](const OwnedRuntime& self) { return engine_of(self).queue().completed(); })
       .def(

@@ -7,8 +7,8 @@
 
 namespace everkernel::detail {
 
-EVERKERNEL_FIELDS(ArgumentField, name, offset, role, element_bytes, floating)
-EVERKERNEL_FIELDS(ArgumentStruct, fields, bytes, alignment)
+EVERKERNEL_FIELDS(ArgumentField, name, offset, role, element_bytes, floating, element_alignment)
+EVERKERNEL_FIELDS(ArgumentStruct, fields, bytes, alignment, declaration)
 
 namespace {
 

@@ -43,6 +43,9 @@ struct RuntimeOptions {
   /// Records the last so many tasks of each SM, up to 2^20, for Runtime::take_trace. Each takes 112 bytes of device
   /// memory. With 0, the kernel has no code for it.
   int trace_tasks = 0;
+  /// Tests every index of a view in your own tasks. One beyond the end fails the command with a DeviceError that names
+  /// it, and the Runtime lives on. It slows the kernel; without it, the kernel has no code for it.
+  bool check_indices = false;
 
   /// Told of spills and serialised wgmma in a new kernel. By default they go to standard error.
   std::function<void(const std::string&)> on_warning{};

@@ -238,6 +238,33 @@ TEST(CApiTypes, DeviceChecksTheDescribedStruct) {
               ::testing::AllOf(::testing::StartsWith("3 "), HasSubstr("its argument x,")));
 }
 
+TEST(CApiTypes, AViewMustBeAlignedAsTheDeviceNeedsIt) {
+  // C tells the same of both: elements of 4 bytes that are no floats.
+  std::array fields = kAxpyFields;
+  fields[1].floating = fields[2].floating = 0;
+  EverkernelTypeDefinition definition = axpy_definition();
+  definition.fields = fields.data();
+  definition.source = R"(struct Axpy {
+    struct Colour { char parts[4]; };
+    struct Arguments { float a[2]; everkernel::In<Colour> x; everkernel::InOut<int> y; };
+    static __device__ void run(const Arguments&, everkernel::Tile) {}
+  };)";
+  CClient client(Device::cpu, 90);
+  const EverkernelView shifted{static_cast<char*>(client.upload({1, 2}).data) + 2, 4};
+  EverkernelTask* task = client.task({.x = shifted}, definition);
+  succeed(everkernel_runtime_prepare, client.runtime, &task, 1);
+  EXPECT_EQ(failure_of(everkernel_runtime_submit_task, client.runtime, task, nullptr, nullptr), "");
+  EXPECT_THAT(failure_of(everkernel_runtime_submit_task, client.runtime, client.task({.y = shifted}), nullptr, nullptr),
+              HasSubstr("type Axpy, `y` is misaligned"));
+
+  // Floats need no compiler to tell.
+  CClient plain;
+  task = plain.task({.x = shifted});
+  succeed(everkernel_runtime_prepare, plain.runtime, &task, 1);
+  EXPECT_THAT(failure_of(everkernel_runtime_submit_task, plain.runtime, task, nullptr, nullptr),
+              HasSubstr("type Axpy, `x` is misaligned"));
+}
+
 TEST(CApiTypes, ImpossibleFieldsAndViewsAreRefused) {
   const auto refusal = [](const EverkernelField& field) {
     EverkernelTypeDefinition definition = axpy_definition();

@@ -54,6 +54,7 @@ typedef struct EverkernelRuntimeOptions {
   size_t cuda_wheel_count;
   /* Asked about every 20 ms during a wait. Not 0 ends the call with EVERKERNEL_INTERRUPTED, and nothing is lost. */
   int32_t (*interrupt)(void* user);
+  int64_t check_indices; /* Not 0 to test every index of a view in the device code of your tasks. */
 } EverkernelRuntimeOptions;
 
 typedef struct EverkernelDeviceInfo {
