@@ -22,6 +22,7 @@ class RuntimeOptions(TypedDict, total=False):
     check_architecture: int
     compile_for: int
     trace_tasks: int
+    check_indices: bool
     on_warning: Callable[[str], None] | None
     on_compile: Callable[[str], None] | None
 

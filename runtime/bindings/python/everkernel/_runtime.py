@@ -34,7 +34,8 @@ class Program:
     _uses: tuple[Uses, ...]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+# A frozen one takes longer to make.
+@dataclass(eq=False, repr=False)
 class Ticket:
     """Stands for one submitted command. Both methods raise its DeviceError if it failed."""
 
@@ -156,35 +157,41 @@ class Runtime:
         self,
         work: Program | Task,
         *,
-        changes: Mapping[TaskId, Task] | None = None,
+        changes: Mapping[TaskId, Task | dict[str, Any]] | None = None,
         runs: int | None = None,
         until: Array | None = None,
         after: Stream | None = None,
     ) -> Ticket:
         """Queues a command. It never compiles, and blocks only while the queue is full.
 
-        `changes` gives tasks of a Program other arguments for this submit. The command repeats `runs` times, or until
-        the 32-bit word `until` is not zero. It starts only after the work now in the stream `after`.
+        `changes` gives tasks of a Program other arguments for this submit: all of another task, or a dict of those that
+        differ from the Graph's. The command repeats `runs` times, or until the 32-bit word `until` is not zero. It
+        starts only after the work now in the stream `after`.
         """
         require_type("work", work, Program, Task)
-        uses = Uses(work)
         if isinstance(work, Task):
             if changes:
                 raise InvalidArgument("`changes` are for a Program. Submit another task instead.")
             work._uses.require_reachable(self._place)
+        used: list[object] = [work]
         replaced = []
-        for task_id, task in (changes or {}).items():
+        for task_id, change in changes.items() if changes else ():
             require_type("changes", task_id, TaskId)
-            require_type("changes", task, Task)
-            uses.buffers += task._uses.buffers
+            require_type("changes", change, dict, Task)
+            task = change if isinstance(change, Task) else task_id._task._with(change)
+            task._uses.require_reachable(self._place)
+            used.append(task._uses)
             replaced.append((task_id._handle, task._handle))
-        flag = None if until is None else uses.take("until", until, False, "uint32", 4)
-        uses.require_reachable(self._place)
-        options = {"runs": runs, "until": flag, "after": None if after is None else stream_handle(after)}
+        options = uses = None
+        if runs is not None or until is not None or after is not None:
+            used.append(uses := Uses())
+            flag = None if until is None else uses.take("until", until, False, "uint32", 4)
+            uses.require_reachable(self._place)
+            options = {"runs": runs, "until": flag, "after": None if after is None else stream_handle(after)}
         try:
             return Ticket(self._handle.submit(work._handle, replaced, options, uses), self)
         finally:
-            self._in_flight.hold(uses)
+            self._in_flight.hold(used)
 
     def run_before(self, stream: Stream) -> None:
         """Makes later work in `stream` wait for the submitted commands, without blocking."""

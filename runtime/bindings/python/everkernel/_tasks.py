@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from everkernel import _native
-from everkernel._buffer import CPU, CUDA, Array, Buffer
+from everkernel._buffer import Array
 from everkernel._layout import Field, Layout
 from everkernel._uses import Uses
 
@@ -35,19 +35,32 @@ class Tile:
         return slice(begin, begin + each + (self.index < left))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+# A frozen one takes longer to make.
+@dataclass(eq=False, repr=False)
 class Task:
     """One use of a task type. It keeps its arrays alive."""
 
     _handle: _native.Task
     _uses: Uses
+    _type: "TaskType | None" = None
+    _packed: bytes = b""
+
+    def replace(self, /, **arguments: Any) -> "Task":
+        """A task like this one, with other values for these arguments."""
+        return self._with(arguments)
+
+    def _with(self, arguments: Mapping[str, Any]) -> "Task":
+        if self._type is None:
+            raise TypeError("Only a task of a TaskType can change single arguments. Make a built-in task anew.")
+        packed, uses = self._type._layout.repack(self._packed, self._uses, arguments)
+        return Task(self._type._handle.task(packed), uses, self._type, packed)
 
 
 class TaskType:
     """Device source, and the fields of its argument struct. Calling it with every argument by name makes a Task.
 
-    `arguments` lists the fields in their order, and the compiler refuses a type whose struct has other names, types
-    or places. `tiles(arguments, sms)` counts a task's tiles; of a view it may use only the length.
+    `arguments` lists the fields, and the source gets them as the struct `Arguments`. If it declares that itself, the
+    compiler checks that both agree. `tiles(arguments, sms)` counts a task's tiles; it may use the length of a view.
     `cpu(arguments, tile)` runs one on the CPU executor, and gets each view as a NumPy array for that call.
     """
 
@@ -69,11 +82,11 @@ class TaskType:
 
         def count_tiles(packed: bytes, sms: int) -> int:
             assert tiles is not None
-            return tiles(layout.unpack(packed, (CUDA, 0), lambda view: view), sms)
+            return tiles(layout.for_tiles(packed), sms)
 
         def run_tile(packed: bytes, index: int, count: int, iteration: int) -> None:
             assert cpu is not None
-            cpu(layout.unpack(packed, (CPU, 0), Buffer.numpy), Tile(index, count, iteration))
+            cpu(layout.for_cpu(packed), Tile(index, count, iteration))
 
         definition: dict[str, object] = {"name": name, "source": source, "file": file, "scope": scope}
         definition |= {"parameters": parameters, "defines": defines, "include_folders": include_folders}
@@ -82,7 +95,8 @@ class TaskType:
     def __call__(self, /, **arguments: Any) -> Task:
         """None stands for an empty view."""
         uses = Uses()
-        return Task(self._handle.task(self._layout.pack(arguments, uses)), uses)
+        packed = self._layout.pack(arguments, uses)
+        return Task(self._handle.task(packed), uses, self, packed)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -90,6 +104,7 @@ class TaskId:
     """Names a task of a Graph, and the same task in every Program compiled from that Graph."""
 
     _handle: _native.TaskId
+    _task: Task
 
     def after(self, earlier: "TaskId") -> "TaskId":
         """Also waits for `earlier`, for what no view declares."""
@@ -115,7 +130,7 @@ class Graph:
         for each in tasks:
             self._uses.append(each._uses)
             added = self._handle.add(each._handle)
-        return TaskId(added)
+        return TaskId(added, tasks[-1])
 
     @contextlib.contextmanager
     def repeat(self, *, until: Array | None = None, runs: int | None = None) -> Iterator[None]:

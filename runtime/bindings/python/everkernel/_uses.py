@@ -1,10 +1,10 @@
 """The arrays that a task or a command uses: they are checked when it is made, and live as long as it may run."""
 
-import contextlib
 import ctypes
 import signal
 import threading
 from collections import deque
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -27,20 +27,32 @@ class Uses:
     def __init__(self, *others: object) -> None:
         self.buffers: list[tuple[str, Buffer]] = []
         self._others = others
+        self._reachable_from: tuple[int, int] | None = None
+
+    def without(self, names: Container[str]) -> "Uses":
+        rest = Uses(*self._others)
+        rest.buffers = [entry for entry in self.buffers if entry[0] not in names]
+        return rest
 
     def take(self, name: str, array: object, writes: bool, element: np.dtype[Any] | str, element_bytes: int) -> Buffer:
         """Without an `element`, any array will do that holds a whole number of `element_bytes`."""
-        buffer = as_buffer(f"`{name}`", array)
+        buffer = array if isinstance(array, Buffer) else as_buffer(f"`{name}`", array)
         given = buffer.dtype
         if writes and not buffer.writable:
             raise InvalidArgument(f"`{name}` is written, but the array is read-only.")
-        if element != "" and not _fits(given, wanted := np.dtype(element)):
+        # NumPy takes microseconds to compare a type with "".
+        if (
+            element is not given
+            and (not isinstance(element, str) or element)
+            and not _fits(given, wanted := np.dtype(element))
+        ):
             raise InvalidArgument(f"`{name}` must hold {type_name(wanted)}, not {type_name(given)}.")
-        if buffer.nbytes % element_bytes != 0:
+        if element_bytes > 1 and buffer.nbytes % element_bytes != 0:
             raise InvalidArgument(f"`{name}` has {buffer.nbytes} bytes, but holds elements of {element_bytes} each.")
         if buffer.address % given.alignment != 0:
             raise InvalidArgument(f"`{name}` must be aligned to {given.alignment} bytes.")
         self.buffers.append((name, buffer))
+        self._reachable_from = None
         return buffer
 
     def number_type(self, name: str) -> str:
@@ -58,8 +70,12 @@ class Uses:
         return given.itemsize
 
     def require_reachable(self, device: tuple[int, int]) -> None:
+        if self._reachable_from == device:
+            return
         for name, buffer in self.buffers:
-            require_reachable(f"`{name}`", buffer, device)
+            if buffer._device != device:
+                require_reachable(f"`{name}`", buffer, device)
+        self._reachable_from = device
 
 
 def require_reachable(name: str, buffer: Buffer, device: tuple[int, int]) -> None:
@@ -81,12 +97,14 @@ class InFlight:
 
     def hold(self, used: object) -> None:
         """Until the commands submitted so far have completed."""
-        with contextlib.suppress(DeviceError):  # In a child of `fork`, nothing runs.
+        try:
             self._held.append((self._runtime.submitted(), used))
             self.release()
+        except DeviceError:
+            pass  # In a child of `fork`, nothing runs.
 
     def release(self) -> None:
-        if not self._releasing.acquire(blocking=False):
+        if not self._releasing.acquire(False):
             return
         try:
             completed = self._runtime.completed()
