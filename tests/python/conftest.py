@@ -49,6 +49,15 @@ def tiny_model(saved_tiny_model, tmp_path):
     return shutil.copytree(saved_tiny_model, tmp_path / "tiny model")
 
 
+@pytest.fixture(scope="session")
+def engines(tmp_path_factory):
+    """`engines["qwen"]` is a text Engine with that family's markers, on a random model."""
+    from chat_models import Engines
+
+    with contextlib.closing(Engines(tmp_path_factory)) as made:
+        yield made
+
+
 class Command:
     def __init__(self):
         self.environment = dict(os.environ)

@@ -2,16 +2,19 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from everkernel._checkpoint import Checkpoint
-from everkernel._errors import CheckpointError, UserError
-from everkernel._settings import choose_settings
+from everkernel._errors import CheckpointError
+from everkernel.text import InvalidRequest
+from everkernel.text._settings import GenerationConfig
 
 
 def settings_from(folder, config, **arguments):
     (folder / "generation_config.json").write_text(json.dumps(config), encoding="utf-8-sig")
-    return choose_settings(folder, arguments)
+    config = GenerationConfig(folder)
+    return SimpleNamespace(options=config.choose(arguments).options, notes=config.notes(arguments))
 
 
 @pytest.mark.parametrize(
@@ -27,7 +30,7 @@ def settings_from(folder, config, **arguments):
 )
 def test_bad_generation_value_names_its_file_and_an_option_replaces_it(key, value, option, cure, tmp_path):
     config = {"do_sample": True, key: value}
-    with pytest.raises(UserError, match=rf"generation_config\.json gives .*--{option.replace('_', '-')}\."):
+    with pytest.raises(InvalidRequest, match=rf"generation_config\.json gives .*--{option.replace('_', '-')}\."):
         settings_from(tmp_path, config)
     settings_from(tmp_path, config, **{option: cure})
 
@@ -61,7 +64,8 @@ def test_settings_in_config_json_count_when_they_do_in_transformers(tiny_model, 
     file.write_text(json.dumps(json.loads(file.read_text()) | {"do_sample": True, "temperature": 0.5, "top_k": 7}))
     if not has_own_file:
         (tiny_model / "generation_config.json").unlink()
-    theirs, ours = AutoModelForCausalLM.from_pretrained(tiny_model).generation_config, choose_settings(tiny_model, {})
+    theirs = AutoModelForCausalLM.from_pretrained(tiny_model).generation_config
+    ours = GenerationConfig(tiny_model).choose({})
     assert bool(theirs.do_sample) != has_own_file
     assert (ours.options["temperature"], ours.options.get("top_k")) == (theirs.temperature or 0, theirs.top_k)
 

@@ -141,7 +141,8 @@ def test_chat_remembers_what_was_said(command, generate, tiny_model):
     assert "Not that." in errors
     assert first == generate()
     assert second == generate("--raw", prompt=f"[user]Hello[assistant]{first}[user]More[assistant]")
-    assert "prompt of 83 (21 new)" in errors
+    # The last token of an answer is computed only when something follows it.
+    assert "prompt of 83 (22 new)" in errors
 
 
 def test_full_chat_drops_its_oldest_turns(command, generate, tiny_model):

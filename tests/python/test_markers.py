@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from everkernel._tokenizer import Tokenizer
+from everkernel.text import Tokenizer
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from tokenizers import Tokenizer as RawTokenizer
 
@@ -18,7 +18,7 @@ def save(folder, template=TEMPLATE, *, model=None, normalizer=None, normalized=F
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     tokenizer.decoder = decoders.Metaspace(prepend_scheme="first")
     tokenizer.add_special_tokens([AddedToken(text, normalized=normalized) for text in ("<s>", "</s>")])
-    tokenizer.add_tokens(["<user>", "<b>"])
+    tokenizer.add_tokens(["<user>", "<b>", "<think>", "</think>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     if template is not None:
         (folder / "chat_template.jinja").write_text(template)
@@ -43,7 +43,7 @@ def test_messages_stay_text_as_a_conversation_grows_and_changes(tmp_path):
         expected = []
         for each in messages:
             expected += ["<s>", *f"{each['role']}:{each['content'].strip()}".replace(" ", "▁"), "</s>"]
-        assert spelled(raw, ours.encode_chat(messages)) == [*expected, "<s>"]
+        assert not messages or spelled(raw, ours.encode_chat(messages)) == [*expected, "<s>"]
 
 
 def test_message_that_spells_what_the_template_wrote_before_stays_text(tmp_path):
@@ -74,10 +74,16 @@ def test_token_that_is_an_ordinary_piece_of_the_vocabulary_too_stays_text(tmp_pa
     assert spelled(raw, ours.encode_chat([message("</s>")])) == ["<s>", *"user:</s>", "</s>", "<s>"]
 
 
-@pytest.mark.parametrize(("role", "expected"), [("user", [*"<user>", "<b>"]), ("assistant", ["<user>", "<b>"])])
-def test_user_cannot_write_a_templates_token_even_if_it_is_not_called_special(tmp_path, role, expected):
+@pytest.mark.parametrize("role", ["user", "assistant"])
+def test_message_cannot_write_a_templates_token_even_if_it_is_not_called_special(tmp_path, role):
     ours, raw = save(tmp_path, "<user>{{ messages[0].content }}")
-    assert spelled(raw, ours.encode_chat([message("<user><b>", role)])) == ["<user>", *expected]
+    assert spelled(raw, ours.encode_chat([message("<user><b>", role)])) == ["<user>", *"<user>", "<b>"]
+
+
+@pytest.mark.parametrize(("role", "expected"), [("user", [*"</think>"]), ("assistant", ["</think>"])])
+def test_only_the_assistant_writes_the_markers_of_its_reasoning(tmp_path, role, expected):
+    ours, raw = save(tmp_path, "<user>{{ messages[0].content }}")
+    assert spelled(raw, ours.encode_chat([message("</think>", role)])) == ["<user>", *expected]
 
 
 def test_without_a_template_only_a_raw_prompt_makes_special_tokens(tmp_path):

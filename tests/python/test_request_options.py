@@ -7,7 +7,7 @@ import everkernel as ek
 import pytest
 from everkernel import _native
 from everkernel._arguments import parse_arguments
-from everkernel._settings import choose_settings
+from everkernel.text._settings import GenerationConfig
 
 ROOT = Path(__file__).parents[2]
 CALLBACKS = {"on_token", "on_finish"}
@@ -65,7 +65,8 @@ def test_c_has_each_option_and_passes_it_on(options):
 def test_command_has_a_flag_for_each_option_and_passes_it_on(options, tiny_model):
     for name in sorted(options - NOT_IN_THE_COMMAND):
         arguments = parse_arguments(["generate", f"--{name.replace('_', '-')}", "1", "Hello"])
-        assert choose_settings(tiny_model, vars(arguments)).options[name] == 1
+        settings = GenerationConfig(tiny_model).choose(vars(arguments))
+        assert (settings.options | {"max_tokens": settings.max_tokens})[name] == 1
 
 
 def test_docs_describe_each_option(options):

@@ -2,11 +2,13 @@
 
 import pytest
 from everkernel._errors import UserError
-from everkernel._template import ChatTemplate
+from everkernel._sandbox.pool import Sandbox
+from everkernel.text import InvalidRequest
+from everkernel.text._template import ChatTemplate, Rendering
 
 
 def render(template, text):
-    return template.render([{"role": "user", "content": text}])
+    return Rendering(template, {}).add([{"role": "user", "content": text}])
 
 
 @pytest.mark.parametrize(
@@ -23,19 +25,19 @@ def render(template, text):
     ],
 )
 def test_template_that_goes_too_far_fails_its_own_turn_alone(source, cause):
-    template = ChatTemplate("{% if messages[0].content == 'go' %}" + source + "{% endif %}fine", {})
-    with pytest.raises(UserError, match=cause):
+    template = ChatTemplate("{% if messages[0].content == 'go' %}" + source + "{% endif %}fine", {}, Sandbox())
+    with pytest.raises(InvalidRequest, match=cause):
         render(template, "go")
     assert render(template, "stay") == "fine"
 
 
 def test_damaged_template_is_explained_at_once():
     with pytest.raises(UserError, match="chat template is damaged"):
-        ChatTemplate("{% for", {})
+        ChatTemplate("{% for", {}, Sandbox())
 
 
 def test_reply_to_an_interrupted_turn_is_not_taken_for_the_next(interrupt):
     loop = "{% for a in range(99999 if messages[0].content == 'go' else 0) %}{% for b in range(99999) %}"
-    template = ChatTemplate(loop + "{% endfor %}{% endfor %}{{ messages[0].content }}", {})
+    template = ChatTemplate(loop + "{% endfor %}{% endfor %}{{ messages[0].content }}", {}, Sandbox())
     interrupt(lambda: render(template, "go"))
     assert render(template, "stay") == "stay"

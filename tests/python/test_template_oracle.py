@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from everkernel._tokenizer import Tokenizer
+from everkernel.text import Tokenizer
 from tokenizers import Tokenizer as RawTokenizer
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
@@ -187,7 +187,7 @@ def test_llamas_class_takes_away_only_the_space_that_it_adds(add_prefix_space, t
     assert_same_ids(tmp_path)
     ours, theirs = Tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
     ids = theirs.encode("  a b")
-    assert "".join(piece.text for piece in ours.decode(ids)) == theirs.decode(ids)
+    assert ours.decode(ids) == theirs.decode(ids)
 
 
 def test_byte_level_tokenizer_that_names_llamas_class_keeps_its_spaces(tmp_path):

@@ -7,9 +7,9 @@ from typing import get_args
 
 from everkernel import __version__
 from everkernel._gemm import Compression, Quantization
-from everkernel._settings import DEFAULT_MAX_TOKENS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_MAX_TOKENS = 1024
 
 
 def _integer(least: int, bits: int = 31) -> Callable[[str], int]:

@@ -31,6 +31,6 @@ def main(words: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         return INTERRUPTED
-    except (UserError, Error, OSError, MemoryError) as error:
+    except (Error, OSError, MemoryError) as error:
         tell(f"everkernel: {str(error) or 'There is not enough memory.'}")
         return error.status if isinstance(error, UserError) else 1

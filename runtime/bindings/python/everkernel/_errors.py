@@ -31,8 +31,8 @@ class Timeout(DeviceError):  # noqa: N818
     """Nothing made progress until the deadline. The queued commands have failed; the Runtime accepts new ones."""
 
 
-class UserError(Exception):
-    """A failure that the user of the command can mend. The command shows its message, without a traceback."""
+class UserError(Error):
+    """Trouble with a download, a file or a stream, which the user can mend. `status` is the command's for it."""
 
     status = 1
 

@@ -129,7 +129,7 @@ class HubModel:
     def _unreachable(self, cause: str) -> HubUnreachableError:
         return HubUnreachableError(
             f"{self._name} is not all on this machine, and the Hugging Face Hub is out of reach ({cause}). "
-            "Check the network, or give --model a folder."
+            "Check the network, or give the model as a folder."
         )
 
     @contextlib.contextmanager

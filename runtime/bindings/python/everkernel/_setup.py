@@ -1,9 +1,11 @@
-"""From the command's options to a Decoder, and the trace that it leaves."""
+"""From the command's options to a Decoder or an Engine, and the trace that it leaves."""
 
 import time
 from argparse import Namespace
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 from typing_extensions import Unpack
@@ -16,6 +18,8 @@ from everkernel._model import CacheFormat, Model
 from everkernel._runtime import Runtime, with_wheels
 from everkernel._streams import tell
 from everkernel._tasks import PathLike
+from everkernel.text import Engine, Tokenizer
+from everkernel.text._settings import GenerationConfig
 
 _TRACE_TASKS = 1024
 
@@ -27,8 +31,8 @@ def is_preset(name: str) -> bool:
 class Setup:
     """Makes the quick checks first: nobody should download gigabytes to learn that their GPU is too old."""
 
-    def __init__(self, arguments: Namespace, compile_for: int = 0) -> None:
-        self._arguments = arguments
+    def __init__(self, arguments: Namespace, compile_for: int = 0, *, needs_tokenizer: bool = False) -> None:
+        self._arguments, self._needs_tokenizer = arguments, needs_tokenizer
         self._adapter: Path | None = None
         self.load_seconds = 0.0
         self.cache_format = CacheFormat(page_tokens=arguments.page_size, type=arguments.kv_dtype)
@@ -44,7 +48,7 @@ class Setup:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self._arguments.model, needs_tokenizer=self._arguments.command in ("generate", "chat"))
+        return Checkpoint(self._arguments.model, needs_tokenizer=self._needs_tokenizer)
 
     def fetch(self) -> Path:
         """The model's folder, with its weights. If it is an adapter's model, `load` merges that adapter."""
@@ -85,3 +89,26 @@ class Setup:
             trace = self.runtime.take_trace()
             self._arguments.trace.write_text(trace.json(), encoding="utf-8")
             tell(trace.summary(bytes_per_second or self.read_bandwidth()))
+
+
+class TextSetup:
+    """For the commands that need text. It checks the tokenizer, the template and `options` before any download."""
+
+    def __init__(self, arguments: Namespace, options: Mapping[str, Any] | None = None) -> None:
+        if is_preset(arguments.model):
+            raise UserError(f"{arguments.model} is a preset, which has no tokenizer. `everkernel bench` runs it.")
+        self._setup = Setup(arguments, needs_tokenizer=True)
+        self.runtime, self.write_trace, checkpoint = (
+            self._setup.runtime,
+            self._setup.write_trace,
+            self._setup.checkpoint,
+        )
+        self.tokenizer = Tokenizer(checkpoint.tokenizer_folder, use_template=not getattr(arguments, "raw", False))
+        self.config = GenerationConfig(checkpoint.model_folder)
+        self.config.choose(options or {})
+        for note in self.tokenizer.notes + self.config.notes(options or {}):
+            tell(note)
+
+    def load(self, *, warm_up: bool = True, **options: Unpack[DecoderOptions]) -> Engine:
+        folder = self._setup.fetch()
+        return Engine(self._setup.load(folder, **options), self.tokenizer, settings=folder, warm_up=warm_up)

@@ -61,7 +61,7 @@ def _read_tokenizer(file: Path) -> Tokenizer:
         tokenizer: Tokenizer = Tokenizer.from_buffer(file.read_bytes().removeprefix(codecs.BOM_UTF8))
     except FileNotFoundError as error:
         raise UserError(
-            f"{file.parent} has no tokenizer.json. Give --model a checkpoint that has one. If this one has a tokenizer "
+            f"{file.parent} has no tokenizer.json. Choose a checkpoint that has one. If this one has a tokenizer "
             "in an older form, load that with transformers' AutoTokenizer and call save_pretrained."
         ) from error
     except ValueError as error:

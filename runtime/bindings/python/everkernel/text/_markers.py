@@ -13,13 +13,20 @@ import bisect
 import functools
 import re
 import secrets
+import threading
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tokenizers import AddedToken, Tokenizer, models
+from tokenizers import AddedToken, Encoding, Tokenizer, models
 
 _INDEX_DIGITS = 7
-_REMEMBERED_MESSAGES = 1 << 14
+
+
+def tokenize(tokenizer: Tokenizer, text: str, *, framed: bool = False) -> Encoding:
+    """Unlike `Tokenizer.encode`, it lets other threads run meanwhile."""
+    encoding: Encoding = tokenizer.encode_batch([text], add_special_tokens=framed)[0]
+    return encoding
 
 
 def _unguessable() -> str:
@@ -38,12 +45,15 @@ class Markers:
         self._search = Tokenizer(models.BPE())
         self._search.add_special_tokens(spellings)
         self._beginnings = {text[:end] for text in spellings for end in range(1, len(text))}
+        self._initials = {text[0] for text in spellings}
         self._longest = max(map(len, spellings), default=0)
 
     def find(self, text: str) -> Iterator[tuple[int, int]]:
         """Where `text` spells a marker, or ends with the beginning of one, which the next message could complete."""
+        if not any(initial in text for initial in self._initials):
+            return
         last = 0
-        for start, last in self._search.encode(text).offsets:
+        for start, last in tokenize(self._search, text).offsets:
             yield start, last
         end = len(text.rstrip())
         for start in range(max(last, end - self._longest), end):
@@ -56,18 +66,21 @@ class Escaper:
     def __init__(self) -> None:
         self._prefix = _unguessable()
         self._indexes: dict[str, int] = {}
-        self.escape = functools.lru_cache(_REMEMBERED_MESSAGES)(self._escape)
+        self._lock = threading.Lock()
 
-    def _escape(self, text: str, markers: Markers) -> str:
+    def escape(self, text: str, markers: Markers) -> str:
         parts, done = [], 0
         for start, end in markers.find(text):
-            index = self._indexes.setdefault(text[start:end], len(self._indexes))
+            with self._lock:
+                index = self._indexes.setdefault(text[start:end], len(self._indexes))
             parts += [text[done:start], f"{self._prefix}{index:0{_INDEX_DIGITS}}"]
             done = end
         return "".join(parts) + text[done:]
 
     def restore(self, rendered: str) -> tuple[str, str]:
         """The text, and its mask."""
+        if self._prefix not in rendered:
+            return rendered, rendered
         spellings = list(self._indexes)
         escape = re.compile(f"{self._prefix}([0-9]{{{_INDEX_DIGITS}}})")
         text = escape.sub(lambda match: spellings[int(match[1])], rendered)
@@ -82,27 +95,36 @@ class _Found(NamedTuple):
     position: int
 
 
-class ChatEncoder:
-    """Tokenises only what follows the last marker that a text shares with the one before."""
+@dataclass
+class Encoded:
+    """A text and its tokens. The first `kept` of them are those of the text before."""
 
+    text: str = ""
+    mask: str = ""
+    ids: list[int] = field(default_factory=list)
+    cuts: list[_Found] = field(default_factory=list)
+    kept: int = 0
+
+
+class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, markers: Markers) -> None:
         self._tokenizer = tokenizer
         self._markers = markers.tokens
-        self._separator = f"\U0010fffd{_unguessable()}"
-        self._last: tuple[str, str, list[int], list[_Found]] = ("", "", [], [])
+        # An added token of `plain`, which no text has.
+        self.separator = f"\U0010fffd{_unguessable()}"
 
-    def encode(self, text: str, mask: str) -> list[int]:
-        """A marker counts only where `mask` spells it too."""
-        old_text, old_mask, ids, cuts = self._last
+    def encode(self, text: str, mask: str, before: Encoded | None = None) -> Encoded:
+        """A marker counts only where `mask` spells it too. What precedes the last one shared with `before` is kept."""
+        old = before or Encoded()
 
         def differs(cut: _Found) -> bool:
-            return not (text.startswith(old_text[: cut.end]) and mask.startswith(old_mask[: cut.end]))
+            return not (text.startswith(old.text[: cut.end]) and mask.startswith(old.mask[: cut.end]))
 
-        kept = bisect.bisect_left(cuts, True, key=differs)
-        start, _, position = cuts[kept - 1] if kept > 0 else (0, 0, 0)
-        ids, cuts = ids[:position], cuts[: max(kept - 1, 0)]
+        kept = bisect.bisect_left(old.cuts, True, key=differs)
+        start, _, position = old.cuts[kept - 1] if kept > 0 else (0, 0, 0)
+        ids, cuts = old.ids[:position], old.cuts[: max(kept - 1, 0)]
 
-        encoding = self._tokenizer.encode(text[start:], add_special_tokens=False)
+        encoding = tokenize(self._tokenizer, text[start:])
         done, run, is_forged = start, [], False
         for token, (begin, end) in zip(encoding.ids, encoding.offsets, strict=True):
             marker = self._markers.get(token)
@@ -117,8 +139,7 @@ class ChatEncoder:
             ids.append(token)
             done, run, is_forged = start + end, [], False
         ids += self._as_text(text[done:], done == 0) if is_forged else run
-        self._last = text, mask, ids, cuts
-        return list(ids)
+        return Encoded(text, mask, ids, cuts, position)
 
     def _as_text(self, text: str, is_first: bool) -> list[int]:
         ids = []
@@ -130,7 +151,7 @@ class ChatEncoder:
 
     def _without_markers(self, text: str, is_first: bool) -> list[int]:
         # Some tokenizers put a space before a text, but not after a marker. The separator stands in for that marker.
-        ids: list[int] = self._plain.encode(text if is_first else self._separator + text, add_special_tokens=False).ids
+        ids: list[int] = tokenize(self.plain, text if is_first else self.separator + text).ids
         return ids if is_first else ids[1:]
 
     @functools.cached_property
@@ -140,9 +161,10 @@ class ChatEncoder:
         return next((token for token in ids if token in self._markers), None)
 
     @functools.cached_property
-    def _plain(self) -> Tokenizer:
+    def plain(self) -> Tokenizer:
+        """A copy for which every marker is special, and no text makes one."""
         plain: Tokenizer = Tokenizer.from_str(self._tokenizer.to_str())
         plain.add_special_tokens([token.content for token in self._markers.values()])
-        plain.add_tokens([AddedToken(self._separator, normalized=False)])
+        plain.add_tokens([AddedToken(self.separator, normalized=False)])
         plain.encode_special_tokens = True
         return plain

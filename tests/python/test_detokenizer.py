@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from everkernel._text import Piece, detokenize, until_stop
+from everkernel.text._detokenizer import Detokenizer, Stops
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 LETTERS = "ab  é€語🙂\n"
@@ -29,8 +29,15 @@ def byte_fallback():
     return tokenizer
 
 
-def texts(tokenizer, ids, context=(), hidden=()):
-    return [piece.text for piece in detokenize(tokenizer, ids, context, hidden) if piece.shown]
+def texts(tokenizer, ids, context=()):
+    detokenizer = Detokenizer(tokenizer, context)
+    return [text for text in (*map(detokenizer.push, ids), detokenizer.flush()) if text]
+
+
+def until_stop(pieces, stops):
+    """The piece <s> is a special token."""
+    matcher = Stops(stops)
+    return [text for text in (*(matcher.push(each, shown=each != "<s>") for each in pieces), matcher.flush()) if text]
 
 
 @pytest.mark.parametrize("make", [byte_level, byte_fallback])
@@ -77,10 +84,7 @@ def test_stray_byte_costs_neither_the_text_before_it_nor_that_after():
     ("stops", "expected"), [([], "a ab"), (["<s>"], "a"), (["a<s"], ""), (["s> a"], "a"), (["a a"], "a ab")]
 )
 def test_stop_strings_see_special_tokens_which_are_never_shown(stops, expected):
-    tokenizer = byte_fallback()
-    tokenizer.add_special_tokens(["<s>"])
-    pieces = detokenize(tokenizer, tokenizer.encode("a<s>ab").ids, hidden={tokenizer.token_to_id("<s>")})
-    assert "".join(until_stop(pieces, stops)) == expected
+    assert "".join(until_stop(["a", "<s>", " a", "b"], stops)) == expected
 
 
 def test_stop_strings_do_not_depend_on_how_the_text_is_cut():
@@ -97,10 +101,9 @@ def test_stop_strings_do_not_depend_on_how_the_text_is_cut():
             if ended := [stop for stop in stops if expected.endswith(stop)]:
                 expected = expected.removesuffix(max(ended, key=len))
                 break
-        assert "".join(until_stop(map(Piece, pieces), stops)) == expected
+        assert "".join(until_stop(pieces, stops)) == expected
 
 
-def test_only_a_possible_stop_is_held_back_and_nothing_is_read_after_one():
-    pieces = iter(["one E", "ND? two EN", "D. three", "four"])
-    assert list(until_stop(map(Piece, pieces), ["END."])) == ["one ", "END? two "]
-    assert list(pieces) == ["four"]
+def test_only_a_possible_stop_is_held_back_and_nothing_is_shown_after_one():
+    pieces = ["one E", "ND? two EN", "D. three", "four"]
+    assert until_stop(pieces, ["END."]) == ["one ", "END? two "]

@@ -1,0 +1,121 @@
+"""Rewrites a template's outer loops so that they can be resumed, and tell what their passes read. See loops.py.
+
+    {% for m in messages %}{{ bos }}{{ loop.last }}{{ messages[0] }}{% endfor %}
+
+becomes, in effect,
+
+    {% for m, pass in resume(0, messages, {"bos": bos}, {"messages": messages}) %}
+      {{ bos }}{{ pass.last }}{{ pass.item(messages, 0) }}
+    {% endfor %}
+
+A loop that could depend on anything else stays as it is.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from jinja2 import nodes
+from jinja2.visitor import NodeTransformer
+
+RESUME, _PASS = "everkernel_resume", "everkernel_pass"
+
+_LOOP_FIELDS = {"index", "index0", "first", "last", "length", "revindex", "revindex0", "previtem", "nextitem"}
+# With these, output or names would go by other ways than the ones that are followed here.
+_INDIRECT = (nodes.Block, nodes.Extends, nodes.Include, nodes.Import, nodes.FromImport, nodes.CallBlock)
+
+
+def _within(roots: Iterable[nodes.Node]) -> Iterator[nodes.Node]:
+    for root in roots:
+        yield root
+        yield from root.find_all(nodes.Node)
+
+
+def _names(roots: Iterable[nodes.Node]) -> set[str]:
+    return {node.name for node in _within(roots) if isinstance(node, nodes.Name | nodes.NSRef)}
+
+
+def _outer_loops(body: Iterable[nodes.Node]) -> Iterator[nodes.For]:
+    for node in body:
+        if isinstance(node, nodes.For):
+            yield node
+        elif isinstance(node, nodes.If):
+            yield from _outer_loops([*node.body, *node.elif_, *node.else_])
+
+
+def _own_nodes(roots: Iterable[nodes.Node]) -> Iterator[nodes.Node]:
+    """Those for which `loop` is the loop around `roots`."""
+    for root in roots:
+        yield root
+        yield from _own_nodes(root.iter_child_nodes(exclude=("body",) if isinstance(root, nodes.For) else ()))
+
+
+def _is_loop(node: nodes.Node) -> bool:
+    return isinstance(node, nodes.Name) and node.name == "loop"
+
+
+def _ask_pass(method: str, *arguments: nodes.Expr) -> nodes.Call:
+    return nodes.Call(nodes.Getattr(nodes.Name(_PASS, "load"), method, "load"), list(arguments), [], None, None)
+
+
+class _ListReads(NodeTransformer):
+    def __init__(self, lists: set[str]) -> None:
+        self._lists = lists
+
+    def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:  # noqa: N802 (Jinja finds it by this name.)
+        if isinstance(node.node, nodes.Name) and node.node.name in self._lists and type(node.arg) is not nodes.Slice:
+            return _ask_pass("item", node.node, self.visit(node.arg))
+        return self.generic_visit(node)
+
+    def visit_Name(self, node: nodes.Name) -> nodes.Node:  # noqa: N802
+        return _ask_pass("whole", node) if node.ctx == "load" and node.name in self._lists else node
+
+
+def _by_name(names: set[str]) -> nodes.Dict:
+    return nodes.Dict([nodes.Pair(nodes.Const(name), nodes.Name(name, "load")) for name in sorted(names)])
+
+
+def _names_in_macros(called: set[str], macros: list[nodes.Macro]) -> set[str]:
+    """Those of the macros that are `called`, and of all that they call."""
+    names = _names(macro for macro in macros if macro.name in called)
+    return names if names <= called else _names_in_macros(called | names, macros)
+
+
+def _rewrite(loop: nodes.For, number: int, macros: list[nodes.Macro]) -> None:
+    own = list(_own_nodes(loop.body))
+    uses = [node for node in own if isinstance(node, nodes.Name) and _is_loop(node)]
+    fields = [node.attr for node in own if isinstance(node, nodes.Getattr) and _is_loop(node.node)]
+    if loop.test or loop.else_ or loop.recursive or len(fields) != len(uses) or not _LOOP_FIELDS.issuperset(fields):
+        return
+    in_macros = _names_in_macros(_names(loop.body), macros)
+    names = (_names(loop.body) | in_macros) - {"loop", "varargs", "kwargs"}
+    lists = names & ({"messages"} | _names([loop.iter])) - in_macros
+    for use in uses:
+        use.name = _PASS
+    loop.body = [_ListReads(lists).visit(node) for node in loop.body]
+    loop.target = nodes.Tuple([loop.target, nodes.Name(_PASS, "store")], "store")
+    arguments = [nodes.Const(number), loop.iter, _by_name(names - lists), _by_name(lists)]
+    loop.iter = nodes.Call(nodes.Name(RESUME, "load"), arguments, [], None, None)
+
+
+def _sees_more_than_values(node: nodes.Node) -> bool:
+    """`random` and `sameas` may give another result for equal values. Filters such as `map` take them by name."""
+    if isinstance(node, nodes.Test) and node.name == "sameas":
+        return not all(isinstance(each, nodes.Const) and isinstance(each.value, bool | None) for each in node.args)
+    if isinstance(node, nodes.Const):
+        return node.value in ("random", "sameas")
+    return isinstance(node, nodes.Filter) and node.name == "random"
+
+
+def make_loops_resumable(tree: nodes.Template) -> nodes.Template:
+    macros = [node for node in tree.body if isinstance(node, nodes.Macro)]
+    if (
+        tree.find(_INDIRECT)
+        # A macro is known by its name, and sees the template's own variables alone.
+        or len({macro.name for macro in macros}) != len(list(tree.find_all(nodes.Macro)))
+        or any(map(_sees_more_than_values, tree.find_all(nodes.Node)))
+    ):
+        return tree
+    for number, loop in enumerate(list(_outer_loops(tree.body))):
+        _rewrite(loop, number, macros)
+    tree.set_lineno(1)
+    tree.set_environment(tree.environment)  # type: ignore[arg-type]
+    return tree
