@@ -16,7 +16,8 @@ function(everkernel_add_nvcc_sources target)
     add_custom_command(
       OUTPUT ${object}
       COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -O2 -std=c++17 -arch=${EVERKERNEL_PEERS_ARCHITECTURE} -Xcompiler=-fPIC
-              -I${PROJECT_SOURCE_DIR}/kernels/sort/include -MD -MF ${object}.d -c ${CMAKE_CURRENT_SOURCE_DIR}/${file}
+              -I${PROJECT_SOURCE_DIR}/kernels/sort/include -I${PROJECT_SOURCE_DIR}/kernels/primitives/include
+              -I${PROJECT_SOURCE_DIR}/device/include -MD -MF ${object}.d -c ${CMAKE_CURRENT_SOURCE_DIR}/${file}
               -o ${object}
       DEPENDS ${file}
       DEPFILE ${object}.d

@@ -1,14 +1,12 @@
 // The sort's header inside somebody else's NVRTC kernel, built as a renderer might build it.
 #include <everkernel/sort/arguments.hpp>
 
-#include <nvJitLink.h>
-#include <nvrtc.h>
-
 #include <numeric>
 #include <random>
 #include <string>
 
-#include "sort_arrays.hpp"
+#include "device_arrays.hpp"
+#include "outside.hpp"
 
 namespace everkernel::test {
 namespace {
@@ -29,60 +27,15 @@ extern "C" __global__ void __launch_bounds__(256, 2) by_depth(float* depths, uns
 }
 )";
 
-std::string compile(int architecture) {
-  const std::string target = "-arch=sm_" + std::to_string(architecture);
-  const std::vector<const char*> options{"--std=c++17",
-                                         "--use_fast_math",
-                                         "-rdc=true",
-                                         "-dlto",
-                                         target.c_str(),
-                                         "-I" EVERKERNEL_SORT_INCLUDE,
-                                         "-I" EVERKERNEL_TOOLKIT_INCLUDE,
-                                         "-I" EVERKERNEL_TOOLKIT_INCLUDE "/cccl"};
-  nvrtcProgram program = nullptr;
-  nvrtcCreateProgram(&program, kSource, "renderer.cu", 0, nullptr, nullptr);
-  const nvrtcResult result = nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data());
-  std::size_t size = 0;
-  nvrtcGetProgramLogSize(program, &size);
-  std::string log(size, '\0');
-  nvrtcGetProgramLog(program, log.data());
-  EXPECT_EQ(result, NVRTC_SUCCESS);
-  EXPECT_STREQ(log.c_str(), "");
-  size = 0;
-  nvrtcGetLTOIRSize(program, &size);
-  std::string code(size, '\0');
-  nvrtcGetLTOIR(program, code.data());
-  nvrtcDestroyProgram(&program);
-  return code;
-}
-
-std::string build_cubin(int architecture) {
-  std::string code = compile(architecture);
-  const std::string target = "-arch=sm_" + std::to_string(architecture);
-  std::vector<const char*> options{"-lto", target.c_str()};
-  nvJitLinkHandle link = nullptr;
-  if (nvJitLinkCreate(&link, options.size(), options.data()) != NVJITLINK_SUCCESS) return {};
-  std::string cubin;
-  if (nvJitLinkAddData(link, NVJITLINK_INPUT_LTOIR, code.data(), code.size(), "renderer") == NVJITLINK_SUCCESS &&
-      nvJitLinkComplete(link) == NVJITLINK_SUCCESS) {
-    std::size_t size = 0;
-    nvJitLinkGetLinkedCubinSize(link, &size);
-    cubin.resize(size);
-    nvJitLinkGetLinkedCubin(link, cubin.data());
-  }
-  nvJitLinkDestroy(&link);
-  return cubin;
-}
-
 TEST(SortOutside, CompilesAndLinksWithLinkTimeOptimisation) {
-  EXPECT_NE(build_cubin(80).find("by_depth"), std::string::npos);
+  EXPECT_NE(build_cubin(kSource, 80).find("by_depth"), std::string::npos);
 }
 
 class SortOutsideOnGpu : public OnGpu {};
 
 TEST_F(SortOutsideOnGpu, SortsWithSeveralBlocksPerSm) {
-  const std::string cubin =
-      build_cubin(10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor));
+  const std::string cubin = build_cubin(
+      kSource, 10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor));
   cudaLibrary_t library = nullptr;
   cudaKernel_t kernel = nullptr;
   check(cudaLibraryLoadData(&library, cubin.data(), nullptr, nullptr, 0, nullptr, nullptr, 0));

@@ -3,7 +3,7 @@
 
 #include <everkernel/sort.cuh>
 
-#include "sort_arrays.hpp"
+#include "device_arrays.hpp"
 
 namespace everkernel::test {
 

@@ -37,6 +37,81 @@ TEST_P(Primitives, PassTheirCountsOnInAGraphAndShareOneScratch) {
   EXPECT_THAT(runtime.download(lengths), ElementsAre(2, 5, 6, 0, 0, 0, 0, 0));
 }
 
+// Each iteration halves the list, from several rounds of the exchange down to one tile and to nothing. So the scratch
+// holds the rounds of earlier tasks, which have the same numbers.
+TEST_P(Primitives, ShareOneScratchInALoopWhoseCountShrinks) {
+  Runtime runtime({.device = GetParam(), .sms = 2});
+  constexpr std::uint32_t kItems = 90'001;
+  constexpr std::uint32_t kIterations = 20;
+  Words list(kItems);
+  std::ranges::generate(list, std::mt19937(1));
+  Words flags(kItems);
+  for (std::size_t i = 1; i < kItems; i += 2) flags[i] = 1;
+
+  const auto scratch = runtime.allocate<std::byte>(kPrimitiveScratchBytes);
+  const auto items = runtime.upload(list);
+  const auto every_other = runtime.upload(flags);
+  const auto sums = runtime.allocate<std::uint32_t>(kItems);
+  const auto count = runtime.upload(Words{kItems});
+  const auto found = runtime.allocate<std::uint32_t>(1);
+  const auto totals = runtime.allocate<std::uint32_t>(2);  // Of this iteration, and of all.
+  const auto total = runtime.allocate<std::uint32_t>(1);
+  Graph graph;
+  graph.repeat({.runs = kIterations}, [&] {
+    graph.add(everkernel::inclusive_scan(items, sums, scratch, {.count = count}));
+    graph.add(select(sums, items, found, scratch, {.count = count, .flags = every_other}));
+    graph.add(everkernel::reduce(items, totals.slice(0, 1), scratch, {.count = found}));
+    graph.add(everkernel::reduce(totals, total, scratch));
+    graph.add(copy(total, totals.slice(1)));
+    graph.add(copy(found, count));
+  });
+  runtime.submit(runtime.compile(graph));
+
+  std::uint32_t wanted = 0;
+  for (std::size_t size = kItems; size > 0; size /= 2) {
+    Words running(size);
+    std::inclusive_scan(list.begin(), list.begin() + size, running.begin());
+    for (std::size_t i = 0; i < size / 2; ++i) list[i] = running[2 * i + 1];
+    wanted = std::accumulate(list.begin(), list.begin() + size / 2, wanted);
+  }
+  EXPECT_THAT(runtime.download(count), ElementsAre(0));
+  EXPECT_THAT(runtime.download(total), ElementsAre(wanted));
+  EXPECT_TRUE(runtime.download(items) == list);
+}
+
+// A thread has an odd number of groups of 4 words, up to 9, and a round has one tile for each block.
+TEST_P(Primitives, AreRightAtTheEdgesOfTilesAndRounds) {
+  Runtime runtime({.device = GetParam(), .sms = 2});
+  constexpr std::uint32_t kRow = 4 * kBlockThreads;
+  Words list(36 * kRow + 1);
+  // Runs of three, some of which end at an edge and some of which cross it.
+  for (std::size_t i = 0; i < list.size(); ++i) list[i] = (i + i / (9 * kRow)) / 3;
+  const auto scratch = runtime.allocate<std::byte>(kPrimitiveScratchBytes);
+  const auto items = runtime.upload(list);
+  const auto sums = runtime.allocate<std::uint32_t>(list.size());
+  const auto lengths = runtime.allocate<std::uint32_t>(list.size());
+  const auto results = runtime.allocate<std::uint32_t>(2);
+  const auto count = runtime.allocate<std::uint32_t>(1);
+  Graph graph;
+  graph.add(everkernel::exclusive_scan(items, sums, scratch, {.count = count, .total = results.slice(0, 1)}));
+  graph.add(run_lengths(items, {}, lengths, results.slice(1), scratch, {.count = count}));
+  const Program program = runtime.compile(graph);
+
+  for (const std::uint32_t rows : {1, 9, 10, 14, 18, 27, 36}) {
+    for (const std::uint32_t size : {rows * kRow - 1, rows * kRow, rows * kRow + 1}) {
+      runtime.upload(count, Words{size});
+      runtime.submit(program);
+      Words before(size);
+      std::exclusive_scan(list.begin(), list.begin() + size, before.begin(), 0U);
+      Words runs(list[size - 1] + 1);
+      for (std::size_t i = 0; i < size; ++i) ++runs[list[i]];
+      EXPECT_THAT(runtime.download(results), ElementsAre(before.back() + list[size - 1], runs.size())) << size;
+      EXPECT_TRUE(runtime.download(sums.slice(0, size)) == before) << size;
+      EXPECT_TRUE(runtime.download(lengths.slice(0, runs.size())) == runs) << size;
+    }
+  }
+}
+
 TEST_P(Primitives, FloatSumsAreCloseAndRepeatAtAnyAddress) {
   Runtime runtime = make_runtime();
   std::vector<float> numbers(100'003);

@@ -1,4 +1,4 @@
-// Device arrays for the tests that call the sort's header without the runtime.
+// Device arrays for the tests that call the kernels' headers without the runtime.
 #pragma once
 
 #include <cuda_runtime.h>
