@@ -1,11 +1,11 @@
 // The peer of own_tasks.cpp: the same work as ordinary kernels in CUDA graphs. Prints JSON.
 #include <cuda_runtime.h>
-#include <thrust/device_vector.h>
 
 #include <cstdio>
 #include <exception>
 
 #include "../support/cuda_graph.hpp"
+#include "../support/device_vectors.hpp"
 #include "../support/median.hpp"
 #include "own_problems.hpp"
 #include "own_search.cuh"
@@ -40,18 +40,6 @@ __global__ void expand(const unsigned* first_level, unsigned step, unsigned vert
 __global__ void advance(unsigned* first_level, const unsigned* sizes, unsigned* pinned_size) {
   *first_level += kLevelsInAGraph;
   *pinned_size = sizes[*first_level % 3];
-}
-
-template <class T>
-T* raw(thrust::device_vector<T>& values) {
-  return values.data().get();
-}
-
-template <class T>
-std::vector<T> download(const thrust::device_vector<T>& values) {
-  std::vector<T> copy(values.size());
-  thrust::copy(values.begin(), values.end(), copy.begin());
-  return copy;
 }
 
 double time_map(const MapProblem& problem) {

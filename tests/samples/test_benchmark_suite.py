@@ -326,3 +326,19 @@ def test_users_tasks_are_timed_beside_ordinary_kernels(run, plan):
     assert status == 0
     assert all(row["us"] > 0 for row in rows)
     assert [list(row.get("peers", ())) for row in rows] == [["ordinary kernels"]] * 5 + [[], ["ordinary kernels"]]
+
+
+def test_a_frame_is_timed_beside_ordinary_kernels(run, plan):
+    status, sections = run("splats", plan=dataclasses.replace(plan, splat_counts=(50,)))
+    (row,) = sections["splats"]["rows"]
+    assert status == 0
+    assert row["us"] > 0
+    assert row["pairs"] > 50
+    assert list(row["peers"]) == ["ordinary kernels"]
+
+
+def test_primitives_are_tabled_by_size_beside_cub(run, monkeypatch, capsys):
+    rows = [{"primitive": name, "bits": 14, "us": us, "cub_us": 6.0} for name, us in [("reduce", 2.0), ("scan", 4.0)]]
+    monkeypatch.setattr(Programs, "run", lambda self, command: {"results": rows})
+    assert run("primitives")[0] == 0
+    assert table_rows(capsys.readouterr().out)["2^14"] == ["2.0 / 6.0 (3.00)", "4.0 / 6.0 (1.50)"]

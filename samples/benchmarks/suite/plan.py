@@ -134,6 +134,7 @@ class Plan:
     sampling_rows: tuple[int, ...] = (1, 32)
     own_task_sizes: tuple[str, ...] = ()
     """Options of own_tasks. Its peer knows only the defaults."""
+    splat_counts: tuple[int, ...] = (20_000, 2_000_000)
     widths: tuple[Workload, ...] = WIDTHS
     prompts: tuple[Workload, ...] = tuple(first_tokens(QWEN_8B, 512, 2048, 8192))
     compression: tuple[Workload, ...] = COMPRESSION

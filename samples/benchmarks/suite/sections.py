@@ -114,6 +114,14 @@ def sort(session: Session) -> list[Json]:
     return rows
 
 
+def primitives(session: Session) -> list[Json]:
+    rows: list[Json] = session.programs.run(Command("primitives", ["--json"]))["results"]
+    for row in rows:
+        row["name"] = f"2^{row['bits']} {row['primitive']}"
+        row["peers"] = {"CUB": {"us": row.pop("cub_us")}}
+    return rows
+
+
 def gemm(session: Session) -> list[Json]:
     rows: list[Json] = session.programs.run(Command("gemm", ["--json"]))["results"]
     for row in rows:
@@ -138,15 +146,30 @@ def own_tasks(session: Session) -> list[Json]:
     return rows
 
 
+def splats(session: Session) -> list[Json]:
+    def ours(count: int) -> Json:
+        report = session.programs.run(Command("../splats", ["--json", "--count", str(count)]))
+        return {"us": report["median_us"], "pairs": report["pairs"]}
+
+    return [
+        {"name": f"a frame of {count:,} Gaussians"}
+        | outcome(ours, count)
+        | {"peers": {"ordinary kernels": outcome(session.programs.run, Command("splat_kernels", [str(count)]))}}
+        for count in session.plan.splat_counts
+    ]
+
+
 SECTIONS = {
     "decode": decode,
     "first-token": first_token,
     "loading": loading,
     "sampling": sampling,
     "sort": sort,
+    "primitives": primitives,
     "gemm": gemm,
     "round-trip": round_trip,
     "own-tasks": own_tasks,
+    "splats": splats,
 }
 
 ON_CHECKPOINT = (
@@ -182,11 +205,16 @@ METHODS = {
     "which is replayed in a CUDA graph.",
     "gemm": "bf16 products over more weights than L2 holds. Three rows must agree with those of cuBLAS, which is "
     "replayed in a CUDA graph.",
+    "primitives": "The sum, the exclusive sums and the odd ones of random 32-bit words, many times back to back. The "
+    "output must equal that of CUB, which is replayed in a CUDA graph.",
     "round-trip": "The median time of an empty task from submit to the return of wait, and of an empty kernel from "
     "its launch to the return of a spinning synchronise. There is no output to check, only the status.",
     "own-tasks": "Task types as a user would write them, and the same device code as ordinary kernels in a CUDA graph. "
     "The arrays have 2^28 floats; the gather takes 2^26 from 16 MiB; the search crosses a mesh of 141 by 141. Each "
     "side's results must equal the host's.",
+    "splats": "The median time of one frame of samples/splats, 1920 by 1088, from its submit to its end. The peer runs "
+    "the same device code as ordinary kernels, with CUB's scan and sort, in a CUDA graph, and is told beforehand how "
+    "many pairs it sorts. On both sides, 510 pixels must agree with a direct blend on the host.",
 }
 
 
@@ -206,6 +234,8 @@ def warming_commands(plan: Plan, names: list[str]) -> list[Command]:
     others = {
         "gemm": Command("gemm", ["--json", "--trials", "1"]),
         "sort": Command("sort", ["--json", "--sizes", "14", "--trials", "1"]),
+        "primitives": Command("primitives", ["--json", "--sizes", "14", "--trials", "1"]),
+        "splats": Command("../splats", ["--count", "0"]),
         "sampling": Command("sampling", ["--json", "--vocabulary", "1024"]),
         "round-trip": Command("latency", ["--json"]),
     }

@@ -143,6 +143,7 @@ LAYOUTS: dict[str, Callable[[list[Json]], Table]] = {
     "sampling": by_rows,
     "gemm": by_rows,
     "sort": sort,
+    "primitives": sort,
 }
 
 
