@@ -42,7 +42,7 @@ class ScriptedGpu final : public Executor {
 struct Scene {
   explicit Scene(const RuntimeOptions& options = {}, bool display_watchdog = false) {
     gpu.device.display_watchdog = display_watchdog;
-    queue.emplace(gpu, mutex, options, 0, TraceMemory{});
+    queue.emplace(gpu, mutex, options, 0, TraceMemory{}, ViewNamer());
   }
 
   std::uint64_t submit(std::initializer_list<const char*> types, const std::optional<Stream>& after = {}) {
