@@ -104,5 +104,31 @@ TEST_P(Tiles, ForEachItemVisitsEveryItemOnce) {
   }
 }
 
+TEST_P(Tiles, ForEachItemServesAStreamingTasksFewerThreads) {
+  Runtime runtime = on_gpu() ? make_runtime() : compiling_runtime();
+  struct Arguments {
+    InOut<std::uint32_t> values;
+  };
+  const auto increment = runtime.add_type<Arguments>({.name = "Increment",
+                                                      .source = R"(#include <everkernel/for_each.hpp>
+    struct Increment {
+      struct Arguments { everkernel::InOut<std::uint32_t> values; };
+      static __device__ void run(const Arguments& a, everkernel::StreamingTile& tile) {
+        everkernel::for_each_item<2>(tile, a.values.size(), [&](std::size_t i) { return a.values[i] + 1; },
+                                     [&](std::size_t i, std::uint32_t value) { a.values[i] = value; });
+      }
+    };)",
+                                                      .scope = Scope::streaming,
+                                                      .tiles = [](const Arguments&, int) { return 1; },
+                                                      .cpu =
+                                                          [](const Arguments& a, Tile) {
+                                                            for (std::size_t i = 0; i < a.values.size(); ++i)
+                                                              ++a.values[i];
+                                                          }});
+  const auto values = runtime.allocate<std::uint32_t>(5 * kStreamingThreads - 3);
+  runtime.submit(increment({values}));
+  EXPECT_THAT(runtime.download(values), ::testing::Each(1));
+}
+
 }  // namespace
 }  // namespace everkernel::test
