@@ -84,3 +84,27 @@ def test_bad_words_are_refused_and_an_exception_ends_the_body():
     with pytest.raises(ek.InvalidArgument, match="has not been ended"), graph.repeat(runs=2):
         runtime.compile(graph)
     runtime.submit(runtime.compile(graph)).wait()
+
+
+def test_several_graphs_take_one_kernel_even_if_only_the_last_has_a_branch():
+    runtime, plain, branching = ek.Runtime(device="cpu", sms=2), ek.Graph(), ek.Graph()
+    keys = np.uint32([3, 1, 2])
+    sort = ek.sort_keys(keys, scratch=runtime.allocate(ek.sort_scratch_bytes(3, np.uint32)))
+    plain.add(sort)
+    with branching.when(np.zeros(1, np.uint32)):
+        branching.add(sort)
+    programs = runtime.compile([plain, branching])
+    assert runtime.statistics().kernel_builds == 1
+    for program, expected in (programs[1], [3, 1, 2]), (programs[0], [1, 2, 3]):
+        runtime.submit(program).wait()
+        assert keys.tolist() == expected
+
+
+def test_a_step_takes_no_loop(saved_tiny_model):
+    def add_loop(graph, _):
+        with graph.repeat(runs=2):
+            pass
+
+    model = ek.Model.load(ek.Runtime(device="cpu", sms=2), saved_tiny_model)
+    with pytest.raises(ek.InvalidArgument, match="`before_sampling` cannot add a loop"):
+        ek.Decoder(model, cache_tokens=64, before_sampling=add_loop)

@@ -27,8 +27,15 @@ void prepare(const OwnedRuntime& self, const nb::list& given) {
   without_gil([&] { self->prepare(tasks); });
 }
 
-Owned<Program> compile(const OwnedRuntime& self, const Owned<Graph>& graph) {
-  return Owned(without_gil([&] { return self->compile(*graph); }));
+nb::typed<nb::list, Owned<Program>> compile(const OwnedRuntime& self, const nb::list& given) {
+  std::vector<Graph> graphs(given.size());
+  for (std::size_t i = 0; i < graphs.size(); ++i) {
+    Private::state(graphs[i]) = Private::state(*nb::cast<Owned<Graph>&>(given[i]));
+  }
+  nb::list programs;
+  for (Program& program : without_gil([&] { return self->compile(graphs); }))
+    programs.append(Owned(std::move(program)));
+  return programs;
 }
 
 Owned<Ticket> submit(const OwnedRuntime& self, nb::handle work, const nb::list& changed, nb::handle given,

@@ -62,14 +62,7 @@ void bind_tasks(nb::module_& module) {
            [](const Owned<Graph>& self, nb::handle word, nb::handle uses) {
              state_of(*self).segments.begin_condition(from_python<Span<const std::uint32_t>>("word", word, uses));
            })
-      .def("end", [](const Owned<Graph>& self) { state_of(*self).segments.end(); })
-      .def("tasks", [](const Owned<Graph>& self) {
-        std::vector<Task> tasks;
-        if (const auto& state = Private::state(*self)) {
-          for (const auto& node : state->nodes) tasks.push_back(node.task);
-        }
-        return to_python(tasks);
-      });
+      .def("end", [](const Owned<Graph>& self) { state_of(*self).segments.end(); });
 }
 
 }  // namespace everkernel::detail

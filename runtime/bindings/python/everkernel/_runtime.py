@@ -148,9 +148,8 @@ class Runtime:
             require_type("graph", each, Graph)
             for uses in each._uses:
                 uses.require_reachable(self._place)
-        if len(graphs) > 1:
-            self._handle.prepare([task for each in graphs for task in each._handle.tasks()])
-        programs = [Program(self._handle.compile(each._handle), tuple(each._uses)) for each in graphs]
+        handles = self._handle.compile([each._handle for each in graphs])
+        programs = [Program(handle, tuple(each._uses)) for handle, each in zip(handles, graphs, strict=True)]
         return programs if isinstance(graph, Sequence) else programs[0]
 
     def submit(
