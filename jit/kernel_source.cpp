@@ -11,6 +11,7 @@
 namespace everkernel::detail {
 namespace {
 
+/// NVRTC shows a backquote in these messages as a question mark.
 std::string checks(const TypeRecord& type, const std::string& entry, const Target& target) {
   const auto check = [&](const std::string& condition, const std::string& complaint) {
     return fmt::format("static_assert({}, {});\n", condition,
@@ -30,7 +31,7 @@ std::string checks(const TypeRecord& type, const std::string& entry, const Targe
   const int limit = target.shared_bytes - kReservedSharedBytes - (streaming ? kLeastStages * kStageBytes : 0);
   return fmt::format("#line 1 {}\n", string_literal("the registration of " + type.definition.name)) +
          check(fmt::format("everkernel::detail::HasArguments<{}>", entry),
-               "it must name its argument struct with `using Arguments = ...`.") +
+               "it must name its argument struct with 'using Arguments = ...'.") +
          named_fields +
          check(fmt::format("everkernel::detail::arguments_match<{}>({}ULL)", entry, type.layout.fingerprint),
                fmt::format(
@@ -42,15 +43,16 @@ std::string checks(const TypeRecord& type, const std::string& entry, const Targe
                fmt::format("its Shared takes too much shared memory; the most for its scope on this GPU is {} bytes.",
                            limit)) +
          check(fmt::format("everkernel::detail::can_run<{}, {}>()", entry, streaming),
-               fmt::format("its scope needs `static __device__ void run(const Arguments&, {})`, with a third parameter "
-                           "`Shared&` if it declares a Shared.",
+               fmt::format("its scope needs 'static __device__ void run(const Arguments&, {})', with a third parameter "
+                           "'Shared&' if it declares a Shared.",
                            streaming ? "everkernel::StreamingTile&" : "everkernel::Tile"));
 }
 
 /// Names the type as `everkernel_entry_N`. A struct that the host declares is hidden by one of the source's own.
 std::string type_text(std::size_t number, const Variant& variant) {
   const TypeRecord& type = *variant.type;
-  const std::string own = fmt::format("everkernel_type_{}", number);
+  const bool is_fast = type.definition.fast_math;
+  const std::string own = fmt::format("{}everkernel_type_{}", is_fast ? "everkernel_fast_math::" : "", number);
   std::string text = fmt::format("#define EVERKERNEL_TYPE {}\n{}#undef EVERKERNEL_TYPE\n", own, variant.source->text);
   std::string entry = own + "::EverkernelEntry";
   if (!type.layout.declaration.empty()) {
@@ -60,6 +62,7 @@ std::string type_text(std::size_t number, const Variant& variant) {
                             string_literal("the arguments of " + type.definition.name), own, type.layout.declaration));
     entry = fmt::format("everkernel::detail::Completed<{}, {}::Arguments>", entry, own);
   }
+  if (is_fast) text.insert(0, "#include <device/fast_math.cuh>\n");
   return text + fmt::format("using everkernel_entry_{} = {};\n", number, entry);
 }
 

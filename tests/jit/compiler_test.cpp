@@ -42,7 +42,7 @@ TEST(Compiler, RefusesByNameAndStaysUsable) {
               refuses<CompileError>("Task type Greedy: its Shared takes too much shared memory"));
   auto other_scope =
       type_with("OtherScope", "static __device__ void run(const Arguments&, everkernel::StreamingTile&);");
-  EXPECT_THAT(add(other_scope), refuses<CompileError>("Task type OtherScope: its scope needs"));
+  EXPECT_THAT(add(other_scope), refuses<CompileError>("Task type OtherScope: its scope needs 'static __device__"));
 
   folder.write("outer.cuh", "#include \"inner.cuh\"\n");
   folder.write("inner.cuh", "\n");

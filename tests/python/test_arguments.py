@@ -217,3 +217,18 @@ def test_checked_index_names_its_argument_on_a_gpu(gpu):
         runtime.submit(task.replace(points=points[:999])).wait()
     runtime.submit(task)
     assert np.array_equal(runtime.download(to), POINTS[:, ::3])
+
+
+def test_a_type_with_fast_math_gets_its_declared_struct(checking):
+    source = """struct Root {
+      static_assert(&sqrtf != &::sqrtf);
+      static __device__ void run(const Arguments& on, everkernel::Tile) { on.y[0] = sqrtf(on.x); }
+    };"""
+    checking.add_type(ek.TaskType("Root", source=source, arguments={"x": "f4", "y": ek.Out("f4")}, fast_math=True))
+    assert checking.statistics().kernel_builds == 1
+
+
+@pytest.mark.parametrize("fields", [{"new": np.int32}, {"inner": {"default": ek.In()}}, {"a.b": np.int32}])
+def test_a_name_that_cpp_cannot_take_is_refused_without_a_compiler(fields):
+    with pytest.raises(ek.InvalidArgument, match=r'"(new|inner\.default|a\.b)" cannot be the name of an argument'):
+        ek.TaskType("Own", source="struct Own;", arguments=fields)

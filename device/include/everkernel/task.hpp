@@ -45,6 +45,8 @@ struct TypeDefinition {
   std::function<void(const Arguments& arguments, Tile tile)> cpu{};
   /// Types with the same identity are one type. For functions that define theirs anew at each call; else leave empty.
   std::string identity{};
+  /// The source's calls of `expf`, `sinf`, `sqrtf` and their kin are approximate, as with nvcc's `--use_fast_math`.
+  bool fast_math = false;
 };
 
 namespace detail {
@@ -104,7 +106,8 @@ std::shared_ptr<const TypeRecord> make_record(TypeDefinition<Arguments> from) {
                                  .parameters = std::move(from.parameters),
                                  .defines = std::move(from.defines),
                                  .include_folders = std::move(from.include_folders),
-                                 .identity = std::move(from.identity)};
+                                 .identity = std::move(from.identity),
+                                 .fast_math = from.fast_math};
   const auto by_address = [](auto function) {
     return [function](const void* at, auto more) { return function(*static_cast<const Arguments*>(at), more); };
   };

@@ -67,7 +67,8 @@ DescribedType type_from(const EverkernelTypeDefinition* given) {
                                          .file = text_of(from.file),
                                          .source = text_of(from.source),
                                          .scope = choice(from.scope, Scope::streaming, "scope"),
-                                         .parameters = texts_of(from.parameters)};
+                                         .parameters = texts_of(from.parameters),
+                                         .fast_math = from.fast_math != 0};
   for (const std::string& define : texts_of(from.defines)) {
     const std::size_t equals = define.find('=');
     definition.defines[define.substr(0, equals)] = equals == std::string::npos ? "1" : define.substr(equals + 1);

@@ -238,6 +238,16 @@ TEST(CApiTypes, DeviceChecksTheDescribedStruct) {
               ::testing::AllOf(::testing::StartsWith("3 "), HasSubstr("its argument x,")));
 }
 
+TEST(CApiTypes, FastMathReachesTheCompiler) {
+  EverkernelTypeDefinition definition = axpy_definition();
+  const std::string source = std::string("static_assert(&expf != &::expf);") + definition.source;
+  definition.source = source.c_str();
+  definition.fast_math = 1;
+  CClient c(Device::cpu, 90);
+  EverkernelTask* task = c.task({}, definition);
+  EXPECT_EQ(failure_of(everkernel_runtime_prepare, c.runtime, &task, 1), "");
+}
+
 TEST(CApiTypes, AViewMustBeAlignedAsTheDeviceNeedsIt) {
   // C tells the same of both: elements of 4 bytes that are no floats.
   std::array fields = kAxpyFields;
@@ -279,7 +289,7 @@ TEST(CApiTypes, ImpossibleFieldsAndViewsAreRefused) {
   EXPECT_THAT(refusal({"a", 0, EVERKERNEL_FIELD_VALUE, 3}), HasSubstr("elements of 3 bytes"));
   EXPECT_THAT(refusal({"a", 4, EVERKERNEL_FIELD_IN, 4}), HasSubstr("must be aligned"));
   EXPECT_THAT(refusal({"a", 0, EVERKERNEL_FIELD_VALUE, 4, 1, ~0U}), HasSubstr("`a[10]` must"));
-  EXPECT_THAT(refusal({"a", 0, 7, 4}), HasSubstr("`role` is 7"));
+  EXPECT_THAT(refusal({"a", 0, 8, 4}), HasSubstr("`role` is 8"));
 
   CClient c;
   c.task({});

@@ -53,6 +53,10 @@ def vector_named(name: object) -> Vector | None:
     return _VECTORS.get(name) if isinstance(name, str) else None
 
 
+def is_member_name(name: str) -> bool:
+    return name.isascii() and name.isidentifier() and name not in _KEYWORDS.split()
+
+
 def _alignment(dtype: np.dtype[Any]) -> int:
     """Of the type that `DeviceTypes` gives it."""
     if dtype in _NUMBERS or dtype.kind == "c":
@@ -67,10 +71,9 @@ def _nameable_members(record: np.dtype[Any]) -> list[tuple[int, str, np.dtype[An
     fields: Mapping[str, tuple[Any, ...]] = record.fields or {}
     for name in sorted(record.names or (), key=lambda name: fields[name][1]):
         member, offset = fields[name][:2]
-        is_name = name.isascii() and name.isidentifier() and name not in _KEYWORDS.split()
         alignment = _alignment(member.base)
         is_placed = offset >= end and offset % alignment == 0 and record.itemsize % alignment == 0
-        if is_name and is_placed and member.itemsize > 0:
+        if is_member_name(name) and is_placed and member.itemsize > 0:
             members.append((offset, name, member))
             end = offset + member.itemsize
     return members

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from everkernel import _native
 from everkernel._buffer import CPU, CUDA, Buffer, element_type
-from everkernel._device_types import DeviceTypes, Vector, vector_named
+from everkernel._device_types import DeviceTypes, Vector, is_member_name, vector_named
 from everkernel._errors import InvalidArgument
 from everkernel._uses import Uses
 
@@ -254,6 +254,9 @@ class _VectorMember(_ArrayMember):
 class _StructMember(_Member):
     def __init__(self, fields: Mapping[str, Field], name: str, offset: int, alignment: int) -> None:
         names = [f"{name}.{key}" if name else str(key) for key in fields]
+        for key, path in zip(fields, names, strict=True):
+            if not is_member_name(str(key)):
+                raise InvalidArgument(f'"{path}" cannot be the name of an argument, since C++ would not take it.')
         members = _place_in_turn(fields.values(), names, offset)
         end = members[-1].end if members else offset + 1
         self.name, self.offset, self.end = name, offset, end + -end % alignment

@@ -77,6 +77,7 @@ class TaskType:
         include_folders: Sequence[PathLike] = (),
         tiles: Callable[[Any, int], int] | None = None,
         cpu: Callable[[Any, Tile], None] | None = None,
+        fast_math: bool = False,
     ) -> None:
         self._layout = layout = Layout(arguments)
 
@@ -90,6 +91,7 @@ class TaskType:
 
         definition: dict[str, object] = {"name": name, "source": source, "file": file, "scope": scope}
         definition |= {"parameters": parameters, "defines": defines, "include_folders": include_folders}
+        definition["fast_math"] = fast_math
         self._handle = _native.make_type(definition, layout.description(), tiles and count_tiles, cpu and run_tile)
 
     def __call__(self, /, **arguments: Any) -> Task:

@@ -55,6 +55,7 @@ typedef struct EverkernelTypeDefinition {
   size_t (*tiles)(void* user, const void* arguments, int32_t sms);
   void (*cpu)(void* user, const void* arguments, uint32_t tile, uint32_t tiles);
   void* user;
+  int64_t fast_math; /* Not 0 for approximate `expf`, `sinf`, `sqrtf` and their kin in the source. */
 } EverkernelTypeDefinition;
 
 /* Inside a type's `cpu` function, the device's `tile.iteration`. */
