@@ -4,6 +4,7 @@
 #include <iterator>
 #include <utility>
 
+#include "runtime/decode/exit_gate.hpp"
 #include "runtime/executor/diagnosis.hpp"
 #include "runtime/executor/engine.hpp"
 
@@ -156,7 +157,10 @@ void DecodeLoop::end_part(std::thread::id& part) {
 void DecodeLoop::start_threads() {
   const auto lock = this->lock();
   if (has_threads_) return;
-  if (!advancing_thread_.joinable()) advancing_thread_ = std::thread([this] { advance_for_ever(); });
+  if (!advancing_thread_.joinable()) {
+    ExitGate::install();
+    advancing_thread_ = std::thread([this] { advance_for_ever(); });
+  }
   if (!calling_thread_.joinable()) {
     calling_thread_ = std::thread([this, weak = weak_from_this()] { call_back_for_ever(weak); });
   }
@@ -194,7 +198,10 @@ void DecodeLoop::advance_for_ever() {
     advancer_ = std::this_thread::get_id();
     has_news_ = false;
     try {
-      if (advance(lock, &waiter)) has_news_ = true;
+      const ExitGate gate;
+      // What exit's later handlers still read, they step for themselves.
+      if (ExitGate::is_closed()) has_threads_ = false;
+      if (has_threads_ && advance(lock, &waiter)) has_news_ = true;
     } catch (const std::exception&) {
       // The host is out of memory, which has lost nothing and may pass.
       unlocked(lock, [] { std::this_thread::sleep_for(Waiter::kPeriod); });
@@ -214,11 +221,15 @@ void DecodeLoop::call_back_for_ever(const std::weak_ptr<DecodeLoop>& weak) {
     self = weak.lock();
     if (!self) return;
     caller_ = std::this_thread::get_id();
+    std::exception_ptr dropped;
     try {
       call_back_in_turn(lock);
     } catch (const std::exception&) {
       // Interrupted, for which there is no caller here, or a lack of memory for a warning.
+      dropped = std::current_exception();
     }
+    // It may own the last handle of a request, as a traceback of Python's does.
+    if (dropped) unlocked(lock, [&] { dropped = nullptr; });
     end_part(caller_);
   }
 }
@@ -238,7 +249,7 @@ bool DecodeLoop::advance(Lock& lock, Waiter* waiter) {
     bool happened = false;
     const auto is_over = [&] {
       happened = condition();
-      return happened || (is_own_thread && has_news_);
+      return happened || (is_own_thread && (has_news_ || ExitGate::is_closed()));
     };
     unlocked(lock, [&] { waiter->until(is_over); });
     return happened;

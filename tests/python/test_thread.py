@@ -182,6 +182,17 @@ def test_a_callbacks_exception_reaches_the_coroutine(decoder):
         run(read())
 
 
+def test_system_exit_from_a_callback_stops_nothing(decoder):
+    # Once the turn has finished, only the exception's traceback holds the request.
+    decoder.stop_thread()
+    decoder.generate([1], max_tokens=1, on_finish=lambda *_: sys.exit())
+    decoder.start_thread()
+    while decoder.step():
+        pass
+    assert decoder.statistics().free_pages == decoder.statistics().pages
+    assert ids(decoder.generate([1], **only(7, 2))) == [7, 7]
+
+
 def test_the_thread_does_not_keep_its_decoder(model):
     decoder = ek.Decoder(model, cache_tokens=1024)
     decoder.start_thread()

@@ -288,17 +288,20 @@ EverkernelStatus everkernel_request_state(EverkernelRequest* request, Everkernel
                                           EverkernelError** error) {
   return guarded(error, [&] {
     const Request& from = object_of(request).request;
+    // Another thread may step in between. So what tells that something has come is read before what it tells of.
+    const bool ready = from.turn().ready();
     const std::optional<Finish> finish = from.finish();
-    const std::span<const float> logits = from.logits();
+    const bool waiting = from.waiting();
+    const std::span<const float> logits = waiting ? from.logits() : std::span<const float>();
     const TurnStatistics turn = from.statistics();
     write_sized(state,
                 {.length = from.length(),
                  .finish = finish ? EVERKERNEL_FINISH_STOP + static_cast<std::int32_t>(*finish) : EVERKERNEL_RUNNING,
-                 .waiting = from.waiting() ? 1 : 0,
+                 .waiting = waiting ? 1 : 0,
                  .logits = logits.data(),
                  .logit_count = logits.size(),
                  .seed = from.seed(),
-                 .ready = from.turn().ready() ? 1 : 0,
+                 .ready = ready ? 1 : 0,
                  .prompt_tokens = turn.prompt_tokens,
                  .cached_tokens = turn.cached_tokens,
                  .queue_seconds = turn.queue_seconds.value_or(-1),

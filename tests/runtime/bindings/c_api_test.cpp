@@ -472,6 +472,24 @@ TEST(CApiDecoding, AWatcherTellsWhatTheThreadHasDone) {
   succeed(everkernel_decoder_device_error, decoder);
 }
 
+TEST(CApiDecoding, AStateAgreesWithItselfWhileTheThreadSteps) {
+  const TinyCheckpoint checkpoint;
+  CClient c;
+  auto* decoder = c.decoder(checkpoint);
+  succeed(everkernel_decoder_start_thread, decoder);
+  const EverkernelRequestOptions options{
+      .size = sizeof(options), .max_tokens = 30, .ignore_eos = 1, .lock_step = EVERKERNEL_LOCK_STEP_LOGITS};
+  auto* request =
+      c.make<EverkernelRequest>(everkernel_decoder_generate, decoder, kCPrompt.data(), kCPrompt.size(), &options);
+  for (EverkernelRequestState state{.size = sizeof(state)}; state.finish == EVERKERNEL_RUNNING;) {
+    succeed(everkernel_request_state, request, &state);
+    ASSERT_EQ(state.logit_count, state.waiting * 101);
+    ASSERT_TRUE(state.ready == 0 || state.waiting == 1 || state.length > kCPrompt.size());
+    if (state.waiting == 1) succeed(everkernel_request_resume, request, 7, nullptr, 0);
+  }
+  EXPECT_EQ(read_to_end(request), std::vector(30, 7));
+}
+
 TEST(CApiDecoding, ScoresAndScopesAreThoseOfCpp) {
   const TinyCheckpoint checkpoint;
   CClient c;

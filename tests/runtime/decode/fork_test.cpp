@@ -13,6 +13,7 @@ TEST_P(ForkedProcess, IsRefusedWhileItsParentDecodesOn) {
   std::optional decoder = make_decoder();
   std::optional request = decoder->generate(random_ids(5), {.max_tokens = 6, .ignore_eos = true});
   decoder->step();
+  decoder->start_thread();
 
   const pid_t child = fork();
   if (child == 0) {
