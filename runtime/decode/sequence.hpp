@@ -48,10 +48,10 @@ struct Sequence : std::enable_shared_from_this<Sequence> {
   /// Its claim to memory and to a slot.
   [[nodiscard]] LineOrder standing() const { return {.priority = priority, .number = seniority}; }
 
-  /// Whether it is past its prompt, and so takes a step for each token.
+  /// Whether it is past its prompt and has more tokens to come, each of which takes a step.
   [[nodiscard]] bool decodes() const {
     return verifier.has_pending() ||
-           (planned_length() > options.prompt_length && holdings.computed + 1 >= items.size());
+           (needs_rows() && planned_length() > options.prompt_length && holdings.computed + 1 >= items.size());
   }
 
   Items items;

@@ -14,7 +14,7 @@ namespace {
 using detail::Sequence;
 using detail::TurnState;
 
-enum class Arrival : std::uint8_t { prompts, forks, cancelled, next_turns };
+enum class Arrival : std::uint8_t { prompts, forks, cancelled, next_turns, priorities };
 
 /// The pool is too small for those that run, so that each step also looks for pages to take.
 Work serve(int count, Arrival arrival) {
@@ -35,8 +35,8 @@ Work serve(int count, Arrival arrival) {
   const auto start = [&](Sequence& sequence, int id, int length) {
     detail::Items input;
     for (int i = 0; i < length; ++i) input.append(id);
-    const detail::CheckedOptions options({.max_tokens = 4}, sequence.items.size() + length,
-                                         {model, sizes.longest, false}, 0);
+    const detail::CheckedOptions options({.max_tokens = 4, .priority = arrival == Arrival::priorities ? id : 0},
+                                         sequence.items.size() + length, {model, sizes.longest, false}, 0);
     scheduler.start(sequence, input, options, turns.emplace_back());
   };
   const auto finish_all = [&] {
@@ -62,7 +62,8 @@ Work serve(int count, Arrival arrival) {
 }
 
 TEST(SchedulerGrowth, TenTimesTheWaitingRequestsCostAtMost25TimesTheWork) {
-  for (const Arrival arrival : {Arrival::prompts, Arrival::forks, Arrival::cancelled, Arrival::next_turns}) {
+  for (const Arrival arrival :
+       {Arrival::prompts, Arrival::forks, Arrival::cancelled, Arrival::next_turns, Arrival::priorities}) {
     const Work few = serve(500, arrival);
     const Work many = serve(5000, arrival);
     EXPECT_GT(many.blocks, 5 * few.blocks);

@@ -1,5 +1,5 @@
 // FakeDevice: carries out a Scheduler's plans without a model. All that it keeps of a prefix, in a page or in a
-// recurrent state, is a hash of its tokens, so it notices any row that reads what it should not.
+// recurrent state, is a hash of its tokens and its scope, so it notices any row that reads what it should not.
 #pragma once
 
 #include <array>
@@ -11,6 +11,9 @@
 
 namespace everkernel::test {
 
+/// Of a preset with compressed weights.
+detail::StepCost cost_on_h100(const char* preset);
+
 class FakeDevice {
  public:
   static constexpr int kTokens = 4;
@@ -19,6 +22,8 @@ class FakeDevice {
 
   /// The token that its "model" puts after these.
   static std::int32_t token_after(std::span<const std::int32_t> ids);
+  /// The score that it gives to any token after these.
+  static float score_after(std::span<const std::int32_t> ids);
 
   void run(const detail::StepPlan& plan);
   [[nodiscard]] std::span<const detail::RangeResult> results(const detail::StepPlan& plan) const {
@@ -36,7 +41,9 @@ class FakeDevice {
   std::vector<std::vector<std::int32_t>> tables_;   // [pool][slot][pages_per_slot]
   std::vector<std::uint64_t> states_;
   std::vector<std::int32_t> sampled_;  // For each logit row of the latest step.
+  bool has_logits_ = false;
   std::array<std::vector<SamplingResult>, detail::kMaxPlans> samples_;
+  std::array<std::vector<SamplingResult>, detail::kMaxPlans> scores_;
   std::array<std::vector<detail::RangeResult>, detail::kMaxPlans> results_;
 };
 

@@ -250,4 +250,33 @@ void DecoderTest::load_with_windows(const CheckpointShape& shape, int window, co
   return ::testing::AssertionSuccess();
 }
 
+::testing::AssertionResult DecoderTest::scored_as_if_alone(const Ids& items, std::size_t earlier,
+                                                           const RequestOptions& options,
+                                                           const std::vector<Token>& scores) {
+  const std::size_t first = std::max<std::size_t>(earlier, 1);
+  if (scores.size() != items.size() - first) return ::testing::AssertionFailure() << scores.size() << " scores";
+  if (!oracle_) oracle_.emplace(*model, format_);
+  const std::vector<Token> alone = oracle_->forward(items, first - 1);
+  std::vector<Oracle::Choice> choices;
+  for (std::size_t i = 0; i < scores.size(); ++i) {
+    choices.push_back({alone[i].logits, {}, {.token = std::max(items[first + i], 0)}});
+  }
+  const auto results = oracle_->choose(choices, 0, {.log_probability = true, .top_count = options.top_count});
+
+  for (std::size_t i = 0; i < scores.size(); ++i) {
+    const Token& score = scores[i];
+    bool is_right = score.id == std::max(items[first + i], -1);
+    if (score.id >= 0 && on_gpu()) {
+      // Both the logit and the sum that it is divided by may be off.
+      const float largest = std::abs(std::ranges::max(alone[i].logits, {}, [](float each) { return std::abs(each); }));
+      is_right &= std::abs(score.log_probability - results[i].log_probability) <= 2 * kGpuTolerance * largest;
+      is_right &= std::ssize(score.top) == options.top_count;
+    } else if (score.id >= 0) {
+      is_right &= has_probabilities(score, results[i]);
+    }
+    if (!is_right) return ::testing::AssertionFailure() << "The score of position " << first + i << " is wrong";
+  }
+  return ::testing::AssertionSuccess();
+}
+
 }  // namespace everkernel::test

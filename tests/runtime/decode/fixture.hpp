@@ -73,6 +73,10 @@ class DecoderTest : public OnBothExecutors {
   ::testing::AssertionResult as_if_alone(const Ids& prompt, const RequestOptions& options,
                                          const std::vector<Token>& tokens, const std::vector<Answer>& answers = {});
 
+  /// The same for the scores of `items`, of which the first `earlier` were there before the turn.
+  ::testing::AssertionResult scored_as_if_alone(const Ids& items, std::size_t earlier, const RequestOptions& options,
+                                                const std::vector<Token>& scores);
+
   std::optional<Model> model;
 
  private:

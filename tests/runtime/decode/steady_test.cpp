@@ -72,7 +72,7 @@ TEST_P(Steady, ATokenTakesNoAllocationAndNoDriverCall) {
       }
     };
     decode(30);
-    const Request prompt = decoder.generate(random_ids(200), {.max_tokens = 1});
+    const Request prompt = decoder.generate(random_ids(200), {.max_tokens = 1, .priority = -1, .scope = "s"});
 
     const std::uint64_t driver_calls = model->runtime().statistics().driver_calls;
     const std::size_t before = allocations();
@@ -81,6 +81,22 @@ TEST_P(Steady, ATokenTakesNoAllocationAndNoDriverCall) {
     EXPECT_GT(decoder.statistics().accepted, 0);
     EXPECT_EQ(model->runtime().statistics().driver_calls, driver_calls);
   }
+}
+
+TEST_P(Steady, NeitherDoesTakingASlotOrServingOneThatIsOverdue) {
+  Decoder decoder = make_decoder({.max_running = 1, .cache_tokens = 2 * kPageTokens});
+  Request low = decoder.generate(random_ids(17), {.max_tokens = 12});
+  low.next();
+  std::vector<Request> high;
+  high.reserve(12);
+  for (int i = 0; i < 12; ++i) high.push_back(decoder.generate({i}, {.max_tokens = 1, .priority = 1}));
+
+  const std::size_t before = allocations();
+  while (low.next()) continue;
+  EXPECT_EQ(allocations(), before);
+  EXPECT_EQ(decoder.statistics().preemptions, 1);
+  EXPECT_GT(decoder.statistics().pages_taken, 0);
+  EXPECT_FALSE(high.back().finish());
 }
 
 TEST_P(Steady, NoFailedAllocationLosesARequest) {
