@@ -34,10 +34,8 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--trace", type=Path, metavar="FILE", help="write a Perfetto timeline of the last steps, and sum it up")
 
 
-def _add_shared_options(parser: argparse.ArgumentParser) -> None:
-    _add_model_options(parser)
+def _add_decoder_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--system", metavar="TEXT", help="a system message")
     add("--speculate", type=_integer(0, bits=5), metavar="N", help="draft up to N tokens from the text so far")
     add(
         "--cache-tokens",
@@ -45,6 +43,26 @@ def _add_shared_options(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the size of the KV cache; default: up to a third of the free memory",
     )
+
+
+def _add_server_options(parser: argparse.ArgumentParser) -> None:
+    _add_model_options(parser)
+    _add_decoder_options(parser)
+    add = parser.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="any but a loopback address needs a key; default: %(default)s")
+    add("--port", type=_integer(0, bits=16), default=8000, help="0 takes a free one; default: %(default)s")
+    add("--api-key", action="append", default=[], metavar="KEY", help="may be repeated; also EVERKERNEL_API_KEYS")
+    add("--allow-unauthenticated", action="store_true", help="let everyone who can reach the port use the server")
+    add("--name", help="what requests call the model; default: as --model")
+    add("--max-running", type=_integer(1), metavar="N", help="answers in one step; default: 128 on a GPU")
+    add("--max-queue", type=_integer(0), default=512, metavar="N", help="answers that may wait; default: %(default)s")
+
+
+def _add_shared_options(parser: argparse.ArgumentParser) -> None:
+    _add_model_options(parser)
+    add = parser.add_argument
+    add("--system", metavar="TEXT", help="a system message")
+    _add_decoder_options(parser)
 
     add = parser.add_argument_group(
         "generation", "The defaults come from the model's generation_config.json; without it, decoding is greedy."
@@ -77,6 +95,9 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     chat = commands.add_parser("chat", help="hold a conversation, one line to a turn", allow_abbrev=False)
     chat.set_defaults(raw=False)
     _add_shared_options(chat)
+
+    serve = commands.add_parser("serve", help="serve a model through OpenAI's HTTP interface", allow_abbrev=False)
+    _add_server_options(serve)
 
     bench = commands.add_parser("bench", help="time a model or a preset on this machine", allow_abbrev=False)
     _add_model_options(bench)
