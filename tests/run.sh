@@ -15,7 +15,7 @@ install_python_packages requires dependencies || fail "pip could not install the
 
 # PyTorch is the tests' oracle. It is several gigabytes, so it arrives while the compiler works.
 install_oracles() {
-  install_python_packages dependencies test
+  install_python_packages dependencies server test
   tests/python/install_quantizers.sh .venv/bin/python build/quantizers
 }
 install_oracles &

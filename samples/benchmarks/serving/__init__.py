@@ -1,0 +1,1 @@
+"""Measures the server from a client's side. See docs/server.md."""
