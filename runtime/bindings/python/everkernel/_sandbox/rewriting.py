@@ -108,7 +108,7 @@ def _sees_more_than_values(node: nodes.Node) -> bool:
 def make_loops_resumable(tree: nodes.Template) -> nodes.Template:
     macros = [node for node in tree.body if isinstance(node, nodes.Macro)]
     if (
-        tree.find(_INDIRECT)
+        any(isinstance(node, _INDIRECT) for node in tree.find_all(nodes.Node))
         # A macro is known by its name, and sees the template's own variables alone.
         or len({macro.name for macro in macros}) != len(list(tree.find_all(nodes.Macro)))
         or any(map(_sees_more_than_values, tree.find_all(nodes.Node)))

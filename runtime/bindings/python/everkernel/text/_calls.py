@@ -47,7 +47,8 @@ def _from_object(value: object, tools: Mapping[str, Tool]) -> ToolCall:
 
 def json_calls(text: str, tools: Mapping[str, Tool]) -> list[ToolCall]:
     """{"name": "f", "parameters": {"a": 1}}, once or more, and perhaps in a Markdown fence."""
-    text, calls, at = text.strip().removeprefix("```json").removesuffix("```").strip(), [], 0
+    text, at = text.strip().removeprefix("```json").removesuffix("```").strip(), 0
+    calls: list[ToolCall] = []
     while at < len(text) or not calls:
         value, end = _JSON.raw_decode(text, at)
         calls.append(_from_object(value, tools))

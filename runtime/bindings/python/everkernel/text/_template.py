@@ -88,5 +88,7 @@ class Rendering:
         if outcome != "text":
             raise (PromptTooLong if outcome == "output" else InvalidRequest)(_explain(outcome, value), "messages")
         assert value is not None
-        self._text = self._text[: value[0]] + value[1]
+        kept: int = value[0]
+        rest: str = value[1]
+        self._text = self._text[:kept] + rest
         return self._text
