@@ -19,6 +19,8 @@ SCHEMAS = [
     {"type": "number", "exclusiveMinimum": 0, "maximum": 2.5},
     {"$defs": {"list": {"type": "array", "items": {"$ref": "#/$defs/list"}, "maxItems": 1}}, "$ref": "#/$defs/list"},
     {"type": "object"},
+    {"type": "integer", "minimum": 2**53 + 1, "maximum": 2**53 + 7},
+    {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
 ]
 
 
@@ -151,6 +153,8 @@ def nested(depth):
         ({"schema": {"type": "text"}}, "schema", "Invalid type: text"),
         ({"schema": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "schema", "uniqueItems"),
         ({"schema": {"type": "object", "minProperties": 2}}, "schema", "minProperties"),
+        ({"schema": {"items": {"enum": [[2**53 + 1]]}}}, "schema", "integer beyond"),
+        ({"schema": {"type": "integer", "minimum": 1e19}}, "schema", "only numbers beyond"),
         ({"schema": {"$ref": "other.json"}}, "schema", "other.json"),
         ({"schema": {"$ref": "#"}}, "schema", "no text"),
         ({"schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "schema", "Unsatisfiable"),

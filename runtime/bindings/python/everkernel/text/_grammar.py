@@ -1,7 +1,8 @@
 """Puts together the grammar of a whole answer, with its reasoning and its calls, for llguidance."""
 
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
@@ -22,6 +23,7 @@ _MAX_BYTES = 256 << 10
 _JSON_OPTIONS = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,24}"}
 _LIMITS = LLParserLimits(verbose_errors=False)
 _ANY_TEXT = "/(?s:.*)/"
+_BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 _FAILURES = {
     "refused": "cannot be used: {}",
     "time": f"took longer to compile than its limit of {SECONDS} s. Make it simpler.",
@@ -29,21 +31,40 @@ _FAILURES = {
 }
 
 
-def _refuse_repeatable_keys(schema: object, field: str) -> None:
-    """llguidance counts a key that an answer repeats twice, and a parser once."""
-    if isinstance(schema, dict):
-        least, required = schema.get("minProperties"), schema.get("required")
-        if isinstance(least, int) and least > max(1, len(required) if isinstance(required, list) else 0):
-            raise InvalidRequest(f"`{field}` cannot be used: minProperties exceeds 1 and the required keys.", field)
-    for part in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
-        _refuse_repeatable_keys(part, field)
+def _within(value: object) -> Iterator[Any]:
+    yield value
+    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _within(part)
+
+
+def _is_rounded(value: object) -> bool:
+    """llguidance reads each number of a schema as a double."""
+    return isinstance(value, int) and abs(value) > 2**53
+
+
+def _make_exact(schema: dict[str, Any], field: str) -> None:
+    """Narrows or refuses what llguidance would enforce only nearly."""
+    least, required = schema.get("minProperties"), schema.get("required")
+    # It counts a key that an answer repeats twice, and a parser once.
+    if isinstance(least, int) and least > max(1, len(required) if isinstance(required, list) else 0):
+        raise InvalidRequest(f"`{field}` cannot be used: minProperties exceeds 1 and the required keys.", field)
+    if any(map(_is_rounded, _within([schema.get("const"), schema.get("enum")]))):
+        raise InvalidRequest(f"`{field}` cannot be used: a const or an enum has an integer beyond 2**53.", field)
+    for name, inwards in _BOUNDS.items():
+        bound: Any = schema.get(name)
+        if isinstance(bound, int | float) and bound * inwards >= 2**63:
+            raise InvalidRequest(f"`{field}` cannot be used: {name} allows only numbers beyond 2**63.", field)
+        if _is_rounded(bound):
+            schema[name] = int(math.nextafter(max(-(2**63), min(bound, 2**63)), inwards * math.inf))
 
 
 def _json_grammar(given: object, field: str) -> dict[str, Any]:
     schema = checked_json(given, field, _MAX_BYTES)
     if not isinstance(schema, dict):
         raise InvalidRequest(f"`{field}` takes a JSON Schema as a mapping, not {type(given).__name__}.", field)
-    _refuse_repeatable_keys(schema, field)
+    for part in _within(schema):
+        if isinstance(part, dict):
+            _make_exact(part, field)
     # Options of the caller's own could make llguidance pass over keywords.
     return {"json_schema": schema | {"x-guidance": _JSON_OPTIONS}}
 

@@ -105,6 +105,7 @@ class Plan:
         if room < (asked != 0):
             where = "the cache" if space == "cache" else "the model's context"
             cause = f"The prompt has {len(self.ids)} tokens, which leaves no room in {where} of {longest} tokens."
-            raise PromptTooLong(cause, field)
+            cure = "Shorten it, or raise cache_tokens (--cache-tokens)." if space == "cache" else "Shorten it."
+            raise PromptTooLong(f"{cause} {cure}", field)
         self._max_tokens = room if asked is None else min(asked, room)
         self.limit: Limit = "max_tokens" if self._max_tokens == asked else space
