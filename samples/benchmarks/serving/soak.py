@@ -96,10 +96,10 @@ def _ask_streamed(client: Client, job: _Job, record: _Record, leave_after: int |
         usage = chunk["usage"]
         for choice in chunk["choices"]:
             finish, piece = choice["finish_reason"], choice["delta"].get("content", "")
-            if added := piece.count(" "):
-                # Tokens that come together waited for the first of them.
-                (record.token_ms if words else record.first_token_ms).append(1000 * (now - before))
-                before, words = now, words + added
+            if piece:
+                # Tokens that come together waited for the first of them. Under a regex, a word has several.
+                (record.token_ms if text else record.first_token_ms).append(1000 * (now - before))
+                before, words = now, words + piece.count(" ")
             text += piece
         if leave_after is not None and words >= leave_after:
             return None
