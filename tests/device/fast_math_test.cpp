@@ -29,7 +29,7 @@ struct Formulas {
     const double results[] = {
         exp(x), exp2(x), exp10(x), log(x), log2(x), log10(x), sin(x), cos(x), tanf(x), tanh(x), sqrt(x), rsqrt(x),
         pow(x, 2.5F), fdividef(3, x), sine, cosine, tan(float2{x, 3}),
-        expf(-125 * x), powf(-x, 2 + x - on.x), exp(double(x)), pow(-x, 2), x / 7};
+        expf(-125 * x), powf(-x, 2 + x - on.x), exp(double(x)), pow(-double(x), 2.0), x / 7};
     for (int i = 0; threadIdx.x == 0 && i < on.results.size(); ++i) on.results[i] = results[i];
   }
 };)";
