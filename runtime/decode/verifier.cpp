@@ -100,7 +100,8 @@ Outcome* Verifier::answer(const Answer& answer, const CheckedOptions& options) {
   answer_mask_.assign(answer.allowed.begin(), answer.allowed.end());
   last_answer_was_empty_ = !answer.token && answer.allowed.empty();
 
-  if (answer.token && !options.reports() && !options.sampling.use_counts) {
+  // A turn's first token must not come before its scores, least of all if it ends the turn.
+  if (answer.token && !options.reports() && !options.sampling.use_counts && !options.score_prompt) {
     // The device has nothing to add to this token, so it is input like any other.
     pending_ = Pending::none;
     forced_.token.id = *answer.token;

@@ -50,6 +50,15 @@ TEST_P(Scores, DoNotSpoilTheLogitsThatAnotherRequestWaitsWith) {
   EXPECT_TRUE(as_if_alone({1}, options, read_all(asking), {{.allowed = mask}}));
 }
 
+TEST_P(Scores, ComeBeforeATokenThatTheCallerGivesAtOnce) {
+  Decoder decoder = make_decoder();
+  const RequestOptions options{.max_tokens = 1, .score_prompt = true, .lock_step = LockStep::tokens};
+  Request request = decoder.generate({1, 2, 3}, options);
+  request.resume({.token = 7});
+  EXPECT_EQ(request.next().value().id, 7);
+  EXPECT_TRUE(scored_as_if_alone({1, 2, 3}, 0, options, request.prompt_scores()));
+}
+
 TEST_P(Scores, ARowWithoutOneFailsItsRequestAlone) {
   Decoder decoder = make_decoder();
   const std::vector<float> row(model->info().hidden, std::numeric_limits<float>::quiet_NaN());
