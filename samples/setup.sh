@@ -17,6 +17,7 @@ has() {
     python3-venv) python3 -c 'import ensurepip' ;;
     python3-dev) test -f "$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" ;;
     ca-certificates) test -s /etc/ssl/certs/ca-certificates.crt ;;
+    iproute2) command -v ss ;;
     libcli11-dev) has_header CLI/CLI.hpp ;;
     libclang-rt-14-dev) test -f "$(clang++-14 -print-file-name="libclang_rt.tsan-$(uname -m).a")" ;;
     libfmt-dev) has_header fmt/format.h ;;

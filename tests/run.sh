@@ -2,11 +2,12 @@
 # Sets up a Debian or Ubuntu machine, builds everything into build/, and runs the C++ and Python tests.
 # Cases that need a GPU are reported as skipped where there is none.
 # `tests/run.sh python` builds and runs only the Python tests.
+# `tests/run.sh replicas` runs those of the replicas instead, which need Dynamo and a network namespace.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source samples/setup.sh
 
-[[ $* == "" || $* == python ]] || fail "Usage: tests/run.sh [python]"
+[[ $* == "" || $* == python || $* == replicas ]] || fail "Usage: tests/run.sh [python | replicas]"
 
 install_system_packages libgmock-dev librapidcheck-dev
 make_venv
@@ -33,6 +34,12 @@ fi
 wait $oracle || fail "pip could not install the tests' packages. The first run needs a network."
 trap - EXIT
 install_everkernel
+
+if [[ $* == replicas ]]; then
+  install_system_packages iproute2
+  say "Running the tests of the replicas"
+  exec tests/replicas/run.sh
+fi
 
 status=0
 if (($# == 0)); then

@@ -1,6 +1,8 @@
 """The command line."""
 
 import argparse
+import contextlib
+import ipaddress
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import get_args
@@ -22,7 +24,14 @@ def _integer(least: int, bits: int = 31) -> Callable[[str], int]:
     return integer
 
 
-def _add_model_options(parser: argparse.ArgumentParser) -> None:
+def _own_address(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        if not (address := ipaddress.ip_address(text)).is_unspecified:
+            return str(address)
+    raise argparse.ArgumentTypeError(f"must be one IP address of this machine, not {text!r}")
+
+
+def _add_model_options(parser: argparse.ArgumentParser, *, traces: bool = True) -> None:
     add = parser.add_argument
     add("--model", default=DEFAULT_MODEL, metavar="FOLDER|HUB-ID", help="default: %(default)s")
     add("--device", choices=["auto", "gpu", "cpu"], default="auto", help="default: the GPU if there is one")
@@ -31,7 +40,10 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--compress", choices=get_args(Compression), help="auto, the default, keeps bf16 in 12 bits and loses nothing")
     add("--kv-dtype", choices=["bf16", "fp16", "fp8", "int8"], help="the type of the KV cache; default: the model's")
     add("--page-size", type=int, choices=range(16, 129, 16), metavar="N", help="tokens in a page of the KV cache")
-    add("--trace", type=Path, metavar="FILE", help="write a Perfetto timeline of the last steps, and sum it up")
+    if traces:
+        add("--trace", type=Path, metavar="FILE", help="write a Perfetto timeline of the last steps, and sum it up")
+    else:
+        parser.set_defaults(trace=None)
 
 
 def _add_decoder_options(parser: argparse.ArgumentParser) -> None:
@@ -79,6 +91,27 @@ def _add_shared_options(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=_integer(0, bits=64), metavar="N", help="makes sampling repeatable; default: a new one")
 
 
+def _add_worker_options(parser: argparse.ArgumentParser) -> None:
+    _add_model_options(parser, traces=False)
+    add = parser.add_argument
+    add("--name", help="what requests call the model; default: as --model")
+    add("--cache-tokens", type=_integer(1), metavar="N", help="the size of a replica's KV cache")
+    add("--tool-call-parser", metavar="NAME", help="one of Dynamo's; default: by the model's format")
+    add("--reasoning-parser", metavar="NAME", help="likewise")
+
+
+def _add_replicas_options(parser: argparse.ArgumentParser) -> None:
+    _add_worker_options(parser)
+    add = parser.add_argument
+    add("--count", type=_integer(1, bits=8), metavar="N", help="default: one for each GPU, but at least two")
+    add("--port", type=_integer(1, bits=16), default=8000, help="the frontend's, on 127.0.0.1; default: %(default)s")
+
+    add = parser.add_argument_group("several machines", "Use a private network: nothing checks a key.").add_argument
+    add("--etcd", metavar="URL", help="where the machines find each other")
+    add("--address", type=_own_address, metavar="IP", help="where the others reach this machine")
+    add("--no-frontend", action="store_true", help="only add replicas to another machine's frontend")
+
+
 def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     # An abbreviation that works today would break when an option is added.
     parser = argparse.ArgumentParser(
@@ -98,6 +131,12 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
 
     serve = commands.add_parser("serve", help="serve a model through OpenAI's HTTP interface", allow_abbrev=False)
     _add_server_options(serve)
+
+    replicas = commands.add_parser("replicas", help="serve copies of a model behind NVIDIA Dynamo", allow_abbrev=False)
+    _add_replicas_options(replicas)
+
+    worker = commands.add_parser("worker", help="be one replica in your own Dynamo deployment", allow_abbrev=False)
+    _add_worker_options(worker)
 
     bench = commands.add_parser("bench", help="time a model or a preset on this machine", allow_abbrev=False)
     _add_model_options(bench)

@@ -1,0 +1,176 @@
+"""What a client gets from two replicas behind Dynamo's frontend."""
+
+import itertools
+import json
+import os
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import everkernel
+import pytest
+from deployment import joined, text_of, wait_until, worker_of
+from everkernel.text import Engine
+
+SAMPLED = {"temperature": 1.5, "top_k": 20, "top_p": 0.875, "min_p": 0.0625, "repetition_penalty": 1.25, "seed": 7}
+
+
+@pytest.fixture(scope="module")
+def engine(model):
+    with Engine.load(model, runtime=everkernel.Runtime(device="cpu"), cache_tokens=4096) as loaded:
+        yield loaded
+
+
+@pytest.mark.parametrize("options", [{}, SAMPLED, {"presence_penalty": 0.5}, {"frequency_penalty": 0.5}])
+def test_answer_is_that_of_the_library(deployment, engine, options):
+    options = options | {"max_tokens": 60, "ignore_eos": True}
+    expected = engine.generate("Hello", **options).result()
+    answer = deployment.chat("Hello", **options)
+    assert text_of(answer) == expected.text != ""
+    assert answer["usage"]["prompt_tokens"] == len("[user]Hello[assistant]")
+    assert answer["usage"]["completion_tokens"] == 60
+    with deployment.stream("Hello", **options) as events:
+        assert joined(events) == (expected.text, ["length"])
+
+
+def test_log_probabilities_are_those_of_the_library(deployment, engine):
+    expected = engine.generate("Hello", max_tokens=5, top_count=3).result().scores
+    scores = deployment.chat("Hello", max_tokens=5, logprobs=True, top_logprobs=3)["choices"][0]["logprobs"]["content"]
+    assert [score["logprob"] for score in scores] == pytest.approx([score.log_probability for score in expected])
+    tops = [[top["token"] for top in score["top_logprobs"]] for score in scores]
+    # Dynamo does not spell special tokens out.
+    assert tops == [[top.text.replace("<end>", "") for top in score.top] for score in expected]
+
+
+def test_answer_ends_at_the_end_token_or_a_stop_string(deployment, engine):
+    options = {"temperature": 2.0, "seed": 1, "max_tokens": 2000}
+    expected = engine.generate("Hello", **options).result()
+    whole = deployment.chat("Hello", **options)
+    assert (text_of(whole), whole["choices"][0]["finish_reason"]) == (expected.text, "stop")
+    stop = expected.text[5:8]
+    cut = deployment.chat("Hello", stop=stop, **options)
+    assert text_of(cut) == expected.text.partition(stop)[0]
+    assert cut["usage"]["prompt_tokens_details"]["cached_tokens"] == 16
+
+
+def test_answer_is_held_to_a_schema(deployment):
+    choice = {"type": "object", "properties": {"a": {"enum": ["yes", "no"]}}, "required": ["a"]}
+    schema = {"name": "choice", "schema": choice | {"additionalProperties": False}}
+    answer = deployment.chat("Hello", max_tokens=200, response_format={"type": "json_schema", "json_schema": schema})
+    assert json.loads(text_of(answer)) in [{"a": "yes"}, {"a": "no"}]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("n", 2),
+        ("min_tokens", 3),
+        ("prompt_logprobs", 1),
+        ("allowed_token_ids", [1]),
+        ("guided_choice", ["a", "b"]),
+        ("guided_grammar", 'root ::= "a"'),
+    ],
+)
+def test_option_that_is_not_implemented_is_refused_by_name(deployment, name, value, stream):
+    response = deployment.post("Hello", max_tokens=5, stream=stream, **{name: value})
+    assert response.status_code == 400
+    assert f"does not implement `{name}`" in response.json()["message"]
+
+
+def test_values_that_change_nothing_are_accepted(deployment):
+    plain = deployment.chat("Hello", max_tokens=20, temperature=1, seed=-1)
+    spelled = deployment.chat("Hello", max_tokens=20, temperature=1, seed=-1, n=1, min_tokens=0, top_k=-1)
+    assert text_of(spelled) == text_of(plain)
+
+
+def test_prompt_beyond_the_context_is_refused(deployment):
+    response = deployment.client.post("/v1/completions", json={"model": "tiny", "prompt": [1] * (1 << 19)})
+    assert response.status_code == 400
+    assert "leaves no room" in response.json()["message"]
+
+
+def test_next_turn_finds_its_cache_on_whichever_replica(deployment):
+    def begin(letter):
+        messages = [{"role": "user", "content": letter * 200}]
+        return messages, deployment.chat(messages, max_tokens=200, ignore_eos=True)
+
+    # The router prefers the less busy replica, so conversations that begin together spread over both.
+    with ThreadPoolExecutor(8) as pool:
+        conversations = list(pool.map(begin, "ABCDEFGH"))
+    assert {worker_of(first) for _, first in conversations} == deployment.workers().keys()
+    for messages, first in conversations:
+        assert first["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+        more = [{"role": "assistant", "content": text_of(first)}, {"role": "user", "content": "And then?"}]
+        second = deployment.chat(messages + more, max_tokens=1)
+        assert worker_of(second) == worker_of(first)
+        assert second["usage"]["prompt_tokens_details"]["cached_tokens"] >= first["usage"]["prompt_tokens"] // 16 * 16
+
+
+def test_prefixes_are_shared_only_within_a_salt(deployment):
+    def cached(salt):
+        usage = deployment.chat("S" * 100, max_tokens=1, cache_salt=salt)["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    # With three salts, two meet on one replica.
+    assert [cached(salt) for salt in "abcabc"] == [0, 0, 0, 112, 112, 112]
+
+
+def processor_ticks(deployment):
+    fields = [Path(f"/proc/{process}/stat").read_text().split() for process in deployment.workers().values()]
+    return sum(int(each[13]) + int(each[14]) for each in fields)
+
+
+def is_idle(deployment):
+    before = processor_ticks(deployment)
+    time.sleep(0.5)
+    return processor_ticks(deployment) - before <= 2
+
+
+@pytest.mark.parametrize(
+    ("prompt", "stream"),
+    [("Go", True), ("Go", False), ("P" * 400_000, True)],
+    ids=["streamed", "whole", "in the prompt"],
+)
+def test_disconnect_cancels(deployment, prompt, stream):
+    """The answer, or the prompt, would keep a replica busy for hours."""
+    body = json.dumps({"model": "tiny", "prompt": prompt, "ignore_eos": True, "stream": stream})
+    head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    head += f"Content-Length: {len(body)}"
+    with socket.create_connection(("127.0.0.1", deployment.port)) as connection:
+        before = processor_ticks(deployment)
+        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+        wait_until(lambda: processor_ticks(deployment) > before + 50)
+        assert not is_idle(deployment)
+    wait_until(lambda: is_idle(deployment))
+
+
+@pytest.mark.parametrize("options", [{}, SAMPLED], ids=["greedy", "sampled"])
+def test_answer_whose_replica_is_killed_ends_with_the_same_text(deployment, options):
+    prompt = f"Tell a long story with {len(options)} options. " * 4
+    long, undisturbed = deployment.long_chat(prompt, **options)
+    ready, migrations = deployment.log.count("is ready"), deployment.migrations()
+    # The same prompt goes to the same replica.
+    with deployment.stream(prompt, **long) as events:
+        first = list(itertools.islice(events, 3))
+        os.kill(deployment.workers()[worker_of(undisturbed)], signal.SIGKILL)
+        events = first + list(events)
+    assert deployment.migrations() == migrations + 1
+    assert joined(events) == (text_of(undisturbed), ["length"])
+    usage = events[-1]["usage"]
+    assert usage["completion_tokens"] == long["max_tokens"]
+    # The second replica's prompt had the first one's tokens.
+    assert len(joined(first)[0]) <= usage["prompt_tokens"] - undisturbed["usage"]["prompt_tokens"] < long["max_tokens"]
+
+    # Another takes its place, and gets requests.
+    deployment.wait_for("is ready", ready + 1)
+    served, numbers = set(), itertools.count()
+
+    def both_serve():
+        served.add(worker_of(deployment.chat(f"{len(options)} {next(numbers)}", max_tokens=1)))
+        # An answer names the replica that was asked first, which may still be the dead one.
+        return served >= deployment.workers().keys()
+
+    wait_until(both_serve)
