@@ -18,6 +18,7 @@ struct Client {
   Request request;
   Ids prompt;
   RequestOptions options;
+  std::size_t earlier = 0;  ///< So much of the prompt is not the turn's own input.
   std::vector<Token> tokens{};
   std::vector<Answer> answers{};
   bool cancelled = false;
@@ -56,6 +57,7 @@ class Simulation : public DecoderTest {
     events_["accepted"] += static_cast<int>(decoder.statistics().accepted);
     events_["rejected"] += static_cast<int>(decoder.statistics().drafted - decoder.statistics().accepted);
     events_["page_taken"] += static_cast<int>(decoder.statistics().pages_taken);
+    events_["preempted"] += static_cast<int>(decoder.statistics().preemptions);
     EXPECT_EQ(decoder.statistics().requests, 0);
     EXPECT_EQ(decoder.statistics().free_pages, decoder.statistics().pages);
     EXPECT_EQ(decoder.statistics().free_states, decoder.statistics().states);
@@ -67,7 +69,10 @@ class Simulation : public DecoderTest {
       EXPECT_GT(events_[event], least * scale()) << event;
       RecordProperty(event, events_[event]);
     }
+    EXPECT_GT(events_["scored"], least);
   }
+
+  int count_of(const char* event) { return events_[event]; }
 
   int most_advanced = 0;  ///< Requests that got a token from one step.
 
@@ -104,12 +109,15 @@ class Simulation : public DecoderTest {
     options.keep_hidden = one_in(6);
     if (one_in(3)) options.lock_step = one_in(2) ? LockStep::tokens : LockStep::logits;
     if (one_in(3)) options.speculate = one_in(8) ? kMaxDraftTokens : 1 + below(5);
+    options.score_prompt = one_in(8);
+    if (one_in(3)) options.priority = below(3) - 1;
     return options;
   }
 
   void arrive(Decoder& decoder) {
     const Ids prompt = draw_prompt();
-    const RequestOptions options = draw_options();
+    RequestOptions options = draw_options();
+    if (one_in(4)) options.scope = "other";
     clients_.push_back({decoder.generate(input_of(prompt), options), prompt, options});
   }
 
@@ -144,7 +152,8 @@ class Simulation : public DecoderTest {
     } else if (action == 2 && has_room) {
       const Ids more = random_ids(below(3), random_());
       const RequestOptions options = draw_options();
-      clients_.push_back({client.request.fork(more, options), join(client.items(), more), options});
+      clients_.push_back(
+          {client.request.fork(more, options), join(client.items(), more), options, client.items().size()});
       ++events_["fork"];
     } else if (action == 3) {
       check(client);
@@ -165,12 +174,16 @@ class Simulation : public DecoderTest {
     const Ids more = one_in(5) ? Ids{-1 - below(2)} : random_ids(below(4) + (length == 0 ? 1 : 0), random_());
     const RequestOptions options = draw_options();
     client.request.extend(input_of(more), options);
-    client = {client.request, join(kept, more), options};
+    client = {client.request, join(kept, more), options, length};
   }
 
   void check(const Client& client) {
     if (!client.tokens.empty()) {
       EXPECT_TRUE(as_if_alone(client.prompt, client.options, client.tokens, client.answers));
+    }
+    if (client.options.score_prompt && (!client.tokens.empty() || client.request.finish() == Finish::length)) {
+      EXPECT_TRUE(scored_as_if_alone(client.prompt, client.earlier, client.options, client.request.prompt_scores()));
+      ++events_["scored"];
     }
     Ids items = client.items();
     for (std::int32_t& id : items) id = std::max(id, -1);
@@ -205,6 +218,7 @@ TEST_P(Simulation, EveryRequestGetsWhatItGetsAloneAndNoPageLeaks) {
   run({.cache_tokens = 64 * kPageTokens, .chunk_tokens = 200, .busy_chunk_tokens = 50}, 60, 200);
   run({.cache_tokens = 12 * 48, .cache_format = {48, KvType::fp8}}, 16, 40);
   expect_all_events(40);
+  EXPECT_GT(count_of("preempted"), 40);
 }
 
 TEST_P(Simulation, SoItIsWithSlidingWindows) {
