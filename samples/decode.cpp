@@ -123,6 +123,10 @@ Json run(const DecodeArguments& arguments) {
               {"floor_us", floor_us},
               {"efficiency", median_us ? Json(floor_us / *median_us) : Json()},
               {"kernel_launches", runtime.statistics().launches - launches}};
+  if (model.info().experts > 0) {
+    report["experts"] = model.info().experts;
+    report["experts_read"] = model.expert_reads(std::min(job.batch, decoder.max_running())).experts;
+  }
   if (job.batch > 1) report["batch_tokens"] = result.tokens;
   if (traces) {
     const everkernel::Trace trace = runtime.take_trace();
@@ -159,6 +163,9 @@ void print(const Json& report) {
                number("p99_us_per_token"));
     fmt::print("floor        {:.1f} us at {:.0f} GB/s, so the efficiency is {:.1f}%\n", number("floor_us"),
                number("read_gb_per_second"), 100 * number("efficiency"));
+  }
+  if (report.contains("experts")) {
+    fmt::print("experts      a step read {:.1f} of each layer's {}\n", number("experts_read"), number("experts"));
   }
   if (number("drafted") > 0) {
     fmt::print("drafts       {} of {} tokens were right, so there were {} steps\n", number("accepted"),

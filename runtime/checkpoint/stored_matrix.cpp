@@ -94,6 +94,11 @@ StoredMatrix TensorReader::matrix(const std::string& module, int rows, int colum
 
 StoredMatrix TensorReader::member(const std::string& name, int index, int members, int rows, int columns,
                                   bool transposed) {
+  if (const Tensor& stack = take(name); !stack.type()) {
+    refuse(folder_, fmt::format("tensor {} is a stack of type {}, but quantised experts need a tensor each. Use the "
+                                "model's 16-bit version, which can be quantised while loading.",
+                                quote(name), quote(stack.dtype)));
+  }
   const Tensor& tensor = numbers(name, transposed ? Shape{members, columns, rows} : Shape{members, rows, columns});
   return {.rows = rows,
           .columns = columns,

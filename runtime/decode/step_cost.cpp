@@ -54,7 +54,11 @@ StepCost::StepCost(const ModelInfo& model, const DeviceInfo& device)
   narrow_latency_ = model.layers * sm.narrow_layer;
   wide_latency_ = model.layers * sm.wide_layer;
   weights_ = static_cast<double>(model.step_weight_bytes) / bytes;
-  row_products_ = 2 * std::max(static_cast<double>(model.parameters) - head, 0.0) / flops;
+  const auto parameters = static_cast<double>(model.parameters);
+  chosen_share_ = static_cast<double>(model.expert_choices) / std::max(model.experts, 1);
+  const double unchosen = static_cast<double>(model.expert_parameters) * (1 - chosen_share_);
+  other_experts_ = static_cast<double>(model.weight_bytes) * unchosen / std::max(parameters, 1.0) / bytes;
+  row_products_ = 2 * std::max(parameters - unchosen - head, 0.0) / flops;
   row_traffic_ = model.layers * kHopperRowTraffic / sms_;
   scored_row_ = 2 * head / flops + 4 * sizeof(float) * model.vocabulary / bytes;
   narrow_key_ = static_cast<double>(model.kv_bytes_per_token) / std::max(global_layers_ + window_layers_, 1) / bytes;
@@ -63,6 +67,11 @@ StepCost::StepCost(const ModelInfo& model, const DeviceInfo& device)
 
 double StepCost::keys_at(double position) const {
   return global_layers_ * position + window_layers_ * std::min<double>(position, window_);
+}
+
+// As if each row chose its experts at random.
+double StepCost::weights_for(int rows) const {
+  return weights_ + other_experts_ * (1 - std::pow(1 - chosen_share_, std::max(rows - 1, 0)));
 }
 
 StepLoad StepCost::with(StepLoad load, int position, int rows, int scored_rows) const {
@@ -80,7 +89,7 @@ double StepCost::seconds(const StepLoad& load) const {
   const bool is_narrow = load.rows <= kMaxRows;
   const int rows = is_narrow ? load.rows : (load.rows + kCostedRowTile - 1) / kCostedRowTile * kCostedRowTile;
   // Reading the weights and multiplying overlap, but not fully where they take about as long.
-  const double products = std::hypot(weights_, rows * row_products_) + load.scored_rows * scored_row_;
+  const double products = std::hypot(weights_for(load.rows), rows * row_products_) + load.scored_rows * scored_row_;
   if (is_narrow) return narrow_latency_ + products + load.narrow_keys * narrow_key_;
   // A wide step does not split a context among SMs, so a few rows of a long one take as long as many.
   return wide_latency_ + products + rows * row_traffic_ + std::max(load.most_keys, load.wide_keys / sms_) * wide_key_;

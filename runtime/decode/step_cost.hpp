@@ -27,6 +27,7 @@ class StepCost {
 
  private:
   [[nodiscard]] double keys_at(double position) const;
+  [[nodiscard]] double weights_for(int rows) const;
 
   int sms_ = 1;
   int kv_heads_ = 1;
@@ -37,7 +38,9 @@ class StepCost {
 
   double narrow_latency_ = 0;
   double wide_latency_ = 0;
-  double weights_ = 0;  // To read them all.
+  double weights_ = 0;        // To read those that one row needs.
+  double other_experts_ = 0;  // To read the rest.
+  double chosen_share_ = 0;   // Of the experts, by one row.
   double row_products_ = 0;
   double row_traffic_ = 0;
   double scored_row_ = 0;

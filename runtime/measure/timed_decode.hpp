@@ -48,8 +48,8 @@ struct DecodeResult {
 /// Throws the error of a request that fails.
 DecodeResult timed_decode(Decoder& decoder, const DecodeJob& job);
 
-/// What a step halfway through the job must read: each weight once, and the live KV cache. That takes
-/// `kv_bytes_per_token` over all layers.
+/// What a step halfway through the job must read: each weight once, of experts only those that such steps chose, and
+/// the live KV cache. That takes `kv_bytes_per_token` over all layers.
 double step_bytes(const Decoder& decoder, const DecodeJob& job, const DecodeResult& result,
                   std::size_t kv_bytes_per_token);
 

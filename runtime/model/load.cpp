@@ -18,6 +18,7 @@
 #include "runtime/model/compression.hpp"
 #include "runtime/model/source.hpp"
 #include "runtime/model/state.hpp"
+#include "runtime/model/step_reads.hpp"
 #include "runtime/step/arena.hpp"
 
 namespace everkernel::detail {
@@ -83,11 +84,13 @@ void require_free_memory(Runtime& runtime, std::size_t needed) {
 }
 
 // A variance of 1 / inputs keeps each product as large as its input. Attention is turned down because it hands all
-// positions much the same average, and a model that hears little else repeats one token.
+// positions much the same average, and a model that hears little else repeats one token. Routers would
+// hear that average above a small embedding too, and send all tokens to the same experts.
 Task random_rows(const Upload& upload, const Inventory& inventory, Span<void> staging) {
   const std::uint32_t columns = inventory.matrices[upload.matrix].columns;
   const float gain = upload.part->name.ends_with("o_proj") ? 0.125F : 1;
-  const RandomSequence sequence{upload.part_number, gain * std::sqrt(3.0F / static_cast<float>(columns))};
+  const bool is_loud = inventory.matrices[upload.matrix].role == MatrixRole::embeddings && !inventory.tallies.empty();
+  const RandomSequence sequence{upload.part_number, gain * std::sqrt(3.0F / static_cast<float>(is_loud ? 1 : columns))};
   return fill_random(staging.as<Bf16>().slice(0, std::size_t{columns} * upload.chunk.rows()), {sequence, columns},
                      upload.chunk.first_row());
 }
@@ -248,6 +251,10 @@ void load_weights(ModelState& model, const ModelSource& source, MatrixLoader& lo
     for (const std::size_t matrix : batch.matrices) weights.matrices[matrix] = model.weights.matrices[matrix];
   }
   weights.bytes += held;
+  if (const std::size_t words = kTallyWords * model.config.inventory.tallies.size(); words > 0) {
+    const auto& memory = model.memory.emplace_back(model.runtime.allocate<std::byte>(sizeof(std::uint64_t) * words));
+    weights.tallies = memory.as<std::uint64_t>();
+  }
   model.weights = std::move(weights);
   load_vectors(model.runtime, source, model.weights);
   loader.load(batches.rest, model.weights);

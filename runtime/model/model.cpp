@@ -12,6 +12,7 @@
 #include "runtime/model/head.hpp"
 #include "runtime/model/source.hpp"
 #include "runtime/model/state.hpp"
+#include "runtime/model/step_reads.hpp"
 #include "runtime/step/recording.hpp"
 
 namespace everkernel {
@@ -126,6 +127,11 @@ std::size_t Model::cache_bytes(std::size_t pages, const CacheFormat& format, Cac
 std::size_t Model::workspace_bytes(int rows, const CacheFormat& format) const {
   detail::require_range("The number of rows", rows, 1, ForwardStep::kMostRows);
   return detail::workspace_bytes(detail::trial_sizes(*state_, format), rows);
+}
+
+ExpertReads Model::expert_reads(int rows) const {
+  detail::require_range("The number of rows", rows, 1, ForwardStep::kMostRows);
+  return detail::read_tallies(*state_, rows);
 }
 
 void Model::embed(Graph& graph, Span<const std::int32_t> tokens, Span<float> hidden) const {

@@ -17,27 +17,36 @@ struct Preset {
   double norm_epsilon;
   double rope_theta;
   int llama3_factor = 1;
+  std::string_view more{};  // Further members of the config, each with its comma.
 };
 
-constexpr std::array<Preset, 6> kPresets{{
+constexpr std::array<Preset, 7> kPresets{{
     {"smollm2-135m", "llama", {576, 30, 9, 3, 64, 1536, 49152, 8192}, true, 1e-5, 1e5},
     {"qwen2.5-0.5b", "qwen2", {896, 24, 14, 2, 64, 4864, 151936, 32768}, true, 1e-6, 1e6},
     {"qwen3-0.6b", "qwen3", {1024, 28, 16, 8, 128, 3072, 151936, 40960}, true, 1e-6, 1e6},
     {"llama-3.2-1b", "llama", {2048, 16, 32, 8, 64, 8192, 128256, 131072}, true, 1e-5, 5e5, 32},
     {"llama-3.1-8b", "llama", {4096, 32, 32, 8, 128, 14336, 128256, 131072}, false, 1e-5, 5e5, 8},
     {"qwen3-8b", "qwen3", {4096, 36, 32, 8, 128, 12288, 151936, 40960}, false, 1e-6, 1e6},
+    {"qwen3-30b-a3b",
+     "qwen3_moe",
+     {2048, 48, 32, 4, 128, 6144, 151936, 40960},
+     false,
+     1e-6,
+     1e6,
+     1,
+     R"("num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": true,)"},
 }};
 
 std::string config_json(const Preset& preset) {
   const family::Shape& shape = preset.shape;
   return fmt::format(
-      R"({{"model_type": "{}", "hidden_size": {}, "num_hidden_layers": {}, "num_attention_heads": {},
+      R"({{{} "model_type": "{}", "hidden_size": {}, "num_hidden_layers": {}, "num_attention_heads": {},
            "num_key_value_heads": {}, "head_dim": {}, "intermediate_size": {}, "vocab_size": {},
            "max_position_embeddings": {}, "tie_word_embeddings": {}, "rms_norm_eps": {}, "rope_theta": {},
            "rope_scaling": {{"rope_type": "{}", "factor": {}, "low_freq_factor": 1, "high_freq_factor": 4,
                              "original_max_position_embeddings": 8192}}}})",
-      preset.model_type, shape.hidden, shape.layers, shape.heads, shape.kv_heads, shape.head_dim, shape.ffn,
-      shape.vocabulary, shape.context, preset.tied, preset.norm_epsilon, preset.rope_theta,
+      preset.more, preset.model_type, shape.hidden, shape.layers, shape.heads, shape.kv_heads, shape.head_dim,
+      shape.ffn, shape.vocabulary, shape.context, preset.tied, preset.norm_epsilon, preset.rope_theta,
       preset.llama3_factor == 1 ? "default" : "llama3", preset.llama3_factor);
 }
 

@@ -11,6 +11,7 @@
 #include "runtime/checkpoint/files.hpp"
 #include "runtime/model/batches.hpp"
 #include "runtime/model/formats.hpp"
+#include "runtime/model/step_reads.hpp"
 
 namespace everkernel::detail {
 namespace {
@@ -134,27 +135,6 @@ ModelSource open_model_or_adapter(const fs::path& folder, const LoadOptions& opt
   return open_folder(find_base_model(read_adapter_config(adapter)), adapter.string(), options.families);
 }
 
-ModelSource open_preset(Config config, const LoadOptions& options) {
-  if (!options.adapter.empty()) throw InvalidArgument("A preset has random weights, so it takes no adapter.");
-  std::vector<std::vector<MatrixSource>> matrices;
-  for (const DeclaredMatrix& matrix : config.inventory.matrices) {
-    std::vector<MatrixSource>& parts = matrices.emplace_back();
-    for (const MatrixPart& part : matrix.parts) parts.push_back({{.rows = part.rows, .columns = matrix.columns}});
-  }
-  return {std::move(config), nullptr, nullptr, std::move(matrices)};
-}
-
-ModelSource open_folder_or_preset(const std::string& source, const LoadOptions& options) {
-  std::error_code error;
-  const fs::file_status status = fs::status(source, error);
-  if (fs::is_directory(status)) return open_model_or_adapter(find_snapshot(source), options);
-  if (std::optional<Config> preset = find_preset(source)) return open_preset(*std::move(preset), options);
-  if (fs::exists(status)) refuse_lone_file(source);
-  if (!fs::status_known(status)) refuse(source, fmt::format("the folder cannot be read ({}).", error.message()));
-  throw CheckpointError(fmt::format("There is no folder or preset named \"{}\". The presets are {}.", source,
-                                    fmt::join(Model::presets(), ", ")));
-}
-
 std::size_t count_parameters(const Inventory& inventory) {
   std::size_t count = 0;
   for (const DeclaredMatrix& matrix : inventory.matrices) {
@@ -164,9 +144,19 @@ std::size_t count_parameters(const Inventory& inventory) {
   return count;
 }
 
+void count_experts(const Inventory& inventory, ModelInfo& info) {
+  for (const DeclaredMatrix& matrix : inventory.matrices) {
+    if (matrix.tally.index < 0) continue;
+    info.experts = std::max(info.experts, matrix.members);
+    info.expert_choices = std::max(info.expert_choices, inventory.tallies[matrix.tally.index]);
+    info.expert_parameters += std::size_t{1} * matrix.members * matrix.rows * matrix.columns;
+  }
+}
+
 void count_bytes(Config& config) {
   ModelInfo& info = config.info;
   info.parameters = count_parameters(config.inventory);
+  count_experts(config.inventory, info);
   const Inventory& inventory = config.inventory;
   info.weight_bytes = plan_batches(inventory, info.type).most_bytes;
   info.step_weight_bytes = count_step_bytes(config, place_weights(inventory, info.type));
@@ -175,25 +165,22 @@ void count_bytes(Config& config) {
   }
 }
 
+ModelSource with_formats(ModelSource source, const LoadOptions& options) {
+  choose_formats(source, options);
+  count_bytes(source.config);
+  return source;
+}
+
 }  // namespace
 
-std::size_t count_step_bytes(const Config& config, const Weights& weights) {
-  const Inventory& inventory = config.inventory;
-  std::size_t bytes = 0;
-  for (std::size_t index = 0; index < inventory.matrices.size(); ++index) {
-    const DeclaredMatrix& matrix = inventory.matrices[index];
-    const bool only_looked_up =
-        matrix.role == MatrixRole::positions || (matrix.role == MatrixRole::embeddings && !config.architecture.tied);
-    if (only_looked_up) continue;
-    for (const PackedMatrix& member : weights.matrices[index].members) {
-      bytes += member.storage == Storage::compressed ? member.data.bytes() : packed_bytes(member);
-    }
-    if (matrix.format.reordered) bytes += sizeof(std::int32_t) * matrix.columns;
+ModelSource open_preset(Config config, const LoadOptions& options) {
+  if (!options.adapter.empty()) throw InvalidArgument("A preset has random weights, so it takes no adapter.");
+  std::vector<std::vector<MatrixSource>> matrices;
+  for (const DeclaredMatrix& matrix : config.inventory.matrices) {
+    std::vector<MatrixSource>& parts = matrices.emplace_back();
+    for (const MatrixPart& part : matrix.parts) parts.push_back({{.rows = part.rows, .columns = matrix.columns}});
   }
-  for (const DeclaredVector& vector : inventory.vectors) {
-    if (!vector.parts.empty()) bytes += sizeof(float) * vector.size;
-  }
-  return bytes;
+  return with_formats({std::move(config), nullptr, nullptr, std::move(matrices)}, options);
 }
 
 ModelSource open_source(const std::string& source, const LoadOptions& options) {
@@ -201,10 +188,14 @@ ModelSource open_source(const std::string& source, const LoadOptions& options) {
   if (options.dtype && options.dtype != DataType::bf16 && options.dtype != DataType::fp16) {
     throw InvalidArgument("LoadOptions::dtype must be bf16 or fp16.");
   }
-  ModelSource opened = open_folder_or_preset(source, options);
-  choose_formats(opened, options);
-  count_bytes(opened.config);
-  return opened;
+  std::error_code error;
+  const fs::file_status status = fs::status(source, error);
+  if (fs::is_directory(status)) return with_formats(open_model_or_adapter(find_snapshot(source), options), options);
+  if (std::optional<Config> preset = find_preset(source)) return open_preset(*std::move(preset), options);
+  if (fs::exists(status)) refuse_lone_file(source);
+  if (!fs::status_known(status)) refuse(source, fmt::format("the folder cannot be read ({}).", error.message()));
+  throw CheckpointError(fmt::format("There is no folder or preset named \"{}\". The presets are {}.", source,
+                                    fmt::join(Model::presets(), ", ")));
 }
 
 // transformers applies an adapter that lies beside a model, so passing over it would run another model.

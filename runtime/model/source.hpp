@@ -22,8 +22,8 @@ struct ModelSource {
 /// A folder, or else a preset. Throws CheckpointError.
 ModelSource open_source(const std::string& source, const LoadOptions& options);
 
-/// ModelInfo::step_weight_bytes. Only compressed matrices need to have memory.
-std::size_t count_step_bytes(const Config& config, const Weights& weights);
+/// With random weights.
+ModelSource open_preset(Config config, const LoadOptions& options);
 
 /// As Model::check_files.
 CheckpointFiles check_checkpoint_files(const std::string& given, const std::optional<std::vector<std::string>>& listing,

@@ -36,7 +36,12 @@ DeclaredMatrix empty_matrix(const MatrixShape& shape, std::int64_t members, std:
   if (shape.gated && (outputs.size() != 2 || outputs[0] != outputs[1] || outputs[0] % 8 != 0)) {
     throw InvalidArgument("A gated MatrixShape needs two outputs of one size, which is a multiple of 8.");
   }
-  return {static_cast<int>(rows), shape.inputs, shape.gated, static_cast<int>(members), vectors_before};
+  return {.rows = static_cast<int>(rows),
+          .columns = shape.inputs,
+          .gated = shape.gated,
+          .members = static_cast<int>(members),
+          .vectors_before = vectors_before,
+          .sensitive = shape.sensitive};
 }
 
 void add_parts(DeclaredMatrix& matrix, int member, const Projection& projection, const std::vector<int>& outputs) {
@@ -94,6 +99,19 @@ std::vector<Matrix> Declarations::stack(const std::string& tensor, int count, co
   matrix.in_one_tensor = true;
   for (int member = 0; member < count; ++member) matrix.parts.push_back({tensor, member, 0, matrix.rows, transposed});
   return add_matrix(inventory_, std::move(matrix));
+}
+
+Tally Declarations::tally(const std::vector<Matrix>& stacks, int choices) {
+  const Tally tally{static_cast<int>(inventory_.tallies.size())};
+  require_range("The number of a tally's stacks", std::ssize(stacks), 1, kMostMembers);
+  for (const Matrix member : stacks) {
+    require_range("Matrix::index", member.index, 0, std::ssize(inventory_.matrices) - 1);
+    DeclaredMatrix& stack = inventory_.matrices[member.index];
+    require_range("The number of a tally's choices", choices, 1, stack.members);
+    stack.tally = tally;
+  }
+  inventory_.tallies.push_back(choices);
+  return tally;
 }
 
 Vector Declarations::vector(const std::vector<StoredVector>& parts) {

@@ -38,6 +38,8 @@ struct DeclaredMatrix {
   std::vector<MatrixPart> parts{};
   bool in_one_tensor = false;
   family::Vector bias{};  ///< [members][rows]
+  bool sensitive = false;
+  family::Tally tally{};  ///< If a step reads only some members.
   MatrixRole role = MatrixRole::projection;
   MatrixFormat format{};  ///< Chosen once the checkpoint has been seen.
 };
@@ -54,6 +56,7 @@ struct Inventory {
   std::vector<DeclaredVector> vectors;
   std::vector<family::PagedKv> pages;
   std::vector<std::size_t> states;  ///< The bytes of each.
+  std::vector<int> tallies;         ///< The choices of each.
 };
 
 /// What a state takes in ModelInfo::state_bytes, so that each block's array is aligned.

@@ -89,6 +89,11 @@ Span<void> Recording::placed(family::State state) const {
   return step_.states.slice(count * before, count * bytes);
 }
 
+Span<std::uint64_t> Recording::placed(family::Tally tally) const {
+  at_handle("Tally", inventory_.tallies, tally.index);
+  return weights_.tallies.slice(kTallyWords * tally.index, kTallyWords);
+}
+
 bool Recording::has_own_format(family::Matrix matrix) const {
   const Quantization own = declared(matrix).format.quantization;
   return std::ranges::none_of(inventory_.matrices, [own](const DeclaredMatrix& other) {

@@ -53,6 +53,7 @@ class Recording {
   [[nodiscard]] Span<const float> placed(family::Vector vector) const;
   [[nodiscard]] LayerCache placed(family::Pages pages) const;
   [[nodiscard]] Span<void> placed(family::State state) const;
+  [[nodiscard]] Span<std::uint64_t> placed(family::Tally tally) const;
 
   /// Whether no projection is quantised as it is, which holds for the head of a quantised model.
   [[nodiscard]] bool has_own_format(family::Matrix matrix) const;

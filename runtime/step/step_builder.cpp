@@ -18,6 +18,7 @@ Operands fixed_operands(const detail::Recording& recording, const Operation& ope
                     step.state_rows.slice(0, step.rows)};
   for (const Vector vector : operation.vectors) operands.vectors.push_back(recording.placed(vector));
   for (const State state : operation.states) operands.states.push_back(recording.placed(state));
+  for (const Tally tally : operation.tallies) operands.tallies.push_back(recording.placed(tally));
   for (const Matrix matrix : operation.matrices) {
     const detail::PlacedMatrix& placed = recording.placed(matrix);
     if (!placed.order.empty()) {

@@ -19,7 +19,11 @@ struct Weights {
   std::vector<PlacedMatrix> matrices;
   std::vector<Span<float>> vectors;
   std::size_t bytes = 0;
+  Span<std::uint64_t> tallies{};  ///< kTallyWords for each. Steps add to them.
 };
+
+/// For each number of rows: the steps, and the members that they read.
+inline constexpr std::size_t kTallyWords = std::size_t{2} * family::Tally::kMostRows;
 
 /// One member, without memory.
 PackedMatrix packed_shape(const DeclaredMatrix& matrix, DataType type);

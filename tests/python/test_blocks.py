@@ -238,3 +238,35 @@ def test_block_with_a_state_decodes_forks_and_rewinds(tiny_model):
         (token,) = request
         (alone,) = decoder.generate(request.tokens()[:-1], **options)
         assert np.array_equal(token.logits, alone.logits)
+
+
+def test_one_expert_gives_what_its_feed_forward_block_gives(runtime, tiny_model, embeddings):
+    from safetensors.torch import load_file, save_file
+
+    tensors = {}
+    for shard in list(tiny_model.glob("model*.safetensors*")):
+        tensors |= load_file(shard) if shard.suffix == ".safetensors" else {}
+    expected = forward(ek.Model.load(runtime, tiny_model), embeddings, [4, 5])
+    mlp = "model.layers.0.mlp"
+    tensors = {name.replace(mlp, f"{mlp}.0"): tensor for name, tensor in tensors.items()}
+    tensors["router.weight"] = tensors[f"{mlp}.0.up_proj.weight"][:1].clone()
+    (tiny_model / "model.safetensors.index.json").unlink()
+    save_file(tensors, tiny_model / "model.safetensors")
+
+    def change(blocks):
+        blocks[1] = ek.family.ExpertsBlock(
+            norm=blocks[1].norm,
+            experts=1,
+            choices=1,
+            ffn=96,
+            logits={"modules": ["router"]},
+            router={"score": "sigmoid"},
+            up={"name": mlp, "parts": ["gate_proj", "up_proj"]},
+            down={"name": mlp, "parts": ["down_proj"]},
+        )
+
+    model = load(runtime, tiny_model, change)
+    # The two round their inputs to bf16 on different sides of the norm.
+    np.testing.assert_allclose(forward(model, embeddings, [4, 5]), expected, atol=0.03, equal_nan=False)
+    assert (model.info.experts, model.info.expert_parameters) == (1, 3 * 64 * 96)
+    assert model.expert_reads(4) == {"steps": 1, "experts": 1, "step_weight_bytes": model.info.step_weight_bytes}

@@ -46,6 +46,10 @@ void bind_declarations(nb::module_& module) {
            [](Declarations& self, nb::handle block) {
              return NativeBuild{from_python<family::AttentionBlock>("AttentionBlock", block)(self)};
            })
+      .def("experts_block",
+           [](Declarations& self, nb::handle block) {
+             return NativeBuild{from_python<family::ExpertsBlock>("ExpertsBlock", block)(self)};
+           })
       .def("feed_forward_block", [](Declarations& self, nb::handle block) {
         return NativeBuild{from_python<family::FeedForwardBlock>("FeedForwardBlock", block)(self)};
       });

@@ -91,6 +91,8 @@ void bind_enums(nb::module_& module) {
       {{"all", CacheLayers::all}, {"global", CacheLayers::global}, {"windowed", CacheLayers::windowed}});
   bind_enum<NormKind>(module, "_NormKind",
                       {{"rms", NormKind::rms}, {"rms_plus_one", NormKind::rms_plus_one}, {"layer", NormKind::layer}});
+  bind_enum<RouterScore>(module, "_RouterScore",
+                         {{"softmax", RouterScore::softmax}, {"sigmoid", RouterScore::sigmoid}});
   bind_enum<LockStep>(module, "_LockStep",
                       {{"off", LockStep::off}, {"tokens", LockStep::tokens}, {"logits", LockStep::logits}});
   bind_enum<Finish>(module, "_Finish",

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <everkernel/attention.hpp>
+#include <everkernel/experts_block.hpp>
 #include <everkernel/sampling.hpp>
 
 #include <nlohmann/json.hpp>
@@ -40,11 +41,13 @@ EVERKERNEL_FIELDS(Attention, shape, rows, qkv, sequences, page_table, cache, out
 EVERKERNEL_FIELDS(Sampling, rows, vocabulary, logits, requests, results, scratch, counts, bias, masks, results_copy)
 EVERKERNEL_FIELDS(ModelInfo, name, random_weights, type, hidden, layers, heads, kv_heads, head_dim, ffn, vocabulary,
                   context, eos_ids, step_weight_bytes, kv_bytes_per_token, windows, quantization, weight_bytes,
-                  state_bytes, parameters)
+                  state_bytes, parameters, experts, expert_choices, expert_parameters)
+EVERKERNEL_FIELDS(ExpertReads, steps, experts, step_weight_bytes)
+EVERKERNEL_FIELDS(Router, score, normalizes, epsilon, scale)
 EVERKERNEL_FIELDS(family::Shape, hidden, layers, heads, kv_heads, head_dim, ffn, vocabulary, context)
 EVERKERNEL_FIELDS(family::Norm, module, kind)
 EVERKERNEL_FIELDS(family::Projection, modules, bias, transposed)
-EVERKERNEL_FIELDS(family::MatrixShape, outputs, inputs, gated)
+EVERKERNEL_FIELDS(family::MatrixShape, outputs, inputs, gated, sensitive)
 EVERKERNEL_FIELDS(family::StoredVector, tensor, shape, offset)
 EVERKERNEL_FIELDS(family::PagedKv, kv_heads, head_dim, window)
 EVERKERNEL_FIELDS(family::Vector, index)
@@ -67,6 +70,10 @@ EVERKERNEL_FIELDS(family::QueryGrowth, rate, period)
 EVERKERNEL_FIELDS(family::AttentionBlock, norm, qkv, query_norm, key_norm, norms_span_heads, rope, query_growth, scale,
                   soft_cap, window, output, output_norm)
 EVERKERNEL_FIELDS(family::FeedForwardBlock, norm, up, gated, activation, down, output_norm)
+EVERKERNEL_FIELDS(family::ExpertWeights, name, parts, bias, transposed)
+EVERKERNEL_FIELDS(family::SharedExpert, ffn, up, down, gate)
+EVERKERNEL_FIELDS(family::ExpertsBlock, norm, experts, choices, ffn, logits, router, selection_bias, up, activation,
+                  down, shared)
 EVERKERNEL_FIELDS(family::Architecture, shape, norm_epsilon, embeddings, embedding_scale, positions, blocks, final_norm,
                   head, tied, logit_scale, logit_cap, ignored_tensors, prefers_fp16)
 EVERKERNEL_FIELDS(Family, model_type, architectures, describe)

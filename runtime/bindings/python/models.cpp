@@ -101,6 +101,11 @@ void bind_models(nb::module_& module) {
 
   nb::class_<OwnedModel>(module, "Model")
       .def("info", [](const OwnedModel& self) { return to_python(self->info()); })
+      .def("expert_reads",
+           [](const OwnedModel& self, nb::handle given) {
+             const int rows = from_python<int>("rows", given);
+             return to_python(without_gil([&] { return self->expert_reads(rows); }));
+           })
       .def("cache_bytes",
            [](const OwnedModel& self, nb::handle pages, nb::handle format, nb::handle layers) {
              return self->cache_bytes(from_python<std::size_t>("pages", pages),

@@ -51,6 +51,7 @@ struct MatrixShape {
   int inputs = 0;              ///< A multiple of 8.
   /// There are two parts of one size, a multiple of 8, and the activation of the first multiplies the second.
   bool gated = false;
+  bool sensitive = false;  ///< LoadOptions::quantize leaves it alone, as a router needs.
 };
 
 struct StoredVector {
@@ -90,6 +91,13 @@ struct State {
   int index = -1;
 };
 
+struct Tally {
+  /// Steps with more rows in use are not counted.
+  static constexpr int kMostRows = 256;
+
+  int index = -1;
+};
+
 /// Given to each block once, before any weights are read. Every function throws InvalidArgument for a bad size.
 class Declarations {
  public:
@@ -104,6 +112,10 @@ class Declarations {
   std::vector<Matrix> stack(const std::vector<Projection>& members, const MatrixShape& shape);
   /// The same from one tensor of plain numbers: [count][outputs][inputs], or if `transposed` [count][inputs][outputs].
   std::vector<Matrix> stack(const std::string& tensor, int count, const MatrixShape& shape, bool transposed = false);
+
+  /// Says that a row reads only `choices` members of these stacks, the same of each. Give any member of each stack.
+  /// Pass the result's memory to `route`, and Model::expert_reads tells how many a step has read.
+  Tally tally(const std::vector<Matrix>& stacks, int choices);
 
   /// Tensors of any shape, one after the other, as fp32.
   Vector vector(const std::vector<StoredVector>& parts);

@@ -35,11 +35,21 @@ struct ModelInfo {
   /// For each layer that has attention, how many tokens each one sees, itself included; 0 for the whole context.
   std::vector<int> windows;
   std::vector<std::int32_t> eos_ids;
-  std::size_t weight_bytes;        ///< What all weights take in the device's memory.
-  std::size_t step_weight_bytes;   ///< What one step reads: each weight once.
-  std::size_t kv_bytes_per_token;  ///< Over all layers.
-  std::size_t state_bytes;         ///< One recurrent state of one sequence, over all layers; 0 if there is none.
-  std::size_t parameters;          ///< How many weights there are. A tied table counts once.
+  std::size_t weight_bytes;           ///< What all weights take in the device's memory.
+  std::size_t step_weight_bytes;      ///< What a step of one row reads: each weight once, but only the chosen experts.
+  std::size_t kv_bytes_per_token;     ///< Over all layers.
+  std::size_t state_bytes;            ///< One recurrent state of one sequence, over all layers; 0 if there is none.
+  std::size_t parameters;             ///< How many weights there are. A tied table counts once.
+  int experts = 0;                    ///< In a layer that has any.
+  int expert_choices = 0;             ///< How many of them a row uses.
+  std::size_t expert_parameters = 0;  ///< The part of `parameters` that is in the experts' matrices.
+};
+
+/// What the steps with one number of rows in use have read, on average.
+struct ExpertReads {
+  std::uint64_t steps = 0;  ///< 0 if there are no experts. Without a step, the rest is as for one row.
+  double experts = 0;       ///< Different ones, in a layer that has experts.
+  std::size_t step_weight_bytes = 0;
 };
 
 struct LoadOptions {
@@ -140,6 +150,10 @@ class Model {
                                         CacheLayers layers = CacheLayers::all) const;
   /// Enough for up to `rows` rows.
   [[nodiscard]] std::size_t workspace_bytes(int rows, const CacheFormat& format = {}) const;
+
+  /// Over all steps since the model was loaded, up to family::Tally::kMostRows rows. If the model has experts, it waits
+  /// for the submitted commands.
+  [[nodiscard]] ExpertReads expert_reads(int rows) const;
 
   /// Adds the lookup of `tokens` into `hidden`. An id outside the vocabulary leaves its row alone.
   void embed(Graph& graph, Span<const std::int32_t> tokens, Span<float> hidden) const;

@@ -75,6 +75,7 @@ struct Operands {
   std::vector<Span<const float>> vectors{};  ///< Empty for a Vector that stands for none.
   std::vector<PackedMatrix> matrices{};
   std::vector<Span<void>> states{};  ///< Each is an array of states, without gaps.
+  std::vector<Span<std::uint64_t>> tallies{};
   Span<void> scratch{};
 };
 
@@ -85,6 +86,7 @@ struct Operation {
   std::vector<Vector> vectors{};
   std::vector<Matrix> matrices{};
   std::vector<State> states{};
+  std::vector<Tally> tallies{};
   Scratch scratch = Scratch();  // With braces, GCC 12 takes its name for uninitialised.
   /// Called by Model::forward, on its thread, once all blocks have been built.
   std::function<std::vector<Task>(const Operands& operands)> tasks{};

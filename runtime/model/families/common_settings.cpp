@@ -101,6 +101,15 @@ void set_windows(family::Architecture& model, const std::vector<bool>& sliding, 
   for (std::size_t i = 0; i < attentions.size(); ++i) attentions[i]->window = sliding[i] ? window : 0;
 }
 
+void set_one_window(const family::Setting& config, family::Architecture& model, int window) {
+  // transformers would follow the list in its cache, though not in a prompt.
+  const std::vector<bool> all(model.shape.layers, window > 0);
+  if (read_sliding_layers(config, model.shape, [&](int layer) { return all[layer]; }) != all) {
+    config["layer_types"].refuse("in this family all layers slide if there is a window, and otherwise none.");
+  }
+  set_windows(model, all, window);
+}
+
 void refuse_windows(const family::Setting& config, const family::Shape& shape) {
   const std::vector<bool> sliding = read_sliding_layers(config, shape, [](int) { return true; });
   if (std::ranges::count(sliding, true) == 0) return;

@@ -3,6 +3,7 @@
 
 #include <everkernel/family.hpp>
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -24,11 +25,24 @@ family::Architecture describe_unbiased_llama(const family::Setting& config, cons
 void read_attention_bias(const family::Setting& config, family::Architecture& model);
 void read_mlp_bias(const family::Setting& config, family::Architecture& model);
 
+/// Qwen3's norms on queries and keys, and its `attention_bias`.
+void add_qwen3_attention(const family::Setting& config, family::Architecture& model, const std::string& prefix);
+
+/// The window that `use_sliding_window` turns on, or 0.
+int read_qwen_window(const family::Setting& config);
+
+/// Gives that window to the layers that `layer_types` lists, or else to those for which `fallback` holds.
+void set_qwen_windows(const family::Setting& config, family::Architecture& model,
+                      const std::function<bool(int layer)>& fallback);
+
 /// As "model.layers.3.".
 std::string layer_prefix(std::size_t layer, const std::string& prefix = "model.");
 
 /// Gives the attention of each layer that slides this window.
 void set_windows(family::Architecture& model, const std::vector<bool>& sliding, int window);
+
+/// For a family whose layers all slide, or none if `window` is 0, whatever `layer_types` lists.
+void set_one_window(const family::Setting& config, family::Architecture& model, int window);
 
 /// For a family without a window. transformers would apply one to its cache, though not to a prompt.
 void refuse_windows(const family::Setting& config, const family::Shape& shape);
@@ -53,12 +67,14 @@ std::vector<Family> mistral_families();
 std::vector<Family> olmo_families();
 std::vector<Family> phi_families();
 std::vector<Family> qwen_families();
+std::vector<Family> qwen_moe_families();
 std::vector<Family> smollm_families();
 
 inline std::vector<Family> built_in_families() {
   std::vector<Family> all;
-  for (const auto some : {llama_families, mistral_families, qwen_families, gemma_families, phi_families,
-                          smollm_families, olmo_families, granite_families, lfm2_families, gpt2_families}) {
+  for (const auto some :
+       {llama_families, mistral_families, qwen_families, qwen_moe_families, gemma_families, phi_families,
+        smollm_families, olmo_families, granite_families, lfm2_families, gpt2_families}) {
     for (const Family& family : some()) all.push_back(family);
   }
   return all;

@@ -1,10 +1,11 @@
-// LFM2: most layers have a short convolution in the place of attention.
+// LFM2: most layers have a short convolution in the place of attention. Its mixtures of experts have a sigmoid router.
 #include <fmt/core.h>
 
 #include <climits>
 #include <cmath>
 
 #include "runtime/model/blocks/short_convolution.hpp"
+#include "runtime/model/families/expert_settings.hpp"
 #include "runtime/model/families/families.hpp"
 
 namespace everkernel {
@@ -48,14 +49,13 @@ std::vector<bool> read_attention_layers(const Setting& config, int layers) {
   return attends;
 }
 
-Architecture describe_lfm2(const Setting& config, const HasTensor& /*has_tensor*/) {
-  Architecture model{.shape = read_shape(config, {2560, 32, 32, 8, 0, 12288, 65536, 128000}),
+Architecture describe_lfm2_layers(const Setting& config, const Shape& defaults) {
+  Architecture model{.shape = read_shape(config, defaults),
                      .norm_epsilon = static_cast<float>(config["norm_eps"].number(0, 1, 1e-5)),
                      .embeddings = "model.embed_tokens",
                      .final_norm = {"model.embedding_norm"},
                      .head = "lm_head",
                      .tied = config["tie_embedding"].flag(config["tie_word_embeddings"].flag(true))};
-  model.shape.ffn = read_lfm2_ffn(config, model.shape.ffn);
   const std::vector<bool> attends = read_attention_layers(config, model.shape.layers);
   const Rope rope = read_rope(config, model.shape, "", 1e6);
   const bool bias = config["conv_bias"].flag(false);
@@ -85,9 +85,36 @@ Architecture describe_lfm2(const Setting& config, const HasTensor& /*has_tensor*
   return model;
 }
 
+Architecture describe_lfm2(const Setting& config, const HasTensor& /*has_tensor*/) {
+  Architecture model = describe_lfm2_layers(config, {2560, 32, 32, 8, 0, 12288, 65536, 128000});
+  model.shape.ffn = read_lfm2_ffn(config, model.shape.ffn);
+  return model;
+}
+
+Architecture describe_lfm2_moe(const Setting& config, const HasTensor& has_tensor) {
+  if (!config["layer_types"]) config["layer_types"].refuse("this family needs the list.");
+  Architecture model = describe_lfm2_layers(config, {2048, 32, 32, 8, 0, 7168, 65536, 128000});
+  ExpertsBlock block = detail::read_experts(config["num_experts"], config, "moe_intermediate_size", {32, 4, 1792});
+  block.router = {.score = RouterScore::sigmoid,
+                  .normalizes = config["norm_topk_prob"].flag(true),
+                  .epsilon = 1e-6F,
+                  .scale = static_cast<float>(config["routed_scaling_factor"].number(-1e6, 1e6, 1))};
+  for (int layer = config["num_dense_layers"].integer(0, INT_MAX, 2); layer < model.shape.layers; ++layer) {
+    const std::string module = detail::layer_prefix(layer) + "feed_forward.";
+    block.logits = {{module + "gate"}};
+    if (config["use_expert_bias"].flag(true)) block.selection_bias = module + "expert_bias";
+    detail::name_experts(block, module + "experts", {"w1", "w3", "w2"}, has_tensor);
+    detail::replace_feed_forward(model, layer, block);
+  }
+  return model;
+}
+
 }  // namespace
 }  // namespace family
 
-std::vector<Family> detail::lfm2_families() { return {{"lfm2", {"Lfm2ForCausalLM"}, family::describe_lfm2}}; }
+std::vector<Family> detail::lfm2_families() {
+  return {{"lfm2", {"Lfm2ForCausalLM"}, family::describe_lfm2},
+          {"lfm2_moe", {"Lfm2MoeForCausalLM"}, family::describe_lfm2_moe}};
+}
 
 }  // namespace everkernel

@@ -1,7 +1,8 @@
 // Mistral is Llama without biases, and perhaps with a sliding window. Ministral 3's queries grow with their position.
-// A multimodal checkpoint holds either.
+// A multimodal checkpoint holds either. Mixtral is Mistral with experts.
 #include <climits>
 
+#include "runtime/model/families/expert_settings.hpp"
 #include "runtime/model/families/families.hpp"
 
 namespace everkernel {
@@ -47,6 +48,24 @@ Architecture describe_mistral(const Setting& config, const HasTensor& /*has_tens
   return describe_mistral_text(config, "model.");
 }
 
+Architecture describe_mixtral(const Setting& config, const HasTensor& has_tensor) {
+  constexpr Shape kSizes{4096, 32, 32, 8, 0, 14336, 32000, 131072};
+  Architecture model =
+      detail::describe_unbiased_llama(config, {.shape = kSizes, .norm_epsilon = 1e-5, .rope_theta = 1e6});
+  detail::set_one_window(config, model, config["sliding_window"].integer(1, INT_MAX, 0));
+  const Setting count = detail::expert_count(config, "num_local_experts", "num_experts");
+  ExpertsBlock block = detail::read_experts(count, config, "intermediate_size", {8, 2, kSizes.ffn});
+  for (int layer = 0; layer < model.shape.layers; ++layer) {
+    const std::string prefix = detail::layer_prefix(layer);
+    const bool is_renamed = detail::is_saved(prefix + "mlp.gate.weight", has_tensor);
+    const std::string module = prefix + (is_renamed ? "mlp." : "block_sparse_moe.");
+    block.logits = {{module + "gate"}};
+    detail::name_experts(block, module + "experts", {"w1", "w3", "w2"}, has_tensor);
+    detail::replace_feed_forward(model, layer, block);
+  }
+  return model;
+}
+
 // Some multimodal configs have their text model's type.
 Architecture describe_ministral3(const Setting& config, const HasTensor& has_tensor) {
   return config["text_config"] ? describe_mistral3(config, has_tensor) : describe_ministral3_text(config, "model.");
@@ -57,6 +76,7 @@ Architecture describe_ministral3(const Setting& config, const HasTensor& has_ten
 
 std::vector<Family> detail::mistral_families() {
   return {{"mistral", {"MistralForCausalLM"}, family::describe_mistral},
+          {"mixtral", {"MixtralForCausalLM"}, family::describe_mixtral},
           {"ministral3", {"Ministral3ForCausalLM"}, family::describe_ministral3},
           {"mistral3", {"Mistral3ForConditionalGeneration"}, family::describe_mistral3}};
 }

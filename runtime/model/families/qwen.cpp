@@ -6,31 +6,43 @@
 #include "runtime/model/families/families.hpp"
 
 namespace everkernel {
+
+int detail::read_qwen_window(const family::Setting& config) {
+  const family::Setting setting = config["sliding_window"];
+  return config["use_sliding_window"].flag(false) ? setting.integer(1, INT_MAX, setting.is_present() ? 0 : 4096) : 0;
+}
+
+void detail::set_qwen_windows(const family::Setting& config, family::Architecture& model,
+                              const std::function<bool(int layer)>& fallback) {
+  const int window = read_qwen_window(config);
+  const std::vector<bool> sliding =
+      read_sliding_layers(config, model.shape, [&](int layer) { return window > 0 && fallback(layer); });
+  if (window == 0 && std::ranges::count(sliding, true) > 0) {
+    const bool in_use = config["use_sliding_window"].flag(false);
+    config[in_use ? "sliding_window" : "use_sliding_window"].refuse(
+        "\"layer_types\" has a sliding layer, which needs a window.");
+  }
+  set_windows(model, sliding, window);
+}
+
+void detail::add_qwen3_attention(const family::Setting& config, family::Architecture& model,
+                                 const std::string& prefix) {
+  const auto attentions = model.all<family::AttentionBlock>();
+  for (std::size_t i = 0; i < attentions.size(); ++i) {
+    attentions[i]->query_norm = {layer_prefix(i, prefix) + "self_attn.q_norm"};
+    attentions[i]->key_norm = {layer_prefix(i, prefix) + "self_attn.k_norm"};
+  }
+  read_attention_bias(config, model);
+}
+
 namespace family {
 namespace {
 
 Architecture describe_qwen(const Setting& config, const Shape& defaults) {
   Architecture model = detail::describe_unbiased_llama(config, {defaults});
-  const Setting setting = config["sliding_window"];
-  const Setting in_use = config["use_sliding_window"];
-  const int window = in_use.flag(false) ? setting.integer(1, INT_MAX, setting.is_present() ? 0 : 4096) : 0;
-  const std::vector<bool> sliding = read_sliding_layers(config, model.shape, [&](int layer) {
-    return window > 0 && layer >= config["max_window_layers"].number(-1e30, 1e30, 28);
-  });
-  if (window == 0 && std::ranges::count(sliding, true) > 0) {
-    (in_use.flag(false) ? setting : in_use).refuse("\"layer_types\" has a sliding layer, which needs a window.");
-  }
-  detail::set_windows(model, sliding, window);
+  detail::set_qwen_windows(config, model,
+                           [&](int layer) { return layer >= config["max_window_layers"].number(-1e30, 1e30, 28); });
   return model;
-}
-
-void add_qwen3_attention(const Setting& config, Architecture& model, const std::string& prefix) {
-  const std::vector<AttentionBlock*> attentions = model.all<AttentionBlock>();
-  for (std::size_t i = 0; i < attentions.size(); ++i) {
-    attentions[i]->query_norm = {detail::layer_prefix(i, prefix) + "self_attn.q_norm"};
-    attentions[i]->key_norm = {detail::layer_prefix(i, prefix) + "self_attn.k_norm"};
-  }
-  detail::read_attention_bias(config, model);
 }
 
 Architecture describe_qwen2(const Setting& config, const HasTensor& /*has_tensor*/) {
@@ -41,7 +53,7 @@ Architecture describe_qwen2(const Setting& config, const HasTensor& /*has_tensor
 
 Architecture describe_qwen3(const Setting& config, const HasTensor& /*has_tensor*/) {
   Architecture model = describe_qwen(config, {.kv_heads = 32, .head_dim = 128, .context = 32768});
-  add_qwen3_attention(config, model, "model.");
+  detail::add_qwen3_attention(config, model, "model.");
   return model;
 }
 
@@ -52,7 +64,7 @@ Architecture describe_qwen3_vl(const Setting& config, const HasTensor& /*has_ten
   const Setting text = config["text_config"];
   Architecture model = detail::describe_unbiased_llama(text, {.shape = kSizes, .rope_theta = 5e5}, prefix);
   detail::refuse_windows(text, model.shape);
-  add_qwen3_attention(text, model, prefix);
+  detail::add_qwen3_attention(text, model, prefix);
   model.tied = config["tie_word_embeddings"].flag(model.tied);
   model.ignored_tensors.emplace_back(".visual.");
   return model;

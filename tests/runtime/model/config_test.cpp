@@ -132,15 +132,15 @@ TEST(ModelConfig, RefusesByNameAValueThatMakesNoSense) {
 }
 
 TEST(ModelConfig, PresetsHaveTheSizesOfTheirNamesakes) {
-  // The real models' numbers of parameters.
-  const std::map<std::string, double> parameters{{"smollm2-135m", 134.5e6},  {"qwen2.5-0.5b", 494.0e6},
-                                                 {"qwen3-0.6b", 596.0e6},    {"llama-3.2-1b", 1235.8e6},
-                                                 {"llama-3.1-8b", 8030.3e6}, {"qwen3-8b", 8190.7e6}};
+  // The real models' numbers of parameters, less those of the experts that a row does not choose.
+  const std::map<std::string, double> parameters{
+      {"smollm2-135m", 134.5e6},  {"qwen2.5-0.5b", 494.0e6}, {"qwen3-0.6b", 596.0e6},    {"llama-3.2-1b", 1235.8e6},
+      {"llama-3.1-8b", 8030.3e6}, {"qwen3-8b", 8190.7e6},    {"qwen3-30b-a3b", 3353.0e6}};
   EXPECT_EQ(Model::presets().size(), parameters.size());
   for (const auto& [name, count] : parameters) {
     const ModelInfo info = Model::inspect(name);
     EXPECT_TRUE(info.random_weights);
-    const double looked_up = name.ends_with("-8b") ? 1.0 * info.vocabulary * info.hidden : 0;
+    const double looked_up = name.ends_with("-8b") || name.ends_with("-a3b") ? 1.0 * info.vocabulary * info.hidden : 0;
     EXPECT_NEAR((info.step_weight_bytes / 2.0 + looked_up) / count, 1, 5e-4) << name;
   }
   EXPECT_EQ(Model::inspect("llama-3.2-1b").kv_bytes_per_token, 32768);

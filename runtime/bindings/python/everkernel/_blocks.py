@@ -43,6 +43,7 @@ class MatrixShape(TypedDict, total=False):
     outputs: Required[list[int]]
     inputs: Required[int]
     gated: bool
+    sensitive: bool
 
 
 class StoredVector(TypedDict, total=False):

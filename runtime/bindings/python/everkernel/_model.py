@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 from typing_extensions import Required, TypedDict, Unpack
 
@@ -40,6 +40,15 @@ class ModelInfo:
     kv_bytes_per_token: int
     state_bytes: int
     parameters: int
+    experts: int
+    expert_choices: int
+    expert_parameters: int
+
+
+class ExpertReads(TypedDict):
+    steps: int
+    experts: float
+    step_weight_bytes: int
 
 
 class LoadOptions(TypedDict, total=False):
@@ -137,6 +146,11 @@ class Model:
 
     def workspace_bytes(self, rows: int, cache_format: CacheFormat | None = None) -> int:
         return self._handle.workspace_bytes(rows, cache_format or {})
+
+    def expert_reads(self, rows: int) -> ExpertReads:
+        """What the steps with so many rows in use have read, on average. It waits for the submitted commands."""
+        self.runtime._handle.drain()
+        return cast(ExpertReads, self._handle.expert_reads(rows))
 
     def embed(self, graph: Graph, tokens: Array, hidden: Array) -> None:
         """Adds the lookup of `tokens` into `hidden`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TypedDict, cast
+from typing import Literal, TypedDict, cast
 
 from everkernel import _native
 from everkernel._blocks import (
@@ -42,6 +42,8 @@ __all__ = [
     "Block",
     "Build",
     "Declarations",
+    "ExpertWeights",
+    "ExpertsBlock",
     "Family",
     "FeedForwardBlock",
     "Input",
@@ -59,9 +61,11 @@ __all__ = [
     "Projection",
     "QueryGrowth",
     "Rope",
+    "Router",
     "Scratch",
     "Setting",
     "Shape",
+    "SharedExpert",
     "State",
     "StepBuilder",
     "StoredVector",
@@ -119,6 +123,47 @@ class FeedForwardBlock:
 
     def __call__(self, declare: Declarations) -> Build:
         return native_build(declare._loan.get().feed_forward_block(vars(self)))
+
+
+class Router(TypedDict, total=False):
+    score: Literal["softmax", "sigmoid"]
+    normalizes: bool
+    epsilon: float
+    scale: float
+
+
+class ExpertWeights(TypedDict, total=False):
+    name: str
+    parts: list[str]
+    bias: bool
+    transposed: bool
+
+
+class SharedExpert(TypedDict, total=False):
+    ffn: int
+    up: Projection
+    down: Projection
+    gate: Projection
+
+
+@dataclass(kw_only=True)
+class ExpertsBlock:
+    """hidden += shared(x) + the sum over the chosen experts of gate * down(activation(up(x))), with x = norm(hidden)"""
+
+    norm: Norm = field(default_factory=lambda: Norm())
+    experts: int
+    choices: int
+    ffn: int
+    logits: Projection
+    router: Router = field(default_factory=lambda: Router())
+    selection_bias: str = ""
+    up: ExpertWeights
+    activation: Activation = "silu"
+    down: ExpertWeights
+    shared: SharedExpert = field(default_factory=lambda: SharedExpert())
+
+    def __call__(self, declare: Declarations) -> Build:
+        return native_build(declare._loan.get().experts_block(vars(self)))
 
 
 class Architecture(TypedDict, total=False):
