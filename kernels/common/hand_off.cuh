@@ -53,6 +53,13 @@ __device__ __forceinline__ void hand_pair(void* address, std::uint32_t pair) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(address), "r"(pair | signs) : "memory");
 }
 
+template <class T>
+__device__ __forceinline__ void hand_pair(T* address, T first, T second, bool handed) {
+  const std::uint32_t pair = first.bits | std::uint32_t{second.bits} << 16;
+  if (handed) return hand_pair(address, pair);
+  *reinterpret_cast<std::uint32_t*>(address) = pair;
+}
+
 /// One of them alone is merged into its word, which takes longer.
 template <class T>
 __device__ __forceinline__ void hand(T* address, T value, bool handed) {

@@ -1,4 +1,5 @@
-// The arguments of the task that prepares queries and keys, and the arithmetic that both executors share.
+// The arguments of the tasks that prepare queries and keys and that gate the output, and the arithmetic that both
+// executors share.
 #pragma once
 
 #include <everkernel/attention_row.hpp>
@@ -20,10 +21,13 @@ struct HeadSettings {
 };
 
 struct HeadArguments {
-  Handed<float> qkv;  ///< [rows][queries + 2 * keys]
-  In<float> gains;    ///< [queries + keys]: one RMSNorm over all queries, and one over all keys. Optional.
+  /// [rows][queries + 2 * keys]. If it is gated, each head's queries are followed by as many gates.
+  Handed<float> qkv;
+  /// Optional. [queries + keys] for one RMSNorm over all queries and one over all keys, or [2 * head_dim] for one of
+  /// each head.
+  In<float> gains;
   In<AttentionRow> rows;
-  Out<float> output;  ///< Shaped like `qkv`. Unused rows are left alone.
+  Out<float> output;  ///< [rows][queries + 2 * keys]. Unused rows are left alone.
   HeadSettings settings;
   bool hands_off;
 };
@@ -46,6 +50,39 @@ struct HeadPart {
   int first_column;
   int columns;
   int first;  ///< In `qkv`.
+};
+
+/// One head of one row, among those of the queries, the keys and the values.
+struct OneHead {
+  EVERKERNEL_PORTABLE OneHead(const HeadSettings& settings, int head_dim, bool gated, unsigned item)
+      : first(static_cast<int>(item) * head_dim),
+        row(first / (settings.queries + 2 * settings.keys)),
+        column(first % (settings.queries + 2 * settings.keys)),
+        is_query(column < settings.queries),
+        is_value(column >= settings.queries + settings.keys),
+        source(first + (gated ? row * settings.queries + (is_query ? column : settings.queries) : 0)) {}
+
+  int first;  ///< In the output.
+  int row;
+  int column;
+  bool is_query;
+  bool is_value;
+  int source;  ///< In `qkv`.
+};
+
+struct GateArguments {
+  Handed<std::uint32_t> attended;  ///< [rows][queries], two numbers to a word
+  Handed<float> qkv;               ///< Gated, as in HeadArguments.
+  In<AttentionRow> rows;
+  Out<void> output;  ///< Shaped like `attended`.
+  int queries;
+  int keys;
+  int head_dim;
+  bool hands_off;
+
+  [[nodiscard]] EVERKERNEL_PORTABLE int gate_of(unsigned row, unsigned column) const {
+    return static_cast<int>(2 * row * (queries + keys) + (column / head_dim + 1) * head_dim + column);
+  }
 };
 
 EVERKERNEL_PORTABLE constexpr bool column_turns(unsigned column, unsigned head_dim, unsigned turning_pairs) {

@@ -11,24 +11,31 @@
 namespace everkernel::detail {
 namespace {
 
-void prepare_part_on_cpu(const HeadArguments& arguments, const HeadPart& part, int position) {
-  const HeadSettings& settings = arguments.settings;
-  const float* input = &arguments.qkv[part.first];
-  float* output = &arguments.output[part.first];
+/// Whole heads that share a norm.
+struct NormedHeads {
+  const float* input;
+  float* output;
+  const float* gains;  // Null for no norm.
+  int columns;
+};
+
+/// `part` is a HeadPart or a OneHead.
+void prepare_on_cpu(const HeadSettings& settings, const NormedHeads& heads, const auto& part, int position) {
+  const auto [input, output, gains, columns] = heads;
   if (part.is_value) {
-    std::copy_n(input, part.columns, output);
+    std::copy_n(input, columns, output);
     return;
   }
   const int periods = position / settings.growth_period;
   double factor = part.is_query ? 1 + settings.growth_rate * std::log1p(periods) : 1;
-  if (!arguments.gains.empty()) {
-    const double squares = std::inner_product(input, input + part.columns, input, 0.0);
-    factor /= std::sqrt(squares / part.columns + settings.norm_epsilon);
+  if (gains != nullptr) {
+    const double squares = std::inner_product(input, input + columns, input, 0.0);
+    factor /= std::sqrt(squares / columns + settings.norm_epsilon);
   }
-  for (int column = 0; column < part.columns; ++column) {
+  for (int column = 0; column < columns; ++column) {
     const int source = source_column(column, settings.head_dim, settings.turning_pairs);
     float value = input[source] * static_cast<float>(factor);
-    if (!arguments.gains.empty()) value *= arguments.gains[part.first_column + source];
+    if (gains != nullptr) value *= gains[source];
     if (column_turns(column, settings.head_dim, settings.turning_pairs)) value *= settings.turning_gain;
     output[column] = value;
   }
@@ -39,11 +46,68 @@ void prepare_heads_on_cpu(const HeadArguments& arguments, Tile tile) {
   for (std::size_t item = begin; item < end; ++item) {
     const HeadPart part(arguments.settings, item);
     const int position = arguments.rows[part.row].position;
-    if (position >= 0) prepare_part_on_cpu(arguments, part, position);
+    if (position < 0) continue;
+    const float* gains = arguments.gains.empty() || part.is_value ? nullptr : &arguments.gains[part.first_column];
+    prepare_on_cpu(arguments.settings, {&arguments.qkv[part.first], &arguments.output[part.first], gains, part.columns},
+                   part, position);
+  }
+}
+
+void prepare_each_head_on_cpu(const HeadArguments& arguments, bool gated, Tile tile) {
+  const HeadSettings& settings = arguments.settings;
+  const int size = settings.head_dim;
+  const auto [begin, end] = tile.share(arguments.output.size() / size);
+  for (std::size_t item = begin; item < end; ++item) {
+    const OneHead head(settings, size, gated, item);
+    const int position = arguments.rows[head.row].position;
+    const float* gains = arguments.gains.empty() ? nullptr : &arguments.gains[head.is_query ? 0 : size];
+    if (position < 0) continue;
+    prepare_on_cpu(settings, {&arguments.qkv[head.source], &arguments.output[head.first], gains, size}, head, position);
+  }
+}
+
+template <class Number>
+void gate_heads_on_cpu(const GateArguments& on, Tile tile) {
+  const auto [begin, end] = tile.share(on.rows.size() * on.queries);
+  for (std::size_t i = begin; i < end; ++i) {
+    if (on.rows[i / on.queries].position < 0) continue;
+    const float gate = on.qkv[on.gate_of(i / on.queries, i % on.queries)];
+    on.output.as<Number>()[i] = Number(static_cast<float>(on.attended.as<const Number>()[i]) / (1 + std::exp(-gate)));
   }
 }
 
 }  // namespace
+
+Task prepare_each_head(const HeadArguments& arguments, bool gated) {
+  const auto tiles = [](const HeadArguments& given, int sms) {
+    constexpr std::size_t kWarps = kStreamingThreads / 32;
+    return std::min<std::size_t>(sms, (given.output.size() / given.settings.head_dim + kWarps - 1) / kWarps);
+  };
+  const HeadSettings& settings = arguments.settings;
+  return built_in<HeadArguments>("kernels/heads/each_head.cuh",
+                                 {.name = "PrepareEachHead",
+                                  .scope = Scope::streaming,
+                                  .parameters = {parameter(settings.head_dim), parameter(settings.turning_pairs),
+                                                 parameter(!arguments.gains.empty()), parameter(gated)},
+                                  .tiles = tiles,
+                                  .cpu = [gated](const HeadArguments& given, Tile tile) {
+                                    prepare_each_head_on_cpu(given, gated, tile);
+                                  }})(arguments);
+}
+
+Task gate_heads(DataType type, const GateArguments& arguments) {
+  const auto tiles = [](const GateArguments& given, int sms) {
+    return std::min<std::size_t>(sms,
+                                 (given.rows.size() * given.queries / 2 + kStreamingThreads - 1) / kStreamingThreads);
+  };
+  return built_in<GateArguments>(
+      "kernels/heads/gate.cuh",
+      {.name = "GateHeads",
+       .scope = Scope::streaming,
+       .parameters = {parameter(type)},
+       .tiles = tiles,
+       .cpu = type == DataType::bf16 ? gate_heads_on_cpu<Bf16> : gate_heads_on_cpu<Fp16>})(arguments);
+}
 
 Task prepare_heads(const HeadArguments& arguments) {
   const auto tiles = [](const HeadArguments& given, int sms) {

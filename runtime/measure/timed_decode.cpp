@@ -101,7 +101,8 @@ double step_bytes(const Decoder& decoder, const DecodeJob& job, const DecodeResu
     tokens += prompts * std::min(job.prompt.size(), seen - own) + running * own;
   }
   const std::size_t kv_bytes = tokens * kv_bytes_per_token / std::max<std::size_t>(model.windows.size(), 1);
-  return static_cast<double>(decoder.model().expert_reads(static_cast<int>(running)).step_weight_bytes + kv_bytes);
+  const std::size_t weight_bytes = decoder.model().expert_reads(static_cast<int>(running)).step_weight_bytes;
+  return static_cast<double>(weight_bytes + kv_bytes + running * model.state_bytes);
 }
 
 }  // namespace everkernel::detail

@@ -40,6 +40,17 @@ MINISTRAL = PLAIN | {"max_position_embeddings": 160, "rope_parameters": GROWING 
 THREE_AXES = {"rope_type": "default", "mrope_section": [6, 5, 5], "mrope_interleaved": True}
 QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "deepstack_visual_indexes": []}
 LFM2 = PHI | {"norm_eps": 1e-3, "block_multiple_of": 16, "layer_types": ["conv", "full_attention", "conv"]}
+DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 32, "linear_value_head_dim": 16}
+QWEN3_5 = PLAIN | DELTA | {"full_attention_interval": 2, "attention_bias": True}
+# The published sizes of heads, and a RoPE that is scaled as well as partial.
+QWEN3_5_HEADS = PLAIN | {
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "num_attention_heads": 4,
+    "head_dim": 256,
+    "rope_parameters": YARN | {"rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]},
+}
 
 CONFIGS = {
     "llama": ("llama", SHAPE | {"attention_bias": True, "mlp_bias": True, "rope_scaling": LLAMA3 | ORIGINAL}),
@@ -59,6 +70,8 @@ CONFIGS = {
     "ministral3": ("ministral3", MINISTRAL),
     "mistral3": ("mistral3", {"text_config": MINISTRAL | {"model_type": "ministral3"}, "vision_config": VISION}),
     "qwen3_vl": ("qwen3_vl", {"text_config": PLAIN | {"rope_scaling": THREE_AXES}, "vision_config": QWEN_VISION}),
+    "qwen3_5_text": ("qwen3_5_text", QWEN3_5 | {"linear_conv_kernel_dim": 3}),
+    "qwen3_5": ("qwen3_5", {"text_config": QWEN3_5_HEADS, "vision_config": QWEN_VISION}),
     "lfm2": ("lfm2", LFM2),
     "lfm2_options": ("lfm2", LFM2 | {"conv_bias": True, "conv_L_cache": 5, "block_auto_adjust_ff_dim": False}),
     "gpt2": ("gpt2", GPT2),

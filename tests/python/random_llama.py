@@ -1,15 +1,16 @@
 """Checkpoints with random weights, written by transformers."""
 
 import itertools
+import re
 
 import torch
 from tokenizers import Tokenizer, decoders, models
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText, LlamaConfig
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, LlamaConfig
 from transformers.pytorch_utils import Conv1D
 
 
 def model_class(config):
-    return AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModelForImageTextToText
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
 
 
 def random_model(config, dtype=torch.bfloat16, torch_device="cpu"):
@@ -25,9 +26,12 @@ def random_model(config, dtype=torch.bfloat16, torch_device="cpu"):
             module = model.get_submodule(name.rpartition(".")[0])
             if name.endswith("bias"):
                 weight.normal_(std=0.3)
+            elif name.endswith("A_log"):
+                # Some heads of a DeltaNet forget at once, and some remember through a whole test.
+                weight.copy_(torch.linspace(-5, 1, len(weight)))
             elif weight.dim() == 1:
-                # Gemma stores its gains less one.
-                weight.uniform_(0.5, 1.5).sub_(int("Gemma" in type(module).__name__))
+                is_less_one = re.fullmatch(r"Gemma.*|Qwen3_5(Moe)?RMSNorm", type(module).__name__) is not None
+                weight.uniform_(0.5, 1.5).sub_(int(is_less_one))
             elif weight.dim() == 3:
                 weight.normal_(std=weight.shape[2] ** -0.5)
             else:

@@ -1,6 +1,9 @@
 """Each family's logits against those of transformers. `pytest -rP` shows the errors."""
 
+import json
 import random
+import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -9,15 +12,19 @@ import torch
 from logit_errors import assert_within_twice, reference_logits
 from perplexity import measure, text_ids
 from random_families import CONFIGS, LENGTH, VOCABULARY, rewrite_config, save
+from safetensors.torch import load_file, save_file
 
 # A wide step, single rows, rows that are handed off and a narrow step take turns. The second wide one is partly filled.
 ROWS = "70,1,1,8,1,13,1"
 IDS = random.Random(1).choices(range(VOCABULARY), k=LENGTH)
 
 
-def check(sample, folder, device):
+def check(sample, folder, device, reference=None):
     ours = measure(sample, folder, IDS, "--device", device, "--rows", ROWS)[1]
-    exact, theirs = (reference_logits(folder, dtype, IDS[:-1], 0, "cpu") for dtype in (torch.float32, torch.bfloat16))
+    reference = reference or folder
+    exact, theirs = (
+        reference_logits(reference, dtype, IDS[:-1], 0, "cpu") for dtype in (torch.float32, torch.bfloat16)
+    )
     assert ours.shape == exact.shape
     assert_within_twice(ours, theirs, exact)
     return ours
@@ -28,6 +35,28 @@ def test_family_agrees_with_transformers_in_both_versions_of_its_config(name, de
     ours = check(perplexity_sample, save(name, tmp_path), device)
     rewrite_config(tmp_path, name)
     assert np.array_equal(measure(perplexity_sample, tmp_path, IDS, "--device", device, "--rows", ROWS)[1], ours)
+
+
+def test_a_quantised_delta_net_keeps_its_codes_beside_its_plain_rates(
+    device, perplexity_sample, decode_sample, tmp_path
+):
+    dense, packed = save("qwen3_5_text", tmp_path / "dense"), tmp_path / "packed"
+    weights, codes = load_file(dense / "model.safetensors"), {}
+    for name in weights:
+        if name.endswith(("in_proj_qkv.weight", "in_proj_z.weight")):
+            # With a power of two for a scale, both checkpoints hold the same numbers.
+            codes[name] = (weights[name] * 64).to(torch.float8_e4m3fn)
+            codes[name + "_scale"] = torch.tensor([1 / 64])
+            weights[name] = codes[name].to(torch.bfloat16) / 64
+    save_file(weights, dense / "model.safetensors", {"format": "pt"})
+    shutil.copytree(dense, packed)
+    save_file(weights | codes, packed / "model.safetensors")
+    config = json.loads((packed / "config.json").read_text())
+    (packed / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
+
+    check(perplexity_sample, packed, device, dense)
+    command = [decode_sample, "--model", packed, "--device", "cpu", "--new-tokens", "1", "--json"]
+    assert json.loads(subprocess.check_output(command, timeout=600))["quantization"] == "fp8"
 
 
 def test_multimodal_gemma_agrees_in_fp16_under_its_newer_tensor_names(device, perplexity_sample, tmp_path):

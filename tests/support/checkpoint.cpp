@@ -56,9 +56,22 @@ std::map<std::string, StoredTensor> random_tensors(const CheckpointShape& shape)
       add_linear(prefix + "conv.in_proj", 3 * shape.hidden, shape.hidden, false);
       add(prefix + "conv.conv.weight", {shape.hidden, 1, 3}, 0, 1);
       add_linear(prefix + "conv.out_proj", shape.hidden, shape.hidden, false);
+    } else if (std::ranges::count(shape.delta_nets, layer) > 0) {
+      const std::string net = prefix + "linear_attn.";
+      for (const auto& [part, rows] : {std::pair("qkv", 192), {"z", 128}, {"b", 4}, {"a", 4}}) {
+        add_linear(net + "in_proj_" + part, rows, shape.hidden, false);
+      }
+      add(net + "conv1d.weight", {192, 1, 4}, 0, 1);
+      add(net + "A_log", {4}, -3, 2);
+      add(net + "dt_bias", {4}, 0, 1);
+      add(net + "norm.weight", {32}, 1, 0.5);
+      add_linear(net + "out_proj", shape.hidden, 128, false, 0.5);
     } else {
       const std::string attention = prefix + "self_attn.";
-      add_linear(attention + "q_proj", queries, shape.hidden, shape.attention_bias, 2);
+      const bool is_gated = !shape.delta_nets.empty();
+      if (is_gated) add(attention + "q_norm.weight", {shape.head_dim}, 1, 0.5);
+      if (is_gated) add(attention + "k_norm.weight", {shape.head_dim}, 0, 0.5);
+      add_linear(attention + "q_proj", is_gated ? 2 * queries : queries, shape.hidden, shape.attention_bias, 2);
       add_linear(attention + "k_proj", keys, shape.hidden, shape.attention_bias);
       add_linear(attention + "v_proj", keys, shape.hidden, shape.attention_bias);
       add_linear(attention + (is_lfm2 ? "out_proj" : "o_proj"), shape.hidden, queries, shape.attention_bias, 0.25);
@@ -100,6 +113,15 @@ std::string config_text(const CheckpointShape& shape) {
     config["block_auto_adjust_ff_dim"] = false;
     for (int layer = 0; layer < shape.layers; ++layer) {
       config["layer_types"].push_back(std::ranges::count(shape.convolutions, layer) > 0 ? "conv" : "full_attention");
+    }
+  }
+  if (!shape.delta_nets.empty()) {
+    config.update(Json::parse(R"({"architectures": ["Qwen3_5ForCausalLM"], "model_type": "qwen3_5_text",
+        "partial_rotary_factor": 0.5, "linear_num_key_heads": 2, "linear_key_head_dim": 16,
+        "linear_num_value_heads": 4, "linear_value_head_dim": 32})"));
+    for (int layer = 0; layer < shape.layers; ++layer) {
+      const bool is_delta = std::ranges::count(shape.delta_nets, layer) > 0;
+      config["layer_types"].push_back(is_delta ? "linear_attention" : "full_attention");
     }
   }
   return config.dump(2);

@@ -29,6 +29,8 @@ struct CheckpointShape {
   std::uint32_t seed = 1;
   /// If there are any, it is an LFM2, and these layers have a short convolution in the place of attention.
   std::vector<int> convolutions{};
+  /// If there are any, it is a Qwen3.5, and these layers have a DeltaNet: 2 key heads of 16, and 4 value heads of 32.
+  std::vector<int> delta_nets{};
 };
 
 struct StoredTensor {

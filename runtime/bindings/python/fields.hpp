@@ -68,7 +68,7 @@ EVERKERNEL_FIELDS(family::AttentionOptions, rope_frequencies, scale, soft_cap, s
 EVERKERNEL_FIELDS(family::Rope, frequencies, gain)
 EVERKERNEL_FIELDS(family::QueryGrowth, rate, period)
 EVERKERNEL_FIELDS(family::AttentionBlock, norm, qkv, query_norm, key_norm, norms_span_heads, rope, query_growth, scale,
-                  soft_cap, window, output, output_norm)
+                  soft_cap, window, output, output_norm, gated)
 EVERKERNEL_FIELDS(family::FeedForwardBlock, norm, up, gated, activation, down, output_norm)
 EVERKERNEL_FIELDS(family::ExpertWeights, name, parts, bias, transposed)
 EVERKERNEL_FIELDS(family::SharedExpert, ffn, up, down, gate)

@@ -46,6 +46,8 @@ struct AttentionBlock {
   int window = 0;       ///< How many tokens each one sees, itself included; 0 for all.
   Projection output{};
   Norm output_norm{};
+  /// In `qkv`, each head's queries are followed by as many gates, whose sigmoids multiply that head's output.
+  bool gated = false;
 
   Build operator()(Declarations& declare) const;
 };

@@ -35,6 +35,9 @@ int read_qwen_window(const family::Setting& config);
 void set_qwen_windows(const family::Setting& config, family::Architecture& model,
                       const std::function<bool(int layer)>& fallback);
 
+/// Like read_rope, for a family that applies `partial_rotary_factor` to every kind of RoPE.
+family::Rope read_partial_rope(const family::Setting& config, const family::Shape& shape, double usual_part);
+
 /// As "model.layers.3.".
 std::string layer_prefix(std::size_t layer, const std::string& prefix = "model.");
 
@@ -68,13 +71,14 @@ std::vector<Family> olmo_families();
 std::vector<Family> phi_families();
 std::vector<Family> qwen_families();
 std::vector<Family> qwen_moe_families();
+std::vector<Family> qwen3_5_families();
 std::vector<Family> smollm_families();
 
 inline std::vector<Family> built_in_families() {
   std::vector<Family> all;
   for (const auto some :
-       {llama_families, mistral_families, qwen_families, qwen_moe_families, gemma_families, phi_families,
-        smollm_families, olmo_families, granite_families, lfm2_families, gpt2_families}) {
+       {llama_families, mistral_families, qwen_families, qwen_moe_families, qwen3_5_families, gemma_families,
+        phi_families, smollm_families, olmo_families, granite_families, lfm2_families, gpt2_families}) {
     for (const Family& family : some()) all.push_back(family);
   }
   return all;

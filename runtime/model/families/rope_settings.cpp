@@ -4,10 +4,13 @@
 #include <fmt/core.h>
 
 #include <cmath>
+#include <optional>
 
+#include "runtime/model/families/families.hpp"
 #include "runtime/model/families/rope.hpp"
 
-namespace everkernel::family {
+namespace everkernel {
+namespace family {
 namespace {
 
 using detail::RopeScaling;
@@ -66,9 +69,15 @@ void require_layer_types(const Setting& parameters) {
   }
 }
 
-}  // namespace
+int read_turning_elements(const Setting& part, int head_dim, double usual_part) {
+  const auto turning = static_cast<int>(head_dim * part.number(0, 1, usual_part));
+  if (turning == 0 || turning % 2 != 0) part.refuse("must leave an even number of each head's elements, and not none.");
+  return turning;
+}
 
-Rope read_rope(const Setting& config, const Shape& shape, const std::string& layer_type, double theta) {
+/// Without a `usual_part`, whole heads turn.
+Rope read_any_rope(const Setting& config, const Shape& shape, const std::string& layer_type, double theta,
+                   std::optional<double> usual_part) {
   const bool by_layer_type = !layer_type.empty();
   const Setting scaling = config["rope_scaling"], all = config["rope_parameters"];
   if (by_layer_type && all) require_layer_types(all);
@@ -79,7 +88,7 @@ Rope read_rope(const Setting& config, const Shape& shape, const std::string& lay
 
   // As in transformers' Llama, only the scaled kinds read it.
   const Setting part = (parameters["partial_rotary_factor"] ? parameters : config)["partial_rotary_factor"];
-  if (type_in(parameters).text("default") != "default" && part.number(0, 1, 1) != 1)
+  if (!usual_part && type_in(parameters).text("default") != "default" && part.number(0, 1, 1) != 1)
     part.refuse("only RoPE over the whole head is supported.");
 
   const std::string original = "original_max_position_embeddings";
@@ -88,7 +97,20 @@ Rope read_rope(const Setting& config, const Shape& shape, const std::string& lay
   // A user who adds rope_scaling to a new file means to keep its theta.
   const Setting& outer = config["rope_theta"] && !by_layer_type ? config : new_style;
   rope.theta = (parameters["rope_theta"] ? parameters : outer)["rope_theta"].number(2, 1e30, theta);
-  return {detail::rope_frequencies(rope, shape.head_dim), rope.gain};
+  const int turning = usual_part ? read_turning_elements(part, shape.head_dim, *usual_part) : shape.head_dim;
+  return {detail::rope_frequencies(rope, turning), rope.gain};
 }
 
-}  // namespace everkernel::family
+}  // namespace
+
+Rope read_rope(const Setting& config, const Shape& shape, const std::string& layer_type, double theta) {
+  return read_any_rope(config, shape, layer_type, theta, std::nullopt);
+}
+
+}  // namespace family
+
+family::Rope detail::read_partial_rope(const family::Setting& config, const family::Shape& shape, double usual_part) {
+  return family::read_any_rope(config, shape, "", 10000, usual_part);
+}
+
+}  // namespace everkernel

@@ -244,6 +244,15 @@ TEST_P(Simulation, SoItIsWithRecurrentState) {
   expect_all_events(10);
 }
 
+TEST_P(Simulation, SoItIsWithADeltaNet) {
+  CheckpointShape recurrent = shape();
+  recurrent.delta_nets = {0};
+  model = load(model->runtime(), recurrent);
+  run({.cache_tokens = 7 * kPageTokens, .cache_states = 3}, 4, 15);
+  run({.cache_tokens = 20 * kPageTokens, .chunk_tokens = 32}, 16, 40);
+  expect_all_events(5);
+}
+
 TEST_P(Simulation, SoItIsWith200RequestsAtOnce) {
   model = load(model->runtime(), shape());
   run({.max_running = 200, .cache_tokens = 500 * kPageTokens, .chunk_tokens = 2048, .busy_chunk_tokens = 2048}, 260, 40,

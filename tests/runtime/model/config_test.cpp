@@ -134,14 +134,18 @@ TEST(ModelConfig, RefusesByNameAValueThatMakesNoSense) {
 TEST(ModelConfig, PresetsHaveTheSizesOfTheirNamesakes) {
   // The real models' numbers of parameters, less those of the experts that a row does not choose.
   const std::map<std::string, double> parameters{
-      {"smollm2-135m", 134.5e6},  {"qwen2.5-0.5b", 494.0e6}, {"qwen3-0.6b", 596.0e6},    {"llama-3.2-1b", 1235.8e6},
-      {"llama-3.1-8b", 8030.3e6}, {"qwen3-8b", 8190.7e6},    {"qwen3-30b-a3b", 3353.0e6}};
+      {"smollm2-135m", 134.5e6},   {"qwen2.5-0.5b", 494.0e6},  {"qwen3-0.6b", 596.0e6},
+      {"llama-3.2-1b", 1235.8e6},  {"llama-3.1-8b", 8030.3e6}, {"qwen3-8b", 8190.7e6},
+      {"qwen3-30b-a3b", 3353.0e6}, {"qwen3.5-0.8b", 752.4e6},  {"qwen3.5-9b", 8953.8e6}};
   EXPECT_EQ(Model::presets().size(), parameters.size());
   for (const auto& [name, count] : parameters) {
     const ModelInfo info = Model::inspect(name);
     EXPECT_TRUE(info.random_weights);
-    const double looked_up = name.ends_with("-8b") || name.ends_with("-a3b") ? 1.0 * info.vocabulary * info.hidden : 0;
-    EXPECT_NEAR((info.step_weight_bytes / 2.0 + looked_up) / count, 1, 5e-4) << name;
+    const bool is_tied = count < 2e9;
+    const double looked_up = is_tied ? 0 : 1.0 * info.vocabulary * info.hidden;
+    // A DeltaNet's convolution is held as fp32, so it counts twice.
+    const double convolutions = name.starts_with("qwen3.5") ? info.layers * 3 * (is_tied ? 6144 : 8192) : 0;
+    EXPECT_NEAR((info.step_weight_bytes / 2.0 + looked_up - convolutions) / count, 1, 5e-4) << name;
   }
   EXPECT_EQ(Model::inspect("llama-3.2-1b").kv_bytes_per_token, 32768);
 }

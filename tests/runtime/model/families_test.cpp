@@ -132,6 +132,11 @@ TEST(Families, RefuseByNameWhatTheyWouldComputeWrongly) {
   expect_bad_setting("mistral3", R"("text_config": {"model_type": "llama"})", R"(model_type" is "llama")");
   expect_bad_setting("smollm3", R"("no_rope_layers": [1, 0])", "all 36 layers");
   expect_bad_setting("granite", R"("residual_multiplier": 0)", "residual_multiplier");
+  expect_bad_setting("qwen3_5_text", R"("layer_types": ["sliding_attention"])", "only full_attention and linear");
+  expect_bad_setting("qwen3_5_text", R"("linear_key_head_dim": 24)", "only multiples of 16");
+  expect_bad_setting("qwen3_5_text", R"("linear_num_key_heads": 5)", "must divide the 32 value heads");
+  expect_bad_setting("qwen3_5_text", R"("hidden_act": "gelu_new")", "only silu");
+  expect_bad_setting("qwen3_5_text", R"("partial_rotary_factor": 0)", "an even number");
   expect_bad_setting("lfm2", R"("layer_types": ["mamba"])", "only full_attention and conv");
   expect_bad_setting("lfm2", R"("block_multiple_of": 3)", "it comes to 8193");
   expect_bad_setting("gemma3_text", R"("use_bidirectional_attention": true)", "use_bidirectional_attention");

@@ -105,6 +105,7 @@ class AttentionBlock:
     window: int = 0
     output: Projection
     output_norm: Norm = field(default_factory=lambda: Norm())
+    gated: bool = False
 
     def __call__(self, declare: Declarations) -> Build:
         return native_build(declare._loan.get().attention_block(vars(self)))

@@ -1,0 +1,100 @@
+// The text models of Qwen3.5 to 3.8. Most layers have a gated DeltaNet, and the others a gated attention that turns a
+// part of each head. Its RoPE has three axes, but text has the same position on all of them.
+#include <fmt/core.h>
+
+#include <climits>
+
+#include "runtime/model/blocks/gated_delta.hpp"
+#include "runtime/model/families/families.hpp"
+
+namespace everkernel {
+namespace family {
+namespace {
+
+std::vector<bool> read_delta_layers(const Setting& config, int layers) {
+  std::vector<bool> is_delta;
+  const Setting types = config["layer_types"];
+  if (!types) {
+    const int interval = config["full_attention_interval"].integer(1, INT_MAX, 4);
+    for (int layer = 1; layer <= layers; ++layer) is_delta.push_back(layer % interval != 0);
+    return is_delta;
+  }
+  for (const Setting& type : types.elements()) {
+    // transformers still takes the older names.
+    const std::string name = type.text();
+    is_delta.push_back(name == "linear_attention" || name == "mamba" || name == "conv");
+    if (!is_delta.back() && name != "full_attention" && name != "attention") {
+      type.refuse("only full_attention and linear_attention are supported.");
+    }
+  }
+  if (std::ssize(is_delta) != layers) types.refuse(fmt::format("must list all {} layers.", layers));
+  return is_delta;
+}
+
+detail::DeltaShape read_delta_shape(const Setting& config) {
+  const auto read_dim = [&](const char* key) {
+    const int size = config[key].integer(16, detail::kMostDeltaDim, 128);
+    if (size % 16 != 0) config[key].refuse("only multiples of 16 are supported.");
+    return size;
+  };
+  const detail::DeltaShape shape{.key_heads = config["linear_num_key_heads"].integer(1, kLargestShape.heads, 16),
+                                 .value_heads = config["linear_num_value_heads"].integer(1, kLargestShape.heads, 32),
+                                 .key_dim = read_dim("linear_key_head_dim"),
+                                 .value_dim = read_dim("linear_value_head_dim"),
+                                 .taps = config["linear_conv_kernel_dim"].integer(2, detail::kMostDeltaTaps, 4)};
+  if (shape.value_heads % shape.key_heads != 0) {
+    config["linear_num_key_heads"].refuse(fmt::format("must divide the {} value heads.", shape.value_heads));
+  }
+  if (read_activation(config["hidden_act"], Activation::silu) != Activation::silu) {
+    config["hidden_act"].refuse("only silu is supported in a DeltaNet.");
+  }
+  return shape;
+}
+
+/// `text` is `config` itself, unless the checkpoint is multimodal.
+Architecture describe_qwen3_5(const Setting& config, const Setting& text, const HasTensor& has_tensor) {
+  const std::string prefix = has_tensor("model.language_model.norm.weight") ? "model.language_model." : "model.";
+  constexpr Shape kSizes{4096, 32, 16, 4, 256, 12288, 248320, 32768};
+  Architecture model = detail::describe_unbiased_llama(text, {.shape = kSizes, .has_rope = false}, prefix);
+  detail::read_attention_bias(text, model);
+  model.tied = config["tie_word_embeddings"].flag(model.tied);
+  model.ignored_tensors.insert(model.ignored_tensors.end(), {".visual.", "mtp."});
+  model.final_norm.kind = NormKind::rms_plus_one;
+  for (FeedForwardBlock* block : model.all<FeedForwardBlock>()) block->norm.kind = NormKind::rms_plus_one;
+
+  const Rope rope = detail::read_partial_rope(text, model.shape, 0.25);
+  const std::vector<bool> is_delta = read_delta_layers(text, model.shape.layers);
+  for (std::size_t i = 0; i < is_delta.size(); ++i) {
+    const std::string layer = detail::layer_prefix(i, prefix);
+    AttentionBlock& attention = *model.blocks[2 * i].target<AttentionBlock>();
+    attention.norm.kind = NormKind::rms_plus_one;
+    attention.query_norm = {layer + "self_attn.q_norm", NormKind::rms_plus_one};
+    attention.key_norm = {layer + "self_attn.k_norm", NormKind::rms_plus_one};
+    attention.rope = rope;
+    attention.gated = true;
+    if (!is_delta[i]) continue;
+    model.blocks[2 * i] = detail::GatedDeltaBlock{.norm = attention.norm,
+                                                  .module = layer + "linear_attn.",
+                                                  .shape = read_delta_shape(text),
+                                                  .rates_apart = static_cast<bool>(config["quantization_config"])};
+  }
+  return model;
+}
+
+Architecture describe_qwen3_5_whole(const Setting& config, const HasTensor& has_tensor) {
+  return describe_qwen3_5(config, config["text_config"], has_tensor);
+}
+
+Architecture describe_qwen3_5_text(const Setting& config, const HasTensor& has_tensor) {
+  return describe_qwen3_5(config, config, has_tensor);
+}
+
+}  // namespace
+}  // namespace family
+
+std::vector<Family> detail::qwen3_5_families() {
+  return {{"qwen3_5", {"Qwen3_5ForConditionalGeneration"}, family::describe_qwen3_5_whole},
+          {"qwen3_5_text", {"Qwen3_5ForCausalLM"}, family::describe_qwen3_5_text}};
+}
+
+}  // namespace everkernel
