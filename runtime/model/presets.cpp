@@ -20,7 +20,7 @@ struct Preset {
   std::string_view more{};  // Further members of the config, each with its comma.
 };
 
-constexpr std::array<Preset, 9> kPresets{{
+constexpr std::array<Preset, 10> kPresets{{
     {"smollm2-135m", "llama", {576, 30, 9, 3, 64, 1536, 49152, 8192}, true, 1e-5, 1e5},
     {"qwen2.5-0.5b", "qwen2", {896, 24, 14, 2, 64, 4864, 151936, 32768}, true, 1e-6, 1e6},
     {"qwen3-0.6b", "qwen3", {1024, 28, 16, 8, 128, 3072, 151936, 40960}, true, 1e-6, 1e6},
@@ -44,6 +44,7 @@ constexpr std::array<Preset, 9> kPresets{{
      1,
      R"("linear_num_value_heads": 16,)"},
     {"qwen3.5-9b", "qwen3_5_text", {4096, 32, 16, 4, 256, 12288, 248320, 262144}, false, 1e-6, 1e7},
+    {"qwen3.5-35b-a3b", "qwen3_5_moe_text", {2048, 40, 16, 2, 256, 512, 248320, 262144}, false, 1e-6, 1e7},
 }};
 
 std::string config_json(const Preset& preset) {

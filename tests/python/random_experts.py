@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from logit_errors import reference_model
-from random_families import GRANITE, LFM2, PLAIN, VOCABULARY
+from random_families import GRANITE, LFM2, PLAIN, QWEN3_5, QWEN_VISION, VOCABULARY
 from random_llama import random_model
 from transformers import AutoConfig
 
@@ -23,10 +23,13 @@ LEAST_MARGIN = 0.08
 QWEN = PLAIN | {"moe_intermediate_size": 72, "num_experts_per_tok": 3}
 WINDOW = {"use_sliding_window": True, "sliding_window": 21}
 SIGMOID = {"num_dense_layers": 1, "moe_intermediate_size": 40, "num_experts": 6, "num_experts_per_tok": 2}
+DELTA_NET = {key: value for key, value in (QWEN3_5 | QWEN).items() if key != "intermediate_size"}
+DELTA_NET |= {"num_experts": 6, "shared_expert_intermediate_size": 88}
 CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3_moe": ("qwen3_moe", QWEN | {"num_experts": 12, "norm_topk_prob": True}),
     "qwen3_moe_options": ("qwen3_moe", QWEN | WINDOW | {"num_experts": 40, "mlp_only_layers": [1]}),
     "qwen2_moe": ("qwen2_moe", QWEN | WINDOW | {"num_experts": 6, "shared_expert_intermediate_size": 88}),
+    "qwen3_5_moe": ("qwen3_5_moe", {"text_config": DELTA_NET, "vision_config": QWEN_VISION}),
     "mixtral": ("mixtral", PLAIN | {"sliding_window": 21}),
     "granitemoe": ("granitemoe", PLAIN | GRANITE | {"num_local_experts": 8, "num_experts_per_tok": 4}),
     "lfm2_moe": (
@@ -74,7 +77,7 @@ def router_scores(model: torch.nn.Module, texts: torch.Tensor) -> torch.Tensor:
 def text_without_ties(folder: Path, length: int) -> list[int]:
     """In each router, each token's last chosen expert leads the next by LEAST_MARGIN."""
     model = reference_model(folder, torch.float32, "cpu")
-    choices = model.config.num_experts_per_tok
+    choices = model.config.get_text_config().num_experts_per_tok
     draws = random.Random(1)
     ids = torch.tensor(draws.choices(range(VOCABULARY), k=length))
     for _ in range(20 * length):
@@ -91,4 +94,9 @@ def text_without_ties(folder: Path, length: int) -> list[int]:
 def chosen_experts(folder: Path, dtype: torch.dtype, texts: list[list[int]]) -> torch.Tensor:
     """[text][token][router][choice], in ascending order."""
     model = reference_model(folder, dtype, "cpu")
-    return router_scores(model, torch.tensor(texts)).topk(model.config.num_experts_per_tok).indices.sort().values
+    return (
+        router_scores(model, torch.tensor(texts))
+        .topk(model.config.get_text_config().num_experts_per_tok)
+        .indices.sort()
+        .values
+    )

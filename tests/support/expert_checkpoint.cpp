@@ -35,10 +35,12 @@ void add_experts(TinyCheckpoint& checkpoint, int experts, int choices, int ffn) 
     }
   }
   checkpoint.write_tensors();
+  const bool is_qwen2 = shape.delta_nets.empty();
   checkpoint.edit_config(fmt::format(
-      R"({{"model_type": "qwen2_moe", "architectures": ["Qwen2MoeForCausalLM"], "qkv_bias": {}, "num_experts": {},
+      R"({{"model_type": "{}", "architectures": ["{}MoeForCausalLM"], "qkv_bias": {}, "num_experts": {},
            "num_experts_per_tok": {}, "moe_intermediate_size": {}, "shared_expert_intermediate_size": {}}})",
-      shape.attention_bias, experts, choices, ffn, shape.ffn));
+      is_qwen2 ? "qwen2_moe" : "qwen3_5_moe_text", is_qwen2 ? "Qwen2" : "Qwen3_5", shape.attention_bias, experts,
+      choices, ffn, shape.ffn));
 }
 
 }  // namespace everkernel::test

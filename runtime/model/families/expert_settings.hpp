@@ -35,6 +35,9 @@ struct ExpertModules {
 void name_experts(family::ExpertsBlock& block, const std::string& module, const ExpertModules& apart,
                   const family::HasTensor& has_tensor);
 
+/// Names the router, the experts and the shared one as Qwen does. `mlp` has its dot.
+void name_qwen_experts(family::ExpertsBlock& block, const std::string& mlp, const family::HasTensor& has_tensor);
+
 /// Whether the tensor is there, perhaps without the "model." that a base model's class leaves out.
 bool is_saved(const std::string& tensor, const family::HasTensor& has_tensor);
 

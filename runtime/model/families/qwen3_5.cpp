@@ -5,6 +5,7 @@
 #include <climits>
 
 #include "runtime/model/blocks/gated_delta.hpp"
+#include "runtime/model/families/expert_settings.hpp"
 #include "runtime/model/families/families.hpp"
 
 namespace everkernel {
@@ -51,16 +52,29 @@ detail::DeltaShape read_delta_shape(const Setting& config) {
   return shape;
 }
 
-/// `text` is `config` itself, unless the checkpoint is multimodal.
-Architecture describe_qwen3_5(const Setting& config, const Setting& text, const HasTensor& has_tensor) {
+void add_qwen3_5_experts(const Setting& text, const std::string& prefix, const HasTensor& has_tensor,
+                         Architecture& model) {
+  ExpertsBlock block = detail::read_experts(text["num_experts"], text, "moe_intermediate_size", {256, 8, 512});
+  block.shared.ffn = detail::read_ffn(text["shared_expert_intermediate_size"], 512);
+  for (int layer = 0; layer < model.shape.layers; ++layer) {
+    detail::name_qwen_experts(block, detail::layer_prefix(layer, prefix) + "mlp.", has_tensor);
+    detail::replace_feed_forward(model, layer, block);
+  }
+}
+
+template <bool kMultimodal, bool kExperts>
+Architecture describe_qwen3_5(const Setting& config, const HasTensor& has_tensor) {
+  const Setting text = kMultimodal ? config["text_config"] : config;
   const std::string prefix = has_tensor("model.language_model.norm.weight") ? "model.language_model." : "model.";
-  constexpr Shape kSizes{4096, 32, 16, 4, 256, 12288, 248320, 32768};
+  constexpr Shape kSizes =
+      kExperts ? Shape{2048, 40, 16, 2, 256, 512, 248320, 32768} : Shape{4096, 32, 16, 4, 256, 12288, 248320, 32768};
   Architecture model = detail::describe_unbiased_llama(text, {.shape = kSizes, .has_rope = false}, prefix);
   detail::read_attention_bias(text, model);
   model.tied = config["tie_word_embeddings"].flag(model.tied);
   model.ignored_tensors.insert(model.ignored_tensors.end(), {".visual.", "mtp."});
   model.final_norm.kind = NormKind::rms_plus_one;
   for (FeedForwardBlock* block : model.all<FeedForwardBlock>()) block->norm.kind = NormKind::rms_plus_one;
+  if (kExperts) add_qwen3_5_experts(text, prefix, has_tensor, model);
 
   const Rope rope = detail::read_partial_rope(text, model.shape, 0.25);
   const std::vector<bool> is_delta = read_delta_layers(text, model.shape.layers);
@@ -81,20 +95,14 @@ Architecture describe_qwen3_5(const Setting& config, const Setting& text, const 
   return model;
 }
 
-Architecture describe_qwen3_5_whole(const Setting& config, const HasTensor& has_tensor) {
-  return describe_qwen3_5(config, config["text_config"], has_tensor);
-}
-
-Architecture describe_qwen3_5_text(const Setting& config, const HasTensor& has_tensor) {
-  return describe_qwen3_5(config, config, has_tensor);
-}
-
 }  // namespace
 }  // namespace family
 
 std::vector<Family> detail::qwen3_5_families() {
-  return {{"qwen3_5", {"Qwen3_5ForConditionalGeneration"}, family::describe_qwen3_5_whole},
-          {"qwen3_5_text", {"Qwen3_5ForCausalLM"}, family::describe_qwen3_5_text}};
+  return {{"qwen3_5", {"Qwen3_5ForConditionalGeneration"}, family::describe_qwen3_5<true, false>},
+          {"qwen3_5_text", {"Qwen3_5ForCausalLM"}, family::describe_qwen3_5<false, false>},
+          {"qwen3_5_moe", {"Qwen3_5MoeForConditionalGeneration"}, family::describe_qwen3_5<true, true>},
+          {"qwen3_5_moe_text", {"Qwen3_5MoeForCausalLM"}, family::describe_qwen3_5<false, true>}};
 }
 
 }  // namespace everkernel

@@ -24,12 +24,7 @@ void add_qwen_experts(const Setting& config, const HasTensor& has_tensor, Expert
   block.router.normalizes = config["norm_topk_prob"].flag(false);
   const std::vector<bool> sparse = read_sparse_layers(config, model.shape.layers);
   for (int layer = 0; layer < model.shape.layers; ++layer) {
-    const std::string mlp = detail::layer_prefix(layer) + "mlp.";
-    block.logits = {{mlp + "gate"}};
-    detail::name_experts(block, mlp + "experts", {"gate_proj", "up_proj", "down_proj"}, has_tensor);
-    block.shared.up = {{mlp + "shared_expert.gate_proj", mlp + "shared_expert.up_proj"}};
-    block.shared.down = {{mlp + "shared_expert.down_proj"}};
-    block.shared.gate = {{mlp + "shared_expert_gate"}};
+    detail::name_qwen_experts(block, detail::layer_prefix(layer) + "mlp.", has_tensor);
     if (sparse[layer]) detail::replace_feed_forward(model, layer, block);
   }
 }
@@ -58,6 +53,15 @@ Architecture describe_qwen3_moe(const Setting& config, const HasTensor& has_tens
 
 }  // namespace
 }  // namespace family
+
+void detail::name_qwen_experts(family::ExpertsBlock& block, const std::string& mlp,
+                               const family::HasTensor& has_tensor) {
+  block.logits = {{mlp + "gate"}};
+  name_experts(block, mlp + "experts", {"gate_proj", "up_proj", "down_proj"}, has_tensor);
+  block.shared.up = {{mlp + "shared_expert.gate_proj", mlp + "shared_expert.up_proj"}};
+  block.shared.down = {{mlp + "shared_expert.down_proj"}};
+  block.shared.gate = {{mlp + "shared_expert_gate"}};
+}
 
 std::vector<Family> detail::qwen_moe_families() {
   return {{"qwen2_moe", {"Qwen2MoeForCausalLM"}, family::describe_qwen2_moe},

@@ -4,6 +4,7 @@
 #include <random>
 
 #include "tests/runtime/decode/fixture.hpp"
+#include "tests/support/expert_checkpoint.hpp"
 
 namespace everkernel::test {
 namespace {
@@ -244,10 +245,14 @@ TEST_P(Simulation, SoItIsWithRecurrentState) {
   expect_all_events(10);
 }
 
-TEST_P(Simulation, SoItIsWithADeltaNet) {
+TEST_P(Simulation, SoItIsWithADeltaNetAndExperts) {
   CheckpointShape recurrent = shape();
   recurrent.delta_nets = {0};
-  model = load(model->runtime(), recurrent);
+  if (on_gpu()) recurrent.type = DataType::fp16;
+  TinyCheckpoint checkpoint(recurrent);
+  // On the GPU a near tie may go another way in a step of another width, so there each row chooses all experts.
+  add_experts(checkpoint, 4, on_gpu() ? 4 : 2, 8);
+  model = Model::load(model->runtime(), checkpoint.folder());
   run({.cache_tokens = 7 * kPageTokens, .cache_states = 3}, 4, 15);
   run({.cache_tokens = 20 * kPageTokens, .chunk_tokens = 32}, 16, 40);
   expect_all_events(5);
