@@ -42,16 +42,14 @@ inline constexpr int kMostDeltaTaps = 8;
 inline constexpr float kDeltaLengthEpsilon = 1e-6F;
 
 struct DeltaArguments {
-  Handed<float> input;    ///< [rows][input_pitch]
-  Handed<float> rates;    ///< [rows][rates_pitch]. A row ends with each head's rate of writing, then of forgetting.
+  Handed<float> input;    ///< [rows][columns]
+  Handed<float> rates;    ///< [rows][2][value_heads]: the rates of writing, then those of forgetting.
   In<float> convolution;  ///< [columns without the gates][taps], the oldest position first
   In<float> constants;    ///< Each head's logarithmic rate of forgetting, then its bias, then the output norm's gains.
   In<AttentionRow> rows;
   In<StateRow> state_rows;
   InOut<float> states;
   Out<void> output;  ///< [rows][value_heads][value_dim]
-  int input_pitch;
-  int rates_pitch;
   float norm_epsilon;
   bool hands_off;
 
@@ -62,8 +60,7 @@ struct DeltaArguments {
     return states.data() + (static_cast<std::size_t>(index) * shape.value_heads + head) * shape.head_floats();
   }
   [[nodiscard]] EVERKERNEL_PORTABLE const float* rate(const DeltaShape& shape, int row, int head, bool forgets) const {
-    return rates.data() + static_cast<std::size_t>(row + 1) * rates_pitch - (forgets ? 1 : 2) * shape.value_heads +
-           head;
+    return rates.data() + (std::size_t{2} * row + (forgets ? 1 : 0)) * shape.value_heads + head;
   }
 };
 

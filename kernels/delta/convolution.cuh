@@ -60,7 +60,7 @@ class DeltaConvolution {
   __device__ void advance(const DeltaArguments& on, const DeltaRows& rows, StreamingTile& tile,
                           DeltaInputs<Sizes>& shared) {
     std::uint32_t words[kRows][kEach] = {}, rate = 0;
-    const float* input = on.input.data() + static_cast<std::size_t>(rows.first) * on.input_pitch;
+    const float* input = on.input.data() + static_cast<std::size_t>(rows.first) * kColumns;
     const bool has_rate = thread_ < 2 * rows.count;
     const float* its_rate = on.rate(Sizes::shape(), rows.first + (has_rate ? thread_ / 2 : 0), head_, thread_ % 2 == 1);
     tile.wait_until([&] {
@@ -69,7 +69,7 @@ class DeltaConvolution {
       for (int row = 0; row < kRows; ++row) {
 #pragma unroll
         for (int i = 0; i < kEach; ++i) {
-          poll(words[row][i], input + row * on.input_pitch + column(i), row < rows.count && words[row][i] == 0);
+          poll(words[row][i], input + row * kColumns + column(i), row < rows.count && words[row][i] == 0);
         }
       }
       bool all = true;
@@ -101,6 +101,7 @@ class DeltaConvolution {
 
  private:
   static constexpr int kTaps = Sizes::shape().taps;
+  static constexpr int kColumns = Sizes::shape().columns();
   static constexpr int kChannels = Sizes::shape().channels();
   static constexpr int kConvolved = Sizes::shape().convolved();
   static constexpr int kEach = (kChannels + kStreamingThreads - 1) / kStreamingThreads;

@@ -60,7 +60,7 @@ class CpuDeltaHead {
     std::vector<float> channels(shape_.channels());
     for (int channel = 0; channel < shape_.channels(); ++channel) {
       const std::size_t column = shape_.column(head_, channel);
-      float input = on_.input[row * on_.input_pitch + column];
+      float input = on_.input[row * shape_.columns() + column];
       float sum = channel < shape_.convolved() ? 0 : input;
       for (int age = 0; age < shape_.taps && channel < shape_.convolved(); ++age) {
         sum += on_.convolution[(column + 1) * shape_.taps - 1 - age] * input;

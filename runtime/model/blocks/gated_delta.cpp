@@ -1,7 +1,5 @@
 #include "runtime/model/blocks/gated_delta.hpp"
 
-#include <optional>
-
 #include "kernels/delta/delta.hpp"
 
 namespace everkernel::detail {
@@ -15,16 +13,11 @@ family::Build GatedDeltaBlock::operator()(family::Declarations& declare) const {
   const int convolved = shape.columns() - values;
 
   const NormWeights input_norm = declare.norm(norm, hidden_width);
-  Projection input{{module + "in_proj_qkv", module + "in_proj_z"}};
-  const Projection rates{{module + "in_proj_b", module + "in_proj_a"}};
-  MatrixShape input_shape{{convolved, values}, hidden_width};
-  if (!rates_apart) {
-    input.modules.insert(input.modules.end(), rates.modules.begin(), rates.modules.end());
-    input_shape.outputs.insert(input_shape.outputs.end(), {heads, heads});
-  }
-  const Matrix to_input = declare.matrix(input, input_shape);
-  const auto to_rates =
-      rates_apart ? std::optional(declare.matrix(rates, {{heads, heads}, hidden_width})) : std::nullopt;
+  const Matrix to_input =
+      declare.matrix({{module + "in_proj_qkv", module + "in_proj_z"}}, {{convolved, values}, hidden_width});
+  // An error in a rate builds up along the sequence, so published quantisations leave these plain too.
+  const Matrix to_rates = declare.matrix({{module + "in_proj_b", module + "in_proj_a"}},
+                                         {.outputs = {heads, heads}, .inputs = hidden_width, .sensitive = true});
   const Vector convolution = declare.vector(module + "conv1d.weight", {convolved, 1, shape.taps});
   const Vector constants = declare.vector(
       {{module + "A_log", {heads}}, {module + "dt_bias", {heads}}, {module + "norm.weight", {shape.value_dim}}});
@@ -32,24 +25,22 @@ family::Build GatedDeltaBlock::operator()(family::Declarations& declare) const {
   const State state = declare.state(sizeof(float) * heads * shape.head_floats());
 
   return [=, shape = shape](StepBuilder& step, Value hidden) {
-    std::vector<Input> inputs{{step.linear(to_input, hidden, {.norm = input_norm}), true}};
-    if (to_rates) inputs.push_back({step.linear(*to_rates, hidden, {.norm = input_norm}), true});
+    const Value input = step.linear(to_input, hidden, {.norm = input_norm});
+    const Value rates = step.linear(to_rates, hidden, {.norm = input_norm});
     const auto tasks = [=, type = step.type(), epsilon = step.norm_epsilon()](const Operands& on) {
       return std::vector{gated_delta_rule(shape, type,
-                                          {.input = on.inputs.front().handed<float>(),
-                                           .rates = on.inputs.back().handed<float>(),
+                                          {.input = on.inputs[0].handed<float>(),
+                                           .rates = on.inputs[1].handed<float>(),
                                            .convolution = on.vectors[0],
                                            .constants = on.vectors[1],
                                            .rows = on.sequences,
                                            .state_rows = on.state_rows,
                                            .states = on.states[0].as<float>(),
                                            .output = on.outputs[0].data,
-                                           .input_pitch = inputs.front().value.width,
-                                           .rates_pitch = inputs.back().value.width,
                                            .norm_epsilon = epsilon,
                                            .hands_off = on.outputs[0].polled})};
     };
-    const Value mixed = step.add({.inputs = inputs,
+    const Value mixed = step.add({.inputs = {{.value = input, .can_poll = true}, {.value = rates, .can_poll = true}},
                                   .outputs = {{.width = values, .type = step.type(), .can_hand_off = true}},
                                   .vectors = {convolution, constants},
                                   .states = {state},

@@ -14,8 +14,6 @@ struct GatedDeltaBlock {
   family::Norm norm{};
   std::string module{};  ///< With its dot. Its tensors have Qwen3.5's names.
   DeltaShape shape{};
-  /// Quantised checkpoints leave the rates' matrices plain, and only parts of one format can be joined as they are.
-  bool rates_apart = false;
 
   family::Build operator()(family::Declarations& declare) const;
 };

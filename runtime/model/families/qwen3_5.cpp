@@ -87,10 +87,8 @@ Architecture describe_qwen3_5(const Setting& config, const HasTensor& has_tensor
     attention.rope = rope;
     attention.gated = true;
     if (!is_delta[i]) continue;
-    model.blocks[2 * i] = detail::GatedDeltaBlock{.norm = attention.norm,
-                                                  .module = layer + "linear_attn.",
-                                                  .shape = read_delta_shape(text),
-                                                  .rates_apart = static_cast<bool>(config["quantization_config"])};
+    model.blocks[2 * i] = detail::GatedDeltaBlock{
+        .norm = attention.norm, .module = layer + "linear_attn.", .shape = read_delta_shape(text)};
   }
   return model;
 }
