@@ -50,13 +50,17 @@ void choose_gap(Sizes& sizes, const DecoderOptions& options) {
   if (options.token_gap) sizes.gap_seconds = std::chrono::duration<double>(*options.token_gap).count();
 }
 
-std::size_t count_states(const Sizes& sizes, const DecoderOptions& options, std::size_t each, std::size_t budget) {
+std::size_t count_states(const Sizes& sizes, const Model& model, const DecoderOptions& options, std::size_t budget) {
+  const std::size_t each = model.info().state_bytes;
   if (options.cache_states != 0) require_range("cache_states", options.cache_states, kStatesPerRequest, kMaxStates);
   if (each == 0) return 0;
   if (options.cache_states != 0) return options.cache_states;
   // As many again for snapshots, and one for each row of a draft.
   const std::size_t wanted = 2 * kStatesPerRequest * sizes.max_running + kDraftingRows;
-  return std::clamp<std::size_t>(budget / 2 / each, kStatesPerRequest, wanted);
+  const std::size_t for_pages = options.cache_tokens > 0
+                                    ? model.cache_bytes(sizes.pages_for(options.cache_tokens), options.cache_format)
+                                    : budget;
+  return std::clamp<std::size_t>((budget - std::min(for_pages, budget / 2)) / each, kStatesPerRequest, wanted);
 }
 
 void choose_pools(Sizes& sizes, const Model& model, const DecoderOptions& options, std::size_t budget) {
@@ -106,9 +110,8 @@ Sizes choose_sizes(const Model& model, const DecoderOptions& options, std::size_
   choose_gap(sizes, options);
   choose_widths(sizes, options, model.runtime().device().kind == Device::gpu);
   const auto budget = static_cast<std::size_t>(static_cast<double>(free_bytes) * options.cache_share);
-  const std::size_t state_bytes = model.info().state_bytes;
-  sizes.states = count_states(sizes, options, state_bytes, budget);
-  choose_pools(sizes, model, options, budget - std::min(budget, sizes.states * state_bytes));
+  sizes.states = count_states(sizes, model, options, budget);
+  choose_pools(sizes, model, options, budget - std::min(budget, sizes.states * model.info().state_bytes));
 
   // Every row of a step has a place in the cache, so a small cache needs less working memory.
   const auto cached_rows = static_cast<int>(sizes.pools.front().pages * sizes.page_tokens);

@@ -147,9 +147,11 @@ everkernel::DecoderOptions decoder_options(const DecodeArguments& arguments, con
   const std::size_t prompts =
       job.own_prompts ? job.batch * (job.prompt.size() + arguments.page_size) : job.prompt.size();
   const std::size_t tokens = prompts + running * (arguments.new_tokens + 2 * arguments.page_size);
-  // With shared prefixes, the timed run would find its prompt computed already.
+  // With fewer states, a step would not have all requests. With shared prefixes, the timed run would find its prompt
+  // computed already.
   return {.max_running = max_running,
           .cache_tokens = tokens,
+          .cache_states = static_cast<int>(3 * running) + everkernel::kMaxDraftTokens + 1,
           .share_prefixes = false,
           .cache_format = cache_format(arguments),
           .chunk_tokens = arguments.chunk_size};

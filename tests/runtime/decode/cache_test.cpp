@@ -116,6 +116,19 @@ TEST_P(Cache, TakesAThirdOfTheFreeMemoryOrWhatTheRunningRequestsCanUse) {
   }
 }
 
+TEST_P(Cache, StatesTakeHalfOfTheMemoryOrWhatFewerPagesLeave) {
+  model = load(model->runtime(), {.layers = 2, .delta_nets = {0}});
+  const std::size_t state = model->info().state_bytes;
+  const auto states = [&](std::size_t cache_tokens) {
+    const DecoderOptions options{.max_running = 32, .cache_tokens = cache_tokens, .cache_share = 0.5};
+    return detail::choose_sizes(*model, options, 200 * state).states;
+  };
+  ASSERT_LT(model->cache_bytes(1), state);
+  EXPECT_EQ(states(0), 50);
+  EXPECT_EQ(states(kPageTokens), 99);
+  EXPECT_EQ(states(1 << 20), 50);
+}
+
 TEST_P(Cache, AModelWithoutAttentionHasOnlyRecurrentStates) {
   model = load(model->runtime(), {.layers = 2, .convolutions = {0, 1}});
   Decoder decoder = make_decoder();

@@ -67,6 +67,7 @@ def _add_server_options(parser: argparse.ArgumentParser) -> None:
     add("--allow-unauthenticated", action="store_true", help="let everyone who can reach the port use the server")
     add("--name", help="what requests call the model; default: as --model")
     add("--max-running", type=_integer(1), metavar="N", help="answers in one step; default: 128 on a GPU")
+    add("--cache-share", type=float, metavar="X", help="of the free memory, for the caches; default: a third")
     add("--max-queue", type=_integer(0), default=512, metavar="N", help="answers that may wait; default: %(default)s")
 
 

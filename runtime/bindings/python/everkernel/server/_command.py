@@ -43,7 +43,9 @@ def serve(arguments: Namespace) -> int:
     logger.setLevel(logging.INFO)
     with _listen(arguments, bool(keys)) as listener:
         setup = TextSetup(arguments)
-        with setup.load(cache_tokens=arguments.cache_tokens, max_running=arguments.max_running) as engine:
+        with setup.load(
+            cache_tokens=arguments.cache_tokens, cache_share=arguments.cache_share, max_running=arguments.max_running
+        ) as engine:
             app = create_app(
                 engine,
                 arguments.name or arguments.model,
