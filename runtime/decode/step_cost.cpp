@@ -26,6 +26,9 @@ constexpr SmRates kHopperRates{4.36e12, 23.8e9};
 /// On that card, the seconds that an SM takes for a wide query tile and a key, and for a row's activations in a layer.
 constexpr double kHopperTileKey = 15e-9;
 constexpr double kHopperRowTraffic = 3.3e-6;
+/// An SM holds so much of a layer's recurrent state, and its instructions take about so long for each row.
+constexpr double kSmStateBytes = 65536;
+constexpr double kHopperRecurrentRow = 0.3e-6;
 
 /// The others are scaled from it by their data sheets.
 SmRates sm_rates(const DeviceInfo& device) {
@@ -63,6 +66,10 @@ StepCost::StepCost(const ModelInfo& model, const DeviceInfo& device)
   scored_row_ = 2 * head / flops + 4 * sizeof(float) * model.vocabulary / bytes;
   narrow_key_ = static_cast<double>(model.kv_bytes_per_token) / std::max(global_layers_ + window_layers_, 1) / bytes;
   wide_key_ = kHopperTileKey * slowness;
+  const auto state_bytes = static_cast<double>(model.state_bytes);
+  const int recurrent_layers = std::max(model.layers - global_layers_ - window_layers_, 1);
+  state_ = 2 * state_bytes / bytes;
+  recurrent_row_ = std::min<double>(state_bytes / kSmStateBytes, recurrent_layers) * kHopperRecurrentRow * slowness;
 }
 
 double StepCost::keys_at(double position) const {
@@ -79,6 +86,8 @@ StepLoad StepCost::with(StepLoad load, int position, int rows, int scored_rows) 
   const double mean_keys = keys_at(position + rows / 2.0);
   load.rows += rows;
   load.scored_rows += scored_rows;
+  ++load.ranges;
+  load.most_rows = std::max(load.most_rows, rows);
   load.most_keys = std::max(load.most_keys, keys_at(position + rows));
   load.narrow_keys += query_tiles(rows * group_, kNarrowTileQueries) * mean_keys;
   load.wide_keys += query_tiles(rows * group_, kWideTileQueries) * kv_heads_ * mean_keys;
@@ -90,9 +99,11 @@ double StepCost::seconds(const StepLoad& load) const {
   const int rows = is_narrow ? load.rows : (load.rows + kCostedRowTile - 1) / kCostedRowTile * kCostedRowTile;
   // Reading the weights and multiplying overlap, but not fully where they take about as long.
   const double products = std::hypot(weights_for(load.rows), rows * row_products_) + load.scored_rows * scored_row_;
-  if (is_narrow) return narrow_latency_ + products + load.narrow_keys * narrow_key_;
+  const double states = load.ranges * state_ + load.most_rows * recurrent_row_;
+  if (is_narrow) return narrow_latency_ + products + states + load.narrow_keys * narrow_key_;
   // A wide step does not split a context among SMs, so a few rows of a long one take as long as many.
-  return wide_latency_ + products + rows * row_traffic_ + std::max(load.most_keys, load.wide_keys / sms_) * wide_key_;
+  return wide_latency_ + products + states + rows * row_traffic_ +
+         std::max(load.most_keys, load.wide_keys / sms_) * wide_key_;
 }
 
 }  // namespace everkernel::detail

@@ -10,6 +10,8 @@ namespace everkernel::detail {
 struct StepLoad {
   int rows = 0;
   int scored_rows = 0;
+  int ranges = 0;
+  int most_rows = 0;       ///< Of any range.
   double most_keys = 0;    ///< That any row reads.
   double narrow_keys = 0;  ///< Read by all the query tiles of a step of up to kMaxRows rows.
   double wide_keys = 0;    ///< The same for a wider step.
@@ -46,6 +48,8 @@ class StepCost {
   double scored_row_ = 0;
   double narrow_key_ = 0;
   double wide_key_ = 0;
+  double state_ = 0;          // To read one and write the next.
+  double recurrent_row_ = 0;  // The rows of a range follow each other.
 };
 
 }  // namespace everkernel::detail

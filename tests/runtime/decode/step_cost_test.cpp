@@ -53,6 +53,21 @@ TEST(StepCost, IsWithin15PercentOfTheWideStepsThatWereMeasured) {
   }
 }
 
+TEST(StepCost, CountsEachSequencesStateAndTheLongestRunOfRows) {
+  ModelInfo model = Model::inspect("qwen3.5-9b");
+  const auto seconds = [&](int sequences, int rows) {
+    const detail::StepCost cost(model, {.kind = Device::gpu, .sms = 132, .architecture = 90});
+    detail::StepLoad load;
+    for (int i = 0; i < sequences; ++i) load = cost.with(load, 0, rows);
+    return cost.seconds(load);
+  };
+  const double talkers = seconds(64, 1);
+  const double prompt = seconds(1, 2048);
+  model.state_bytes = 0;
+  EXPECT_NEAR(talkers - seconds(64, 1), 64 * 2 * 53.9e6 / 3140e9, 2e-5);
+  EXPECT_NEAR(prompt - seconds(1, 2048), 2048 * 24 * 0.3e-6, 1e-4);
+}
+
 TEST(StepCost, StopsGrowingWithThePositionAtTheWindow) {
   ModelInfo model = Model::inspect("llama-3.2-1b");
   std::ranges::fill(model.windows, 1024);
