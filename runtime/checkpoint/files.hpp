@@ -15,7 +15,8 @@
 
 namespace everkernel::detail {
 
-inline constexpr std::size_t kMaxJsonBytes = std::size_t{16} << 20;
+/// The index of a quantised model with 256 experts in a layer takes about half of this.
+inline constexpr std::size_t kMaxJsonBytes = std::size_t{32} << 20;
 inline constexpr int kMaxJsonDepth = 64;
 
 /// Throws "<file>: <problem>".

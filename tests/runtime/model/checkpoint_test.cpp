@@ -108,7 +108,7 @@ TEST_F(Checkpoint, DamagedJsonIsRefusedWhateverItsSizeOrDepth) {
   expect_bad_file("config.json", std::string("\xFF\xFE{\0}\0", 6), "Save it as UTF-8");
   expect_bad_file("config.json", "[]", "not an object");
   expect_bad_file("config.json", R"({"a\"": )" + std::string(1'000'000, '['), "nests more than 64");
-  expect_bad_file("config.json", std::string(17 << 20, ' '), "the limit is");
+  expect_bad_file("config.json", std::string(33 << 20, ' '), "the limit is");
   expect_bad_file(kWeights, safetensors_file(std::string(1000, '['), ""), "nests more than 64");
   checkpoint.write("generation_config.json", "{");
   expect_refused(checkpoint.folder(), "generation_config.json: its JSON is damaged");
