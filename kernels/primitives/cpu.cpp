@@ -69,7 +69,7 @@ Conversion conversion_between(const Element& from, const Element& to) {
   });
 }
 
-void fill_on_cpu(const SumArguments& on, Tile tile) {
+void fill_items_on_cpu(const SumArguments& on, Tile tile) {
   const auto [begin, end] = tile.share(count_of(on));
   for (std::size_t i = begin; i < end; ++i) store_item(on.output, on.item_bytes, i, &on.value);
 }
@@ -208,7 +208,7 @@ std::function<void(const SumArguments&, Tile)> sum_on_cpu(const PrimitiveRequest
   const Element& sum = request.output.element;
   if (lacks_cpu_version(request.functor)) return {};
   switch (request.primitive) {
-    case Primitive::fill: return fill_on_cpu;
+    case Primitive::fill: return fill_items_on_cpu;
     case Primitive::copy: return copy_on_cpu;
     case Primitive::histogram: return HistogramOnCpu{functor_on_cpu<OwnBin>(request.functor, item)};
     default:
