@@ -1,9 +1,11 @@
-"""Dynamo's parsers get each family's reasoning and tool calls apart, with no option given."""
+"""Each family's reasoning and tool calls reach the client apart."""
 
 import json
 
+import everkernel
 import pytest
 from deployment import Deployment
+from everkernel.text import Engine
 from random_llama import save_cycling_llama
 from tokenizers import Tokenizer, decoders, models
 
@@ -13,7 +15,7 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Te
 THINKS = {"enable_thinking": True}
 THOUGHT = ["<think>", "Hmm", "</think>"]
 
-# What the template mentions, and the tokens of the answer. None may come twice, so a second marker is part of another.
+# What the template mentions, and the tokens of the answer. None may come twice, so Gemma's arguments are JSON.
 FORMATS = {
     "qwen": ("<tool_call>", [*THOUGHT, "<tool_call>", f"\n{CALL % 'arguments'}\n", "</tool_call>"]),
     "qwen-xml": (
@@ -30,7 +32,7 @@ FORMATS = {
         "<|tool_call>",
         [
             *("<|channel>", "thought\nHmm", "<channel|>"),
-            *("<|tool_call>", "call:weather{city:", '<|"|>', 'Oslo<|"|>}', "<tool_call|>"),
+            *("<|tool_call>", 'call:weather{"city": "Oslo"}', "<tool_call|>"),
         ],
     ),
 }
@@ -41,7 +43,7 @@ def save_model(folder, mentioned, answer):
     tokens = ["?", *answer, "<end>"]
     save_cycling_llama(folder, "".join(map(chr, range(len(tokens)))))
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
-    tokenizer.add_tokens([token for token in answer if token.startswith("<")])
+    tokenizer.add_tokens([token for token in answer if token.startswith("<")] + ['<|"|>'])
     tokenizer.add_special_tokens(["<end>"])
     tokenizer.decoder = decoders.Fuse()
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -62,3 +64,25 @@ def test_reasoning_and_call_are_told_apart(tmp_path, family):
     assert calls == [("weather", {"city": "Oslo"})]
     assert message.get("reasoning_content") == (None if family == "llama" else "Hmm")
     assert not message.get("content")
+
+
+def test_answer_that_moves_in_its_reasoning_or_its_call_goes_on_there(tmp_path):
+    folder = save_model(tmp_path / "model", *FORMATS["qwen"])
+    with Engine.load(folder, runtime=everkernel.Runtime(device="cpu"), cache_tokens=256) as engine:
+        whole = engine.generate("?", tools=TOOLS, max_tokens=20).result()
+        prompt = engine.tokenizer.encode_chat([{"role": "user", "content": "?"}], TOOLS)
+        for cut in range(len(FORMATS["qwen"][1])):
+            plan = engine._plan({"tools": TOOLS, "max_tokens": 20})
+            plan.set_prompt(prompt, is_chat=True)
+            plan.resume(list(whole.ids[:cut]))
+            rest = engine._start(plan).result()
+            assert (rest.ids, rest.text, rest.reasoning) == (whole.ids[cut:], "", "Hmm" if cut < 2 else "")
+            assert [call.arguments for call in rest.tool_calls] == [{"city": "Oslo"}]
+
+
+def test_answer_under_a_grammar_does_not_move(model):
+    with Engine.load(model, runtime=everkernel.Runtime(device="cpu"), cache_tokens=256) as engine:
+        plan = engine._plan({"regex": "Hmm"})
+        plan.set_prompt([0], is_chat=True)
+        with pytest.raises(everkernel.Error, match="cannot go on"):
+            plan.resume([1])

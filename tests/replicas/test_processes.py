@@ -71,8 +71,6 @@ def test_port_in_use_ends_all(model, tmp_path):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        (["--tool-call-parser", "harmony"], "need o200k_base.tiktoken"),
-        (["--reasoning-parser", "gpt_oss"], "need o200k_base.tiktoken"),
         (["--address", "127.0.0.2"], "give both --etcd and --address"),
         (["--address", "0.0.0.0"], "must be one IP address"),
         (["--no-frontend"], "nothing could reach the replicas"),

@@ -97,8 +97,13 @@ def _add_worker_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--name", help="what requests call the model; default: as --model")
     add("--cache-tokens", type=_integer(1), metavar="N", help="the size of a replica's KV cache")
-    add("--tool-call-parser", metavar="NAME", help="one of Dynamo's; default: by the model's format")
-    add("--reasoning-parser", metavar="NAME", help="likewise")
+
+
+def _add_frontend_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", default=DEFAULT_MODEL, metavar="FOLDER|HUB-ID", help="that of the replicas; default: %(default)s")
+    add("--name", help="that of the replicas; default: as --model")
+    add("--port", type=_integer(1, bits=16), default=8000, help="on 127.0.0.1; default: %(default)s")
 
 
 def _add_replicas_options(parser: argparse.ArgumentParser) -> None:
@@ -138,6 +143,9 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
 
     worker = commands.add_parser("worker", help="be one replica in your own Dynamo deployment", allow_abbrev=False)
     _add_worker_options(worker)
+
+    frontend = commands.add_parser("frontend", help="be the frontend of your own Dynamo deployment", allow_abbrev=False)
+    _add_frontend_options(frontend)
 
     bench = commands.add_parser("bench", help="time a model or a preset on this machine", allow_abbrev=False)
     _add_model_options(bench)

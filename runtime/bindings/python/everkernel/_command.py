@@ -12,12 +12,12 @@ def _run(words: Sequence[str] | None) -> int:
     from everkernel._arguments import parse_arguments
     from everkernel._bench import bench
     from everkernel._jit import compile_ahead, doctor
-    from everkernel._replicas import replicas, worker
+    from everkernel._replicas import frontend, replicas, worker
     from everkernel._serve import serve
     from everkernel._session import chat, generate
 
     commands = {"generate": generate, "chat": chat, "bench": bench, "compile": compile_ahead, "doctor": doctor}
-    commands |= {"serve": serve, "replicas": replicas, "worker": worker}
+    commands |= {"serve": serve, "replicas": replicas, "worker": worker, "frontend": frontend}
     try:
         arguments = parse_arguments(words)
         return commands[arguments.command](arguments)

@@ -1,4 +1,4 @@
-"""`everkernel replicas` and `everkernel worker`: copies of one model behind NVIDIA Dynamo. See docs/replicas.md."""
+"""`everkernel replicas`, `worker` and `frontend`: copies of one model behind NVIDIA Dynamo. See docs/replicas.md."""
 
 from argparse import Namespace
 from importlib.util import find_spec
@@ -7,11 +7,11 @@ from everkernel._errors import UserError
 
 
 def _require_dynamo() -> None:
-    # The first is in the wheel that the extra brings, and the second in the one that is installed by hand.
-    if find_spec("dynamo") is None or find_spec("dynamo._core") is None or find_spec("dynamo.frontend") is None:
+    # dynamo._core is in the wheel that the extra brings, and dynamo.frontend in the one that is installed by hand.
+    if not all(map(find_spec, ["dynamo", "dynamo._core", "dynamo.frontend", "sse_starlette"])):
         raise UserError(
             "This needs NVIDIA Dynamo. In everkernel's source folder, run:\n"
-            "  pip install '.[replicas]'\n"
+            "  pip install '.[server,replicas]'\n"
             "  pip install --no-deps ai-dynamo==1.6.1"
         )
 
@@ -31,3 +31,13 @@ def worker(arguments: Namespace) -> int:
     from everkernel._replicas.engine import work
 
     return work(arguments)
+
+
+def frontend(arguments: Namespace) -> int:
+    _require_dynamo()
+    from everkernel._replicas.environment import default_to_loopback
+
+    default_to_loopback()
+    from everkernel._replicas.frontend import run_frontend
+
+    return run_frontend(arguments)

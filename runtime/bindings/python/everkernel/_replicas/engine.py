@@ -2,10 +2,12 @@
 
 import asyncio
 import fcntl
+import json
 import os
 from argparse import Namespace
 from collections.abc import AsyncGenerator
 from pathlib import Path
+from typing import Any
 
 import uvloop
 from dynamo._core import Context, Endpoint
@@ -23,10 +25,13 @@ from dynamo.llm import exceptions
 from everkernel._arguments import parse_arguments
 from everkernel._errors import Error, InvalidArgument, Timeout, UserError
 from everkernel._replicas.options import translate
-from everkernel._replicas.parsers import reasoning_parser, tool_call_parser
 from everkernel._setup import TextSetup
 from everkernel._streams import tell, write
-from everkernel.text import Delta, Stream, Usage
+from everkernel.server._chat import call_json
+from everkernel.server._json import Json
+from everkernel.server._reply import scored_tokens
+from everkernel.text import Delta, Stream
+from everkernel.text._plan import Plan
 
 
 def _same_path_everywhere(folder: Path) -> str:
@@ -38,16 +43,16 @@ def _same_path_everywhere(folder: Path) -> str:
         os.close(descriptor)
 
 
-def _chunk(delta: Delta, usage: Usage, tokens: int) -> GenerateChunk:
+def _chunk(delta: Delta, prompt_tokens: int, cached_tokens: int, tokens: int) -> GenerateChunk:
     chunk: GenerateChunk = {
         "index": 0,
         "token_ids": list(delta.ids),
         # In every chunk, since the frontend reads no further one after a stop string.
         "completion_usage": {
-            "prompt_tokens": usage.prompt_tokens,
+            "prompt_tokens": prompt_tokens,
             "completion_tokens": tokens,
-            "total_tokens": usage.prompt_tokens + tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "total_tokens": prompt_tokens + tokens,
+            "prompt_tokens_details": {"cached_tokens": min(cached_tokens, prompt_tokens)},
         },
     }
     if delta.scores:
@@ -60,8 +65,23 @@ def _chunk(delta: Delta, usage: Usage, tokens: int) -> GenerateChunk:
             for score in delta.scores
         ]
     if delta.finish is not None:
-        chunk["finish_reason"] = delta.finish
+        chunk["finish_reason"] = "stop" if delta.finish == "tool_calls" else delta.finish
     return chunk
+
+
+def _choice(delta: Delta) -> Json:
+    """Of a chat's chunk. The frontend numbers the calls."""
+    added = {
+        "reasoning_content": delta.reasoning,
+        "content": delta.text,
+        "tool_calls": [*map(call_json, delta.tool_calls)],
+    }
+    return {
+        "index": 0,
+        "delta": {name: value for name, value in added.items() if value},
+        "logprobs": {"content": scored_tokens(delta.scores)} if delta.scores else None,
+        "finish_reason": delta.finish,
+    }
 
 
 class Replica(LLMEngine):
@@ -77,8 +97,6 @@ class Replica(LLMEngine):
             model_name=_same_path_everywhere(tokenizer.folder),
             served_model_name=arguments.name or arguments.model,
             endpoint_types="chat,completions" if tokenizer.has_template else "completions",
-            tool_call_parser=arguments.tool_call_parser or tool_call_parser(tokenizer),
-            reasoning_parser=arguments.reasoning_parser or reasoning_parser(tokenizer),
             enable_kv_routing=False,  # It publishes no events.
         )
 
@@ -88,7 +106,7 @@ class Replica(LLMEngine):
         return replica, replica.config
 
     async def start(self, worker_id: int) -> EngineConfig:
-        decoder = self._engine.decoder
+        self._id, decoder = worker_id, self._engine.decoder
         limits = LlmRegistration(
             # Not `max_length`, which depends on the free memory: all replicas must describe the same model.
             context_length=decoder.model.info.context,
@@ -107,17 +125,36 @@ class Replica(LLMEngine):
 
         self._announcing = asyncio.create_task(announce())  # Dynamo registers the worker only after this call.
 
+    def _plan_chat(self, ids: list[int], chat: Json) -> Plan:
+        """An answer that has moved here has its tokens so far behind its prompt."""
+        options: dict[str, Any] = json.loads(chat["chat"])
+        if "logit_bias" in options:
+            options["logit_bias"] = {int(token): bias for token, bias in options["logit_bias"].items()}
+        plan = self._engine._plan(options)
+        plan.set_prompt(ids[: chat["prompt_tokens"]], is_chat=True)
+        plan.resume(ids[chat["prompt_tokens"] :])
+        return plan
+
     async def generate(self, request: GenerateRequest, context: Context) -> AsyncGenerator[GenerateChunk, None]:
+        engine, ids, extra = self._engine, request["token_ids"], request.get("extra_args") or {}
         try:
-            with await self._engine.generate_async(request["token_ids"], **translate(request)) as stream:
+            if is_chat := "chat" in extra:
+                stream = engine._start(await engine._in_background(lambda: self._plan_chat(ids, extra)))
+            else:
+                stream = await engine.generate_async(ids, **translate(request))
+            with stream:
                 self._streams[context.id()] = stream
                 if context.is_stopped():
                     stream.cancel()
-                usage, tokens = None, 0
+                prompt_tokens = extra["prompt_tokens"] if is_chat else len(ids)
+                usage, tokens = None, len(ids) - prompt_tokens
                 async for delta in stream:
                     usage = usage or stream.answers[0].usage  # The prompt's counts are final by now.
                     tokens += len(delta.ids)
-                    yield _chunk(delta, usage, tokens)
+                    chunk = _chunk(delta, prompt_tokens, usage.cached_tokens, tokens)
+                    if is_chat and delta.finish != "cancelled":
+                        chunk["engine_data"] = {"choice": _choice(delta), "worker": self._id}
+                    yield chunk
         except InvalidArgument as error:
             raise exceptions.InvalidArgument(str(error)) from error
         except Error as error:

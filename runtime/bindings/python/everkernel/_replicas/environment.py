@@ -18,16 +18,14 @@ _CLOSED = {
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 # The user's settings that open no port and reach no other host.
-_PASSED_ON = ("DYN_LOG", "DYN_ROUTER_", "DYN_TCP_TLS_", "DYN_HTTP_BODY_LIMIT_MB")
-# Names a folder. Without it, the parsers for gpt-oss download their vocabulary.
-VOCABULARIES = "TIKTOKEN_ENCODINGS_BASE"
+_PASSED_ON = ("DYN_LOG", "DYN_ROUTER_", "DYN_TCP_TLS_")
 
 # So long, running answers may go on after SIGTERM.
 DRAIN_SECONDS = 30
 
 
 def default_to_loopback() -> None:
-    """For a worker in the user's own deployment, whose settings count."""
+    """For a worker or a frontend in the user's own deployment, whose settings count."""
     for name, value in _CLOSED.items():
         os.environ.setdefault(name, value)
 
@@ -37,7 +35,7 @@ def deployment_environment(folder: Path, etcd: str | None, address: str | None) 
     ignored = sorted(name for name in os.environ if name.startswith("DYN_") and not name.startswith(_PASSED_ON))
     if ignored:
         tell(f"Not passed on to Dynamo: {', '.join(ignored)}.")
-    settings = {"DYN_LOG": "error", "DYN_SDK_DISABLE_ANSI_LOGGING": "1", VOCABULARIES: str(folder)}
+    settings = {"DYN_LOG": "error", "DYN_SDK_DISABLE_ANSI_LOGGING": "1"}
     settings |= {name: value for name, value in os.environ.items() if name not in ignored}
     settings |= _CLOSED | {
         "HF_HUB_OFFLINE": "1",  # The model has been fetched.

@@ -1,6 +1,6 @@
-"""From a request of Dynamo's to everkernel's options. A field that is not known here is refused, never ignored."""
+"""From a completion request of Dynamo's to everkernel's options. A field that is not known here is refused."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from everkernel._errors import InvalidArgument
@@ -16,8 +16,13 @@ _OF_THE_FRONTEND = {
     *("stop", "stop_token_ids", "stop_token_ids_hidden", "stop_token_ids_visible", "include_stop_str_in_output"),
     *("no_stop_trim", "skip_special_tokens", "return_tokens_as_token_ids", "formatted_prompt"),
 }
-_CHANGES_NOTHING = {"n": 1, "best_of": 1, "min_tokens": 0, "use_beam_search": False, "length_penalty": 1}
+CHANGES_NOTHING = {"n": 1, "best_of": 1, "min_tokens": 0, "use_beam_search": False, "length_penalty": 1}
 _OTHER_INPUTS = ("prompt_embeds", "multi_modal_data", "encoder_result", "prefill_result")
+
+
+def refuse(names: Sequence[str]) -> None:
+    if names:
+        raise InvalidArgument(f"A replica does not implement {', '.join(f'`{name}`' for name in sorted(names))}.")
 
 
 def _fields(request: Mapping[str, Any]) -> dict[str, Any]:
@@ -27,8 +32,6 @@ def _fields(request: Mapping[str, Any]) -> dict[str, Any]:
         fields |= without_nulls(request.get(group))
     fields |= without_nulls(without_nulls(request.get("extra_args")).get("sampling_options"))
     guided = without_nulls(fields.pop("guided_decoding", None))
-    if guided and request.get("require_reasoning"):
-        raise InvalidArgument("This replica cannot let reasoning come before a `response_format` or a required call.")
     return fields | {f"guided_{name}": value for name, value in guided.items()}
 
 
@@ -45,7 +48,5 @@ def translate(request: Mapping[str, Any]) -> Options:
     routing = without_nulls(request.get("routing"))
     options |= {"scope": routing.get("cache_salt"), "priority": routing.get("priority")}
 
-    refused = [name for name in fields.keys() - _OF_THE_FRONTEND if fields[name] != _CHANGES_NOTHING.get(name)]
-    if refused:
-        raise InvalidArgument(f"This replica does not implement {', '.join(f'`{name}`' for name in sorted(refused))}.")
+    refuse([name for name in fields.keys() - _OF_THE_FRONTEND if fields[name] != CHANGES_NOTHING.get(name)])
     return cast(Options, without_nulls(options))

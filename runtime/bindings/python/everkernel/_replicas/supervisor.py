@@ -18,14 +18,11 @@ from everkernel._checkpoint import Checkpoint
 from everkernel._errors import UserError
 from everkernel._interrupts import raising_at_ctrl_c
 from everkernel._replicas.children import Children, ending
-from everkernel._replicas.environment import DRAIN_SECONDS, LOOPBACK, VOCABULARIES, deployment_environment
+from everkernel._replicas.environment import DRAIN_SECONDS, LOOPBACK, deployment_environment
 from everkernel._replicas.placement import place_replicas
 from everkernel._streams import tell
 
 _WORKER_OPTIONS = ("device", "dtype", "quantize", "compress", "kv_dtype", "page_size", "cache_tokens")
-_PARSER_OPTIONS = ("tool_call_parser", "reasoning_parser")
-# The router predicts what each cache holds from the prompts that it has sent there.
-_ROUTING = ("--router-mode=kv", "--no-router-kv-events", "--migration-limit=3")
 _DISCOVERY_SECONDS = 60
 
 
@@ -43,10 +40,10 @@ async def _first_of(*works: Coroutine[Any, Any, object]) -> None:
 
 class _Supervisor:
     def __init__(self, arguments: Namespace, model: Path, children: Children) -> None:
-        self._arguments, self._children = arguments, children
+        self._arguments, self._model, self._children = arguments, model, children
         self._name = arguments.name or arguments.model
         self._placements = place_replicas(arguments.device, arguments.count, has_peers=arguments.etcd is not None)
-        given = {name: getattr(arguments, name) for name in (*_WORKER_OPTIONS, *_PARSER_OPTIONS)}
+        given = {name: getattr(arguments, name) for name in _WORKER_OPTIONS}
         options = {"model": model, "name": self._name, **given}
         self._words = [f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value is not None]
         self._frontend: Process | None = None
@@ -64,8 +61,8 @@ class _Supervisor:
             await self._children.kill()
 
     async def _run_frontend(self) -> None:
-        address = (f"--http-host={LOOPBACK}", f"--http-port={self._arguments.port}")
-        self._frontend = await self._children.start("dynamo.frontend", *address, *_ROUTING)
+        words = (f"--model={self._model}", f"--name={self._name}", f"--port={self._arguments.port}")
+        self._frontend = await self._children.start("everkernel", "frontend", *words)
         raise UserError(f"Dynamo's frontend on port {self._arguments.port} {ending(await self._frontend.wait())}.")
 
     async def _keep_replicas(self) -> None:
@@ -125,10 +122,6 @@ def supervise(arguments: Namespace) -> int:
     if arguments.no_frontend and arguments.etcd is None:
         raise UserError("With --no-frontend and without --etcd, nothing could reach the replicas.")
     if not arguments.no_frontend:
-        if {"harmony", "gpt_oss"} & {
-            getattr(arguments, name) for name in _PARSER_OPTIONS
-        } and VOCABULARIES not in os.environ:
-            raise UserError(f"The parsers for gpt-oss need o200k_base.tiktoken. Name its folder in {VOCABULARIES}.")
         _require_free(arguments.port)
     checkpoint = Checkpoint(arguments.model)
     checkpoint.fetch_weights()

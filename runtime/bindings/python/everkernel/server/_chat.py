@@ -9,7 +9,7 @@ from everkernel.server._reply import ChoicesReply, scored_tokens
 from everkernel.text import Answer, Delta, Engine, Stream, ToolCall
 
 
-def _call(call: ToolCall) -> Json:
+def call_json(call: ToolCall) -> Json:
     arguments = json.dumps(call.arguments, ensure_ascii=False)
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
@@ -26,7 +26,7 @@ class ChatReply(ChoicesReply):
     def __init__(self, body: ChatRequest, engine: Engine) -> None:
         super().__init__(body)
         self.prompts = [body.prompt()]
-        self.options = body.options(engine)
+        self.options = body.options(engine.tokenizer)
         self.fields = {"prompt": "messages", "schema": "response_format", "variables": "chat_template_kwargs"}
         self._scored = body.logprobs
         self._calls_sent = [0] * body.n
@@ -40,7 +40,10 @@ class ChatReply(ChoicesReply):
         for index, answer in enumerate(streams[0].answers):
             message: Json = {"role": "assistant", "content": answer.text, "refusal": None, "annotations": []}
             if answer.tool_calls:
-                message |= {"content": answer.text or None, "tool_calls": [_call(call) for call in answer.tool_calls]}
+                message |= {
+                    "content": answer.text or None,
+                    "tool_calls": [call_json(call) for call in answer.tool_calls],
+                }
             choices.append(self._choice(index, answer, message=message | _reasoning(answer.reasoning)))
         return self._whole(choices, streams)
 
@@ -55,7 +58,7 @@ class ChatReply(ChoicesReply):
             added["content"] = delta.text
         if delta.tool_calls:
             numbered = enumerate(delta.tool_calls, self._calls_sent[delta.index])
-            added["tool_calls"] = [{"index": number, **_call(call)} for number, call in numbered]
+            added["tool_calls"] = [{"index": number, **call_json(call)} for number, call in numbered]
             self._calls_sent[delta.index] += len(delta.tool_calls)
         if added or delta.scores:
             yield self._chunk([self._choice(delta.index, delta, delta=added) | {"finish_reason": None}])

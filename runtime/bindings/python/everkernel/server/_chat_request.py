@@ -20,7 +20,7 @@ from everkernel.server._fields import (
     tool_options,
 )
 from everkernel.server._json import Json
-from everkernel.text import Engine
+from everkernel.text import Tokenizer
 
 
 class _Part(CacheHints):
@@ -113,7 +113,7 @@ class ChatRequest(Generation):
                 raise invalid(f"messages[{index}].content", "is required.")
         return [message.for_engine() for message in self.messages]
 
-    def options(self, engine: Engine) -> dict[str, Any]:
+    def options(self, tokenizer: Tokenizer) -> dict[str, Any]:
         if self.top_logprobs > 0 and not self.logprobs:
             raise invalid("top_logprobs", "needs `logprobs` to be true.")
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
@@ -128,7 +128,7 @@ class ChatRequest(Generation):
             "parallel_tool_calls": self.parallel_tool_calls,
             "schema": schema_option(self.response_format.type, self.response_format.json_schema, "response_format"),
             "variables": template_variables(
-                engine.tokenizer, self.chat_template_kwargs, self.reasoning_effort, "reasoning_effort"
+                tokenizer, self.chat_template_kwargs, self.reasoning_effort, "reasoning_effort"
             ),
         }
 

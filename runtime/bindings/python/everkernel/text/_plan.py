@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from everkernel._decoder import Decoder
+from everkernel._errors import Error
 from everkernel._request import RequestOptions
 from everkernel.text._errors import InvalidRequest, PromptTooLong
 from everkernel.text._formats import Format
@@ -49,6 +50,7 @@ class Plan:
     def set_prompt(self, ids: list[int], *, is_chat: bool) -> None:
         info, tokenizer, given = self.decoder.model.info, self.tokenizer, self._given
         self.ids = ids
+        self.written: list[int] = []
         self._fit("messages" if is_chat else "prompt")
         if not is_chat and (unused := [name for name in ("tools", "variables") if given.get(name)]):
             raise InvalidRequest(f"`{unused[0]}` needs messages, but this prompt is continued as it is.", unused[0])
@@ -71,6 +73,13 @@ class Plan:
             # A grammar sees the space that begins a token, so the text must have it too.
             self.context = tokenizer._letter
             self.stops = [] if given.keys() & CONSTRAINTS or self.tools.must_call else self.stops
+
+    def resume(self, written: list[int]) -> None:
+        """After `set_prompt`: the answer goes on after these tokens of it, which another Engine has delivered."""
+        if written and self.grammar is not None:
+            raise Error("An answer that is held to a grammar cannot go on at another replica.")
+        self.ids, self.written = self.ids + written, written
+        self._max_tokens: int = max(self._max_tokens - len(written), 0)
 
     def seed(self, index: int) -> int:
         return (self._seed + index) % 2**64

@@ -23,6 +23,9 @@ class Reader:
         self._detokenizer = Detokenizer(plan.tokenizer._tokenizer, plan.context)
         self._parser = plan.parser()
         self.count = self.reasoning_tokens = 0
+        for token in plan.written:
+            self._push(token)
+        self.read((), None)  # Drops what has been delivered.
 
     def read(self, tokens: Iterable[Token], finish: Finish | None) -> Delta:
         """`finish` follows the last of `tokens`, unless a stop string or a call ends the answer before."""
