@@ -69,12 +69,21 @@ struct GroupedShape {
   int units;
   int columns;
   int outputs;  // Of one product.
+  float swiglu_limit;
   DataType output_type;
   Activation activation;
   bool gated;
   bool input_per_choice;
   bool hands_off;
 };
+
+/// Makes a gate and its partner such that SwiGLU gives the clamped one. A NaN stays.
+EVERKERNEL_PORTABLE void clamp_swiglu(float& gate, float& up, float limit) {
+  constexpr float kSlope = 1.702F;
+  gate = (gate > limit ? limit : gate) * kSlope;
+  up = up > limit ? limit : up;
+  up = ((up < -limit ? -limit : up) + 1) * (1 / kSlope);
+}
 
 /// Only the narrow product takes gates and a residual.
 struct GroupedArguments {

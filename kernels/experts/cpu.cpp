@@ -79,6 +79,21 @@ void sort_pairs(const ChoiceShape& shape, std::span<const std::int32_t> chosen, 
   tally[2 * rows - 1] += std::ranges::count_if(pairs_of, [](const std::vector<int>& pairs) { return !pairs.empty(); });
 }
 
+/// [group.count][outputs] from the plain sums of each gated strip.
+std::vector<float> clamped_products(const GroupedArguments& arguments, int expert, const std::vector<float>& sums) {
+  const std::size_t outputs = arguments.shape.outputs;
+  const auto bias = [&](std::size_t row) { return arguments.bias.empty() ? 0 : arguments.bias_of(expert)[row]; };
+  std::vector<float> products(sums.size() / 2);
+  for (std::size_t i = 0; i < products.size(); ++i) {
+    const std::size_t at = i / 8 * kBlockSide + i % 8;
+    float gate = sums[at] + bias(i % outputs);
+    float up = sums[at + 8] + bias(outputs + i % outputs);
+    clamp_swiglu(gate, up, arguments.shape.swiglu_limit);
+    products[i] = gate / (1 + std::exp(-gate)) * up;
+  }
+  return products;
+}
+
 /// [group.count][outputs], of which only the columns of the tile's strips are computed.
 std::vector<float> multiply_group(const GemmTypes& types, const GroupedArguments& arguments, const PairGroup& group,
                                   Tile tile) {
@@ -88,22 +103,24 @@ std::vector<float> multiply_group(const GemmTypes& types, const GroupedArguments
     const std::uint16_t* row = arguments.input.as<const std::uint16_t>() + arguments.input_of(pair);
     input.insert(input.end(), row, row + shape.columns);
   }
-  std::vector<float> products(std::size_t{1} * group.count * shape.outputs);
+  const bool clamps = shape.swiglu_limit != 0;
+  const int outputs = clamps ? 2 * shape.outputs : shape.outputs;
+  std::vector<float> products(std::size_t{1} * group.count * outputs);
   const Span<const void> weights(arguments.weights.data(), arguments.weights.bytes());
   NarrowArguments<Streamed<void>> product{.weights = weights.slice(arguments.expert_bytes * group.expert),
                                           .input = Span(input.data(), input.size()),
                                           .output = Span(products.data(), products.size()),
                                           .shape = {.rows = group.count,
-                                                    .outputs = shape.outputs,
+                                                    .outputs = outputs,
                                                     .strips = shape.strips,
                                                     .units = shape.units,
                                                     .output_type = DataType::fp32,
-                                                    .activation = shape.activation,
-                                                    .gated = shape.gated},
+                                                    .activation = clamps ? Activation::none : shape.activation,
+                                                    .gated = shape.gated && !clamps},
                                           .compressed = arguments.compressed};
-  if (!arguments.bias.empty()) product.bias = Span(arguments.bias_of(group.expert), shape.outputs);
+  if (!arguments.bias.empty() && !clamps) product.bias = Span(arguments.bias_of(group.expert), shape.outputs);
   gemm_on_cpu(types, CpuGemm(product), tile);
-  return products;
+  return clamps ? clamped_products(arguments, group.expert, products) : products;
 }
 
 void mix_element(const MixArguments& arguments, std::size_t row, std::size_t column) {

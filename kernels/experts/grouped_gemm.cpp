@@ -55,6 +55,9 @@ void check_options(const GroupedGemm& gemm, const ChoiceShape& shape) {
   require_rule(gemm.norm_epsilon >= 0, "GroupedGemm::norm_epsilon must be 0 or more.");
   require_range("GroupedGemm::activation", static_cast<int>(gemm.activation.value_or(Activation::none)), 0,
                 static_cast<int>(Activation::gelu_tanh));
+  const bool is_swiglu = matrix.gated && gemm.activation.value_or(Activation::silu) == Activation::silu;
+  require_rule(gemm.swiglu_limit == 0 || (gemm.swiglu_limit > 0 && is_swiglu),
+               "GroupedGemm::swiglu_limit must be 0, or above 0 for gated weights and SiLU.");
   require_rule(gemm.output.type == DataType::fp32 || (gemm.output.type == matrix.type && gemm.gates.empty()),
                "GroupedGemm::output must be fp32, or without gates have the weights' type.");
   require_rule(gemm.gates.empty() || !matrix.gated, "GroupedGemm::gates are not for gated weights.");
@@ -137,6 +140,7 @@ GroupedShape grouped_shape(const GroupedGemm& gemm) {
           .units = layout.units(),
           .columns = matrix.columns,
           .outputs = outputs_of(matrix),
+          .swiglu_limit = gemm.swiglu_limit,
           .output_type = gemm.output.type,
           .activation = gemm.activation.value_or(matrix.gated ? Activation::silu : Activation::none),
           .gated = matrix.gated,

@@ -66,6 +66,7 @@ class JobOutput {
     const GroupedShape& shape = arguments_.shape;
     upper += bias_.x;
     lower += bias_.y;
+    if (shape.swiglu_limit != 0) clamp_swiglu(upper, lower, shape.swiglu_limit);
     if (shape.activation != Activation::none) upper = activate(shape.activation, upper);
     if (shape.gated) return {upper * lower, 0};
     return {upper, shape.activation != Activation::none ? activate(shape.activation, lower) : lower};

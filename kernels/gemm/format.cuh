@@ -23,7 +23,8 @@ struct StoredMatrix {
 /// A step is 16 columns: one block, and one mma.
 template <class T, Quantization kKind, int kGroupColumns>
 struct WeightFormat {
-  static_assert(kKind == Quantization::none || kKind == Quantization::int4 || kKind == Quantization::fp8,
+  static_assert(kKind == Quantization::none || kKind == Quantization::int4 || kKind == Quantization::fp8 ||
+                    kKind == Quantization::mxfp4,
                 "This format has no unpacking here.");
   using Number = T;
 
@@ -73,6 +74,9 @@ struct WeightFormat {
       for (int i = 0; i < kGroups; ++i) {
         const unsigned char* group = bytes + layout().code_bytes() + i * layout().group_bytes();
         if constexpr (kKind == Quantization::fp8) groups_[i] = reinterpret_cast<const uint2*>(group)[lane / 4];
+        if constexpr (kKind == Quantization::mxfp4) {
+          groups_[i].y = reinterpret_cast<const std::uint16_t*>(group)[lane / 4];
+        }
         if constexpr (kKind == Quantization::int4) {
           groups_[i] = {reinterpret_cast<const std::uint32_t*>(group)[lane / 4],
                         reinterpret_cast<const std::uint16_t*>(group + 32)[lane / 4]};
@@ -95,7 +99,7 @@ struct WeightFormat {
 #pragma unroll
       for (int i = 0; i < kWords; i += 4) bits |= words_[i];
 #pragma unroll
-      for (int i = 0; i < kGroups; ++i) bits |= groups_[i].x | groups_[i].y << (kKind == Quantization::int4 ? 16 : 0);
+      for (int i = 0; i < kGroups; ++i) bits |= groups_[i].x | groups_[i].y << (kCodeBits == 4 ? 16 : 0);
       return bits;
     }
 
@@ -136,6 +140,9 @@ struct WeightFormat {
         const auto both = reinterpret_cast<const Several<T, 2>&>(group.x);
         return {both[0], both[1]};
       }
+      if constexpr (kKind == Quantization::mxfp4) {
+        return {__uint_as_float((group.y & 0xFF) << 23), __uint_as_float(group.y >> 8 << 23)};
+      }
       constexpr float kGain = kIsBf16 ? 1 : 256;
       return kScaled ? float2{__uint_as_float(group.x) * kGain, __uint_as_float(group.y) * kGain} : float2{1, 1};
     }
@@ -153,6 +160,12 @@ struct WeightFormat {
         // Exponent and mantissa move into place, and the difference in bias is a power of two.
         const std::uint32_t extended = permute_bytes(word, 0, which % 2 == 0 ? 0x9180 : 0xB3A2);
         return kIsBf16 ? multiply_pairs<T>(extended << 4 & 0x87F087F0, 0x7B807B80) : extended << 7 & 0xBF80BF80;
+      } else if constexpr (kKind == Quantization::mxfp4) {
+        // The same for e2m1, whose 0.5 becomes a subnormal number.
+        const std::uint32_t codes = word >> 4 * which;
+        const std::uint32_t signs = codes << 12 & 0x80008000;
+        return kIsBf16 ? multiply_pairs<T>(mask_and_set(codes << 6, 0x01C001C0, signs), 0x7E807E80)
+                       : multiply_pairs<T>(mask_and_set(codes << 9, 0x0E000E00, signs), 0x74007400);
       }
       return word;
     }

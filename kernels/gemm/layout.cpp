@@ -20,11 +20,12 @@ constexpr int kMaxSide = 1 << 25;
 PackedLayout shape_of(const PackedMatrix& matrix) {
   require_range("PackedMatrix::rows", matrix.rows, 1, kMaxSide);
   require_range("PackedMatrix::columns", matrix.columns, 8, kMaxSide);
-  const int least_group = require_format("PackedMatrix::quantization", matrix.quantization).least_group;
+  const FormatSizes sizes = require_format("PackedMatrix::quantization", matrix.quantization);
+  const int least_group = sizes.least_group;
   if (matrix.columns % 8 != 0) {
     throw InvalidArgument(fmt::format("PackedMatrix::columns is {}, but must be a multiple of 8.", matrix.columns));
   }
-  const int group = least_group < 128 ? matrix.group : 128;
+  const int group = least_group < sizes.most_group ? matrix.group : least_group;
   if (group < least_group || 128 % group != 0) {
     throw InvalidArgument(
         fmt::format("PackedMatrix::group is {}, but must be a power of two from {} to 128.", group, least_group));

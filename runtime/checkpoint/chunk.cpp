@@ -44,10 +44,14 @@ void Chunk::copy_values(Span<void> to) const {
                                       : stored.arrangement == Arrangement::gptq ? 8
                                                                                 : 1;
   const auto bytes_of = [&](std::size_t rows) { return rows * columns_in_line * value_bits() / 8; };
-  const std::size_t part = bytes_of(rows_), whole = bytes_of(stored.rows);
-  const char* from = stored.values->bytes.data() + stored.first_value * value_bits() / 8 + bytes_of(first_row_);
+  const std::size_t step = stored.row_step;
+  const std::size_t part = bytes_of(rows_), whole = bytes_of(step * stored.rows);
+  const std::size_t piece = step == 1 ? part : bytes_of(1);
+  const char* from = stored.values->bytes.data() + stored.first_value * value_bits() / 8 + bytes_of(step * first_row_);
   for (std::size_t line = 0; line < stored.columns / columns_in_line; ++line) {
-    std::memcpy(static_cast<char*>(to.data()) + line * part, from + line * whole, part);
+    for (std::size_t at = 0; at < part; at += piece) {
+      std::memcpy(static_cast<char*>(to.data()) + line * part + at, from + line * whole + step * at, piece);
+    }
   }
 }
 

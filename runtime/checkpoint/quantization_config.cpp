@@ -205,8 +205,9 @@ QuantizationConfig parse_quantization_config(const Field& config, const std::opt
   if (method == "awq") return read_awq(settings);
   if (method == "gptq") return read_gptq(files);
   if (method == "fp8" || method == "fbgemm_fp8") return read_fp8(settings);
+  if (method == "mxfp4") return {.method = Method::mxfp4};
   refuse_setting(either(settings, "quant_method", "method"),
-                 "only awq, gptq, compressed-tensors, fp8 and fbgemm_fp8 are supported");
+                 "only awq, gptq, compressed-tensors, fp8, fbgemm_fp8 and mxfp4 are supported");
 }
 
 QuantizationConfig read_quantization_config(const Field& config, const std::filesystem::path& folder) {

@@ -22,7 +22,7 @@ int element_bytes(std::string_view dtype) {
   if (dtype == "I64") return 8;
   if (dtype == "F32" || dtype == "I32") return 4;
   if (dtype == "BF16" || dtype == "F16") return 2;
-  return dtype == "F8_E4M3" || dtype == "F8_E8M0" || dtype == "I8" ? 1 : 0;
+  return dtype == "F8_E4M3" || dtype == "F8_E8M0" || dtype == "I8" || dtype == "U8" ? 1 : 0;
 }
 
 std::string_view header_of(const fs::path& file, std::string_view bytes) {

@@ -34,9 +34,17 @@ std::optional<ScaleBlock> fit_block(const StoredMatrix& matrix, std::int64_t dow
 
 }  // namespace
 
+void StoredMatrix::take_alternate_rows(int first) {
+  first_value += std::size_t{1} * first * (arrangement == Arrangement::rows ? columns : 1);
+  rows /= 2;
+  row_step = 2;
+}
+
 float StoredMatrix::scale(int row, int group) const {
-  const std::size_t index = has_groups_first(*this) ? std::size_t{1} * group * rows + row
-                                                    : std::size_t{1} * (row / rows_per_scale) * group_count + group;
+  // In a stack, the rows before it have scales too.
+  const std::size_t stored_row = first_value / columns + std::size_t{1} * row * row_step;
+  const std::size_t index =
+      has_groups_first(*this) ? std::size_t{1} * group * rows + row : stored_row / rows_per_scale * group_count + group;
   if (!scales_are_exponents) return scales->number_at(type, index);
   return std::ldexp(1.0F, scales->at<std::uint8_t>(index) - 127);
 }
@@ -53,12 +61,13 @@ int StoredMatrix::zero(int row, int group) const {
 }
 
 float StoredMatrix::weight(int row, int column) const {
-  const std::size_t index = index_in(arrangement, rows, columns, row, column);
-  if (quantization == Quantization::none) return values->number_at(type, first_value + index);
+  const std::size_t index = first_value + index_in(arrangement, rows * row_step, columns, row * row_step, column);
+  if (quantization == Quantization::none) return values->number_at(type, index);
   const int group = groups[column];
-  if (quantization == Quantization::int4) {
+  if (format_sizes(quantization).code_bits == 4) {
     const int code = values->at<std::uint8_t>(index / 2) >> index % 2 * 4 & 15;
-    return static_cast<float>(code - zero(row, group)) * scale(row, group);
+    const bool is_integer = quantization == Quantization::int4;
+    return (is_integer ? static_cast<float>(code - zero(row, group)) : e2m1_value(code)) * scale(row, group);
   }
   const auto code = values->at<std::uint8_t>(index);
   return is_e4m3_nan(code) ? std::nanf("") : e4m3_value(code) * scale(row, group);
@@ -94,10 +103,12 @@ StoredMatrix TensorReader::matrix(const std::string& module, int rows, int colum
 
 StoredMatrix TensorReader::member(const std::string& name, int index, int members, int rows, int columns,
                                   bool transposed) {
+  if (tensors_.contains(name + "_blocks")) return mxfp4_member(name, index, members, rows, columns);
   if (const Tensor& stack = take(name); !stack.type()) {
-    refuse(folder_, fmt::format("tensor {} is a stack of type {}, but quantised experts need a tensor each. Use the "
-                                "model's 16-bit version, which can be quantised while loading.",
-                                quote(name), quote(stack.dtype)));
+    refuse(folder_,
+           fmt::format("tensor {} is a stack of type {}, but experts in that format need a tensor each. Use the "
+                       "model's 16-bit version, which can be quantised while loading.",
+                       quote(name), quote(stack.dtype)));
   }
   const Tensor& tensor = numbers(name, transposed ? Shape{members, columns, rows} : Shape{members, rows, columns});
   return {.rows = rows,
@@ -106,6 +117,25 @@ StoredMatrix TensorReader::member(const std::string& name, int index, int member
           .values = &tensor,
           .first_value = std::size_t{1} * index * rows * columns,
           .type = *tensor.type()};
+}
+
+StoredMatrix TensorReader::mxfp4_member(const std::string& name, int index, int members, int rows, int columns) {
+  constexpr int kGroup = Mxfp4Format::kMostGroup;
+  require_method(name + "_blocks", config_.method == Method::mxfp4);
+  if (columns % kGroup != 0) {
+    refuse(folder_, fmt::format("{} has {} columns, but MXFP4 needs a multiple of 32.", quote(name), columns));
+  }
+  StoredMatrix matrix{.rows = rows,
+                      .columns = columns,
+                      .quantization = Quantization::mxfp4,
+                      .values = &take(name + "_blocks", "U8", {members, rows, columns / kGroup, kGroup / 2}),
+                      .first_value = std::size_t{1} * index * rows * columns,
+                      .type = DataType::fp32,
+                      .group_count = columns / kGroup,
+                      .scales = &take(name + "_scales", "U8", {members, rows, columns / kGroup}),
+                      .scales_are_exponents = true};
+  for (int column = 0; column < columns; ++column) matrix.groups.push_back(column / kGroup);
+  return matrix;
 }
 
 void TensorReader::read_awq_or_gptq(const std::string& module, StoredMatrix& matrix) {

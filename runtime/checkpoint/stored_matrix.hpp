@@ -23,6 +23,7 @@ struct StoredMatrix {
   Arrangement arrangement = Arrangement::rows;
   const Tensor* values = nullptr;
   std::size_t first_value = 0;     ///< Where it starts among them, in a tensor that holds a stack.
+  int row_step = 1;                ///< 2 if its rows take turns with another matrix's.
   DataType type = DataType::bf16;  ///< Of the numbers, or of the scales.
 
   std::vector<std::int32_t> groups{};
@@ -33,6 +34,9 @@ struct StoredMatrix {
   const Tensor* zeros = nullptr;  ///< Null if they are all in the middle.
   bool zeros_are_bytes = false;
   ZeroShift zero_shift = ZeroShift::none;
+
+  /// Keeps every other row of a member of a stack, from `first` on.
+  void take_alternate_rows(int first);
 
   [[nodiscard]] float scale(int row, int group) const;
   [[nodiscard]] int zero(int row, int group) const;
@@ -68,6 +72,7 @@ class TensorReader {
   void read_awq_or_gptq(const std::string& module, StoredMatrix& matrix);
   void read_compressed(const std::string& module, StoredMatrix& matrix);
   void read_fp8(const std::string& module, StoredMatrix& matrix);
+  StoredMatrix mxfp4_member(const std::string& name, int index, int members, int rows, int columns);
   void read_scales(const std::string& name, const std::string& group_index, StoredMatrix& matrix);
   void read_group_index(const std::string& name, StoredMatrix& matrix);
   void pass_over_extras(const std::string& module);

@@ -20,6 +20,7 @@ struct Config {
   family::Architecture architecture{};
   std::string model_type{};
   std::string dtype{};  ///< As the checkpoint names it, such as "bfloat16". Empty if it does not.
+  std::optional<Quantization> expert_format{};  ///< Of a preset whose namesake has quantised experts.
 
   // What the architecture comes to, once it has been declared.
   Inventory inventory{};

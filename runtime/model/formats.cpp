@@ -43,7 +43,7 @@ std::optional<MatrixFormat> keep_codes(Parts parts, bool may_reorder) {
   if (reordered && !may_reorder) return std::nullopt;
   if (reordered) std::ranges::stable_sort(order, {}, [&](std::int32_t column) { return finest.groups[column]; });
 
-  for (int group = 128; group >= format_sizes(kind).least_group; group /= 2) {
+  for (int group = format_sizes(kind).most_group; group >= format_sizes(kind).least_group; group /= 2) {
     if (!fits(parts, order, group)) continue;
     for (MatrixSource& part : parts) {
       part.keeps_codes = true;
@@ -63,7 +63,7 @@ MatrixFormat choose_format(Parts parts, const DeclaredMatrix& matrix, Quantizati
   // The members of a stack are read by tasks of a family's own, which gather no columns.
   const std::optional<MatrixFormat> kept = shrinks ? std::nullopt : keep_codes(parts, matrix.members == 1);
   if (kept) return *kept;
-  int group = 128;
+  int group = format_sizes(wanted).most_group;
   while (matrix.columns % group != 0 && group > format_sizes(wanted).least_group) group /= 2;
   return {wanted, group};
 }
@@ -100,7 +100,9 @@ void choose_formats(ModelSource& source, const LoadOptions& options) {
   info.type = options.dtype.value_or(choose_type(source));
   std::vector<DeclaredMatrix>& matrices = source.config.inventory.matrices;
   for (std::size_t index = 0; index < matrices.size(); ++index) {
-    MatrixFormat format = choose_format(source.matrices[index], matrices[index], options.quantize);
+    const std::optional<Quantization> own =
+        matrices[index].tally.index < 0 ? std::nullopt : source.config.expert_format;
+    MatrixFormat format = choose_format(source.matrices[index], matrices[index], own.value_or(options.quantize));
     format.compress = is_compressed_by(options.compress, info.type, format.quantization);
     matrices[index].format = format;
     if (has_fewer_bits(format.quantization, info.quantization)) info.quantization = format.quantization;

@@ -69,7 +69,7 @@ std::size_t staging_bytes(std::span<const Upload> uploads) {
 OutOfMemory shortage(const ModelInfo& info, std::size_t needed, std::string_view reason) {
   return OutOfMemory(fmt::format("{} needs {} of memory to load. {} Choose a smaller model{}.", info.name,
                                  readable_bytes(needed), reason,
-                                 info.quantization == Quantization::int4 ? "" : ", or quantise it to int4"));
+                                 format_sizes(info.quantization).code_bits == 4 ? "" : ", or quantise it to int4"));
 }
 
 void require_free_memory(Runtime& runtime, std::size_t needed) {
@@ -85,7 +85,7 @@ void require_free_memory(Runtime& runtime, std::size_t needed) {
 
 // A variance of 1 / inputs keeps each product as large as its input. Attention is turned down because it hands all
 // positions much the same average, and a model that hears little else repeats one token. Routers would
-// hear that average above a small embedding too, and send all tokens to the same experts.
+// hear that average, and the biases, above a small embedding, and send all tokens to the same experts.
 Task random_rows(const Upload& upload, const Inventory& inventory, Span<void> staging) {
   const std::uint32_t columns = inventory.matrices[upload.matrix].columns;
   const float gain = upload.part->name.ends_with("o_proj") ? 0.125F : 1;
@@ -100,11 +100,13 @@ void append_vector(std::vector<float>& values, const ModelSource& source, const 
                    std::uint32_t number) {
   const Tensor* tensor = source.mapped ? &source.mapped->tensors.at(part.tensor) : nullptr;
   const RandomSequence noise{~number, 0.125F};
-  const float middle = part.tensor.ends_with(".bias") ? 0 : 1;
+  const float middle = part.tensor.ends_with(".bias") || part.tensor.ends_with("proj_bias") ? 0 : 1;
   const std::size_t size = std::accumulate(part.shape.begin(), part.shape.end(), 1, std::multiplies());
   const DataType type = tensor != nullptr ? *tensor->type() : DataType::fp32;
   for (std::size_t i = 0; i < size; ++i) {
-    values.push_back((tensor != nullptr ? tensor->number_at(type, i) : middle + noise[i]) + part.offset);
+    const std::size_t half = part.interleaved ? part.shape.back() / 2 : size;
+    const std::size_t stored = part.interleaved ? i - i % (2 * half) + i % half * 2 + i / half % 2 : i;
+    values.push_back((tensor != nullptr ? tensor->number_at(type, stored) : middle + noise[i]) + part.offset);
   }
 }
 

@@ -18,9 +18,10 @@ struct Preset {
   double rope_theta;
   int llama3_factor = 1;
   std::string_view more{};  // Further members of the config, each with its comma.
+  std::optional<Quantization> expert_format{};
 };
 
-constexpr std::array<Preset, 10> kPresets{{
+constexpr std::array<Preset, 11> kPresets{{
     {"smollm2-135m", "llama", {576, 30, 9, 3, 64, 1536, 49152, 8192}, true, 1e-5, 1e5},
     {"qwen2.5-0.5b", "qwen2", {896, 24, 14, 2, 64, 4864, 151936, 32768}, true, 1e-6, 1e6},
     {"qwen3-0.6b", "qwen3", {1024, 28, 16, 8, 128, 3072, 151936, 40960}, true, 1e-6, 1e6},
@@ -45,6 +46,15 @@ constexpr std::array<Preset, 10> kPresets{{
      R"("linear_num_value_heads": 16,)"},
     {"qwen3.5-9b", "qwen3_5_text", {4096, 32, 16, 4, 256, 12288, 248320, 262144}, false, 1e-6, 1e7},
     {"qwen3.5-35b-a3b", "qwen3_5_moe_text", {2048, 40, 16, 2, 256, 512, 248320, 262144}, false, 1e-6, 1e7},
+    {"gpt-oss-20b",
+     "gpt_oss",
+     {2880, 24, 64, 8, 64, 2880, 201088, 131072},
+     false,
+     1e-5,
+     1.5e5,
+     1,
+     R"("num_local_experts": 32,)",
+     Quantization::mxfp4},
 }};
 
 std::string config_json(const Preset& preset) {
@@ -67,6 +77,7 @@ std::optional<Config> find_preset(const std::string& name) {
     if (preset.name != name) continue;
     Config config = describe_model(Field::parse(name, config_json(preset)));
     config.info.name = name;
+    config.expert_format = preset.expert_format;
     config.info.random_weights = true;
     return config;
   }

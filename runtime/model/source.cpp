@@ -57,7 +57,10 @@ bool has_plain_weights(const Tensors& tensors, const Inventory& inventory) {
 
 MatrixSource read_part(TensorReader& reader, Adapter* adapter, const DeclaredMatrix& matrix, const MatrixPart& part) {
   if (matrix.in_one_tensor) {
-    return {reader.member(part.name, part.member, matrix.members, part.rows, matrix.columns, part.transposed)};
+    StoredMatrix stored =
+        reader.member(part.name, part.member, matrix.members, matrix.rows, matrix.columns, part.transposed);
+    if (part.interleaved) stored.take_alternate_rows(part.first_row == 0 ? 0 : 1);
+    return {std::move(stored)};
   }
   return {reader.matrix(part.name, part.rows, matrix.columns, part.transposed),
           adapter != nullptr ? adapter->take_update(part.name, part.rows, matrix.columns) : std::nullopt};

@@ -11,6 +11,10 @@ namespace {
 /// `members_read` has a number for each tally.
 std::size_t count_read_bytes(const Config& config, const Weights& weights, const std::vector<double>& members_read) {
   const Inventory& inventory = config.inventory;
+  const auto part_read = [&](std::size_t all, const DeclaredMatrix& matrix) -> std::size_t {
+    const double read = matrix.tally.index < 0 ? matrix.members : members_read[matrix.tally.index];
+    return std::llround(static_cast<double>(all) * read / matrix.members);
+  };
   std::size_t bytes = 0;
   for (std::size_t index = 0; index < inventory.matrices.size(); ++index) {
     const DeclaredMatrix& matrix = inventory.matrices[index];
@@ -21,12 +25,12 @@ std::size_t count_read_bytes(const Config& config, const Weights& weights, const
     for (const PackedMatrix& member : weights.matrices[index].members) {
       all += member.storage == Storage::compressed ? member.data.bytes() : packed_bytes(member);
     }
-    const double read = matrix.tally.index < 0 ? matrix.members : members_read[matrix.tally.index];
-    bytes += std::llround(static_cast<double>(all) * read / matrix.members);
+    bytes += part_read(all, matrix);
     if (matrix.format.reordered) bytes += sizeof(std::int32_t) * matrix.columns;
   }
   for (const DeclaredVector& vector : inventory.vectors) {
-    if (!vector.parts.empty()) bytes += sizeof(float) * vector.size;
+    const std::size_t all = vector.parts.empty() ? 0 : sizeof(float) * vector.size;
+    bytes += vector.stack.index < 0 ? all : part_read(all, inventory.matrices[vector.stack.index]);
   }
   return bytes;
 }

@@ -93,15 +93,21 @@ std::vector<Matrix> Declarations::stack(const std::vector<Projection>& members, 
   return add_matrix(inventory_, std::move(matrix));
 }
 
-std::vector<Matrix> Declarations::stack(const std::string& tensor, int count, const MatrixShape& shape,
-                                        bool transposed) {
+std::vector<Matrix> Declarations::stack(const std::string& tensor, int count, const MatrixShape& shape, bool transposed,
+                                        bool interleaved) {
   DeclaredMatrix matrix = empty_matrix(shape, count, inventory_.vectors.size());
   matrix.in_one_tensor = true;
-  for (int member = 0; member < count; ++member) matrix.parts.push_back({tensor, member, 0, matrix.rows, transposed});
+  if (interleaved && !shape.gated) throw InvalidArgument("Only a gated stack can be interleaved.");
+  const int rows = interleaved ? matrix.rows / 2 : matrix.rows;
+  for (int member = 0; member < count; ++member) {
+    for (int first = 0; first < matrix.rows; first += rows) {
+      matrix.parts.push_back({tensor, member, first, rows, transposed, interleaved});
+    }
+  }
   return add_matrix(inventory_, std::move(matrix));
 }
 
-Tally Declarations::tally(const std::vector<Matrix>& stacks, int choices) {
+Tally Declarations::tally(const std::vector<Matrix>& stacks, int choices, const std::vector<Vector>& biases) {
   const Tally tally{static_cast<int>(inventory_.tallies.size())};
   require_range("The number of a tally's stacks", std::ssize(stacks), 1, kMostMembers);
   for (const Matrix member : stacks) {
@@ -109,6 +115,11 @@ Tally Declarations::tally(const std::vector<Matrix>& stacks, int choices) {
     DeclaredMatrix& stack = inventory_.matrices[member.index];
     require_range("The number of a tally's choices", choices, 1, stack.members);
     stack.tally = tally;
+  }
+  for (const Vector bias : biases) {
+    if (!bias) continue;
+    require_range("Vector::index", bias.index, 0, std::ssize(inventory_.vectors) - 1);
+    inventory_.vectors[bias.index].stack = stacks.front();
   }
   inventory_.tallies.push_back(choices);
   return tally;
@@ -121,6 +132,9 @@ Vector Declarations::vector(const std::vector<StoredVector>& parts) {
     for (const int side : part.shape) {
       elements *= side;
       require_range(fmt::format("The size of the vector \"{}\"", part.tensor), elements, 1, kMostVectorElements);
+    }
+    if (part.interleaved && (part.shape.empty() || part.shape.back() % 2 != 0)) {
+      throw InvalidArgument(fmt::format("The interleaved vector \"{}\" needs an even last side.", part.tensor));
     }
     size += elements;
   }

@@ -18,6 +18,7 @@ struct MatrixPart {
   int first_row;
   int rows;
   bool transposed;
+  bool interleaved = false;  ///< It has every other row of its member: the even ones if it is the first part.
 };
 
 enum class MatrixRole : std::uint8_t { embeddings, positions, projection, head };
@@ -49,6 +50,7 @@ struct DeclaredVector {
   std::size_t size;
   std::vector<family::StoredVector> parts{};
   std::vector<float> constant{};
+  family::Matrix stack{};  ///< If a step reads as much of the vector as of this stack.
 };
 
 struct Inventory {

@@ -8,6 +8,7 @@ tests of the router's own task cover ties, to the last bit.
 
 import json
 import random
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ import torch
 from logit_errors import reference_model
 from random_families import GRANITE, LFM2, PLAIN, QWEN3_5, QWEN_VISION, VOCABULARY
 from random_llama import random_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 # Of the spread of a row's scores. Rounding to bf16 moves a score by about a hundredth of that.
 LEAST_MARGIN = 0.08
@@ -25,6 +28,15 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 21}
 SIGMOID = {"num_dense_layers": 1, "moe_intermediate_size": 40, "num_experts": 6, "num_experts_per_tok": 2}
 DELTA_NET = {key: value for key, value in (QWEN3_5 | QWEN).items() if key != "intermediate_size"}
 DELTA_NET |= {"num_experts": 6, "shared_expert_intermediate_size": 88}
+GPT_OSS = {
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "head_dim": 16,
+    "num_local_experts": 6,
+    "num_experts_per_tok": 2,
+    "sliding_window": 21,
+    "rope_scaling": {"rope_type": "yarn", "factor": 8.0, "truncate": False, "original_max_position_embeddings": 32},
+}
 CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3_moe": ("qwen3_moe", QWEN | {"num_experts": 12, "norm_topk_prob": True}),
     "qwen3_moe_options": ("qwen3_moe", QWEN | WINDOW | {"num_experts": 40, "mlp_only_layers": [1]}),
@@ -32,6 +44,7 @@ CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3_5_moe": ("qwen3_5_moe", {"text_config": DELTA_NET, "vision_config": QWEN_VISION}),
     "mixtral": ("mixtral", PLAIN | {"sliding_window": 21}),
     "granitemoe": ("granitemoe", PLAIN | GRANITE | {"num_local_experts": 8, "num_experts_per_tok": 4}),
+    "gpt_oss": ("gpt_oss", PLAIN | GPT_OSS),
     "lfm2_moe": (
         "lfm2_moe",
         {key: value for key, value in LFM2.items() if key != "block_multiple_of"}
@@ -47,8 +60,32 @@ def save(name: str, folder: Path, dtype: torch.dtype = torch.bfloat16, **options
     for buffer_name, buffer in model.named_buffers():
         if buffer_name.endswith("expert_bias"):
             buffer.normal_(std=0.1)
+    with torch.no_grad():
+        for weight_name, weight in model.named_parameters():
+            if weight_name.endswith("gate_up_proj_bias"):
+                weight[:, ::11] += 7  # Or gpt-oss would clamp nothing.
+                weight[:, 5::22] -= 7
+            elif model_type == "gpt_oss" and weight_name.endswith("down_proj"):
+                weight /= 8
     model.save_pretrained(folder, **options)
     return folder
+
+
+def draw_mxfp4(folder: Path, plain: Path) -> None:
+    """Gives a gpt-oss random codes and scales, and writes to `plain` what transformers makes of them."""
+    shutil.copytree(folder, plain)
+    tensors = load_file(folder / "model.safetensors")
+    expanded = dict(tensors)
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(3, blocks.shape[:-1], dtype=torch.uint8) + (121 if "gate_up" in name else 117)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        expanded[name] = convert_moe_packed_tensors(blocks, scales)
+    save_file(tensors, folder / "model.safetensors")
+    save_file(expanded, plain / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def rewrite_config(folder: Path, name: str) -> None:

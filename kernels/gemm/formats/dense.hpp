@@ -15,6 +15,7 @@ struct DenseFormat {
   static constexpr int kScaleBytes = 0;
   static constexpr int kZeroBytes = 0;
   static constexpr int kLeastGroup = 128;
+  static constexpr int kMostGroup = 128;
 
   static EVERKERNEL_PORTABLE constexpr unsigned code_index(unsigned row, unsigned column) {
     return row / 8 * 512 + column / 8 * 64 + row % 8 * 8 + column % 8;

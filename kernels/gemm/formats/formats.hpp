@@ -4,7 +4,7 @@
 //   kCodeBits, kUnitColumns   the codes of a unit, which has 16 rows
 //   kNeighbours               so many columns in a row have their codes side by side
 //   kScaleBytes, kZeroBytes   what follows the codes, for each row and group of columns
-//   kLeastGroup               a group has a power of two of columns, from this to 128
+//   kLeastGroup, kMostGroup   a group has a power of two of columns between these, and at most 128
 //   code_index, weight        where a weight's code is in its unit, and what it stands for
 //
 // One with scales also has its own name as kType, a Quantizer, load_code, is_nan, store_code and store_scale.
@@ -14,6 +14,7 @@
 #include <kernels/gemm/formats/dense.hpp>
 #include <kernels/gemm/formats/fp8.hpp>
 #include <kernels/gemm/formats/int4.hpp>
+#include <kernels/gemm/formats/mxfp4.hpp>
 
 namespace everkernel::detail {
 
@@ -21,7 +22,7 @@ template <class... Formats>
 struct FormatList {};
 
 /// In the order of Quantization.
-using WeightFormats = FormatList<DenseFormat, Int4Format, Fp8Format>;
+using WeightFormats = FormatList<DenseFormat, Int4Format, Fp8Format, Mxfp4Format>;
 
 /// A format's constants, for code that learns the format at run time.
 struct FormatSizes {
@@ -30,6 +31,7 @@ struct FormatSizes {
   int scale_bytes;
   int zero_bytes;
   int least_group;
+  int most_group;
 };
 
 /// All zero for a kind that has no format.
@@ -38,7 +40,8 @@ EVERKERNEL_PORTABLE constexpr FormatSizes format_sizes(Quantization /*kind*/, Fo
 template <class Format, class... Others>
 EVERKERNEL_PORTABLE constexpr FormatSizes format_sizes(Quantization kind, FormatList<Format, Others...> /*list*/) {
   if (kind != Format::kKind) return format_sizes(kind, FormatList<Others...>{});
-  return {Format::kCodeBits, Format::kUnitColumns, Format::kScaleBytes, Format::kZeroBytes, Format::kLeastGroup};
+  return {Format::kCodeBits,  Format::kUnitColumns, Format::kScaleBytes,
+          Format::kZeroBytes, Format::kLeastGroup,  Format::kMostGroup};
 }
 
 EVERKERNEL_PORTABLE constexpr FormatSizes format_sizes(Quantization kind) {

@@ -61,6 +61,7 @@ struct Fp8Format {
   static constexpr int kScaleBytes = 4;
   static constexpr int kZeroBytes = 0;
   static constexpr int kLeastGroup = 128;
+  static constexpr int kMostGroup = 128;
   static constexpr const char* kType = "Fp8Format";
   using Quantizer = QuantizeFp8;
 

@@ -80,6 +80,7 @@ struct Int4Format {
   static constexpr int kScaleBytes = 2;
   static constexpr int kZeroBytes = 1;
   static constexpr int kLeastGroup = 32;
+  static constexpr int kMostGroup = 128;
   static constexpr const char* kType = "Int4Format";
   using Quantizer = QuantizeInt4;
 

@@ -22,9 +22,10 @@ void bind_declarations(nb::module_& module) {
                                          from_python<MatrixShape>("shape", shape)));
            })
       .def("stacked_tensor",
-           [](Declarations& self, nb::handle tensor, nb::handle count, nb::handle shape, bool transposed) {
+           [](Declarations& self, nb::handle tensor, nb::handle count, nb::handle shape, bool transposed,
+              bool interleaved) {
              return to_python(self.stack(from_python<std::string>("tensor", tensor), from_python<int>("count", count),
-                                         from_python<MatrixShape>("shape", shape), transposed));
+                                         from_python<MatrixShape>("shape", shape), transposed, interleaved));
            })
       .def("vector",
            [](Declarations& self, nb::handle parts) {

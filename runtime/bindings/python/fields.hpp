@@ -48,7 +48,7 @@ EVERKERNEL_FIELDS(family::Shape, hidden, layers, heads, kv_heads, head_dim, ffn,
 EVERKERNEL_FIELDS(family::Norm, module, kind)
 EVERKERNEL_FIELDS(family::Projection, modules, bias, transposed)
 EVERKERNEL_FIELDS(family::MatrixShape, outputs, inputs, gated, sensitive)
-EVERKERNEL_FIELDS(family::StoredVector, tensor, shape, offset)
+EVERKERNEL_FIELDS(family::StoredVector, tensor, shape, offset, interleaved)
 EVERKERNEL_FIELDS(family::PagedKv, kv_heads, head_dim, window)
 EVERKERNEL_FIELDS(family::Vector, index)
 EVERKERNEL_FIELDS(family::Matrix, index, member)
@@ -68,12 +68,12 @@ EVERKERNEL_FIELDS(family::AttentionOptions, rope_frequencies, scale, soft_cap, s
 EVERKERNEL_FIELDS(family::Rope, frequencies, gain)
 EVERKERNEL_FIELDS(family::QueryGrowth, rate, period)
 EVERKERNEL_FIELDS(family::AttentionBlock, norm, qkv, query_norm, key_norm, norms_span_heads, rope, query_growth, scale,
-                  soft_cap, window, output, output_norm, gated)
+                  soft_cap, window, output, output_norm, gated, sinks)
 EVERKERNEL_FIELDS(family::FeedForwardBlock, norm, up, gated, activation, down, output_norm)
-EVERKERNEL_FIELDS(family::ExpertWeights, name, parts, bias, transposed)
+EVERKERNEL_FIELDS(family::ExpertWeights, name, parts, bias, transposed, interleaved)
 EVERKERNEL_FIELDS(family::SharedExpert, ffn, up, down, gate)
 EVERKERNEL_FIELDS(family::ExpertsBlock, norm, experts, choices, ffn, logits, router, selection_bias, up, activation,
-                  down, shared)
+                  swiglu_limit, down, shared)
 EVERKERNEL_FIELDS(family::Architecture, shape, norm_epsilon, embeddings, embedding_scale, positions, blocks, final_norm,
                   head, tied, logit_scale, logit_cap, ignored_tensors, prefers_fp16)
 EVERKERNEL_FIELDS(Family, model_type, architectures, describe)

@@ -57,7 +57,8 @@ struct MatrixShape {
 struct StoredVector {
   std::string tensor{};
   std::vector<int> shape{};
-  float offset = 0;  ///< Added to each value.
+  float offset = 0;          ///< Added to each value.
+  bool interleaved = false;  ///< Along its last side, the even places are put before the odd ones.
 };
 
 struct PagedKv {
@@ -110,12 +111,16 @@ class Declarations {
 
   /// Matrices of one shape and format that lie evenly spaced in memory, as experts need.
   std::vector<Matrix> stack(const std::vector<Projection>& members, const MatrixShape& shape);
-  /// The same from one tensor of plain numbers: [count][outputs][inputs], or if `transposed` [count][inputs][outputs].
-  std::vector<Matrix> stack(const std::string& tensor, int count, const MatrixShape& shape, bool transposed = false);
+  /// The same from one tensor: [count][outputs][inputs], or if `transposed` [count][inputs][outputs].
+  /// If `interleaved`, the outputs of a gated matrix's two parts take turns. MXFP4 is read from "<tensor>_blocks" and
+  /// "<tensor>_scales", which are never transposed.
+  std::vector<Matrix> stack(const std::string& tensor, int count, const MatrixShape& shape, bool transposed = false,
+                            bool interleaved = false);
 
   /// Says that a row reads only `choices` members of these stacks, the same of each. Give any member of each stack.
   /// Pass the result's memory to `route`, and Model::expert_reads tells how many a step has read.
-  Tally tally(const std::vector<Matrix>& stacks, int choices);
+  /// Each of `biases` that is given has an equal part for every member, which is read only with that member.
+  Tally tally(const std::vector<Matrix>& stacks, int choices, const std::vector<Vector>& biases = {});
 
   /// Tensors of any shape, one after the other, as fp32.
   Vector vector(const std::vector<StoredVector>& parts);

@@ -14,8 +14,9 @@ struct ExpertWeights {
   /// With `parts`, expert 3's modules are "<name>.3.<part>". Without, it is one tensor, [experts][outputs][inputs].
   std::string name{};
   std::vector<std::string> parts{};
-  bool bias = false;        ///< Of each module, or else the tensor "<name>_bias", [experts][outputs].
-  bool transposed = false;  ///< Inputs come before outputs.
+  bool bias = false;         ///< Of each module, or else the tensor "<name>_bias", [experts][outputs].
+  bool transposed = false;   ///< Inputs come before outputs.
+  bool interleaved = false;  ///< In one tensor and its bias, outputs of the gate and of the up projection take turns.
 };
 
 /// A gated feed-forward network that every row goes through.
@@ -37,6 +38,7 @@ struct ExpertsBlock {
   std::string selection_bias{};  ///< A tensor, as in `Routing`. Optional.
   ExpertWeights up{};            ///< The gate, then the up projection.
   Activation activation = Activation::silu;
+  float swiglu_limit = 0;  ///< As in `GroupedGemm`. A shared expert has none.
   ExpertWeights down{};
   SharedExpert shared{};
 

@@ -48,6 +48,7 @@ struct AttentionBlock {
   Norm output_norm{};
   /// In `qkv`, each head's queries are followed by as many gates, whose sigmoids multiply that head's output.
   bool gated = false;
+  std::string sinks{};  ///< Optional: a tensor with a score for each head, which takes part in its softmax.
 
   Build operator()(Declarations& declare) const;
 };

@@ -107,6 +107,7 @@ Build AttentionBlock::operator()(Declarations& declare) const {
   const AttentionOptions options{.rope_frequencies = declare.constant(frequencies),
                                  .scale = static_cast<float>(common_gain * common_gain * score_scale),
                                  .soft_cap = static_cast<float>(soft_cap),
+                                 .sinks = sinks.empty() ? Vector{} : declare.vector(sinks, {shape.heads}),
                                  .qk_norm = prepares ? Vector{} : qk_norm};
   const detail::HeadSettings settings{
       .queries = queries,

@@ -22,9 +22,12 @@ DeclaredExperts declare_experts(Declarations& declare, const ExpertWeights& weig
                                 const MatrixShape& shape) {
   const int outputs = shape.outputs.front() * static_cast<int>(shape.outputs.size());
   if (weights.parts.empty()) {
-    return {declare.stack(weights.name, experts, shape, weights.transposed),
-            weights.bias ? declare.vector(weights.name + "_bias", {experts, outputs}) : Vector{}};
+    const StoredVector bias{
+        .tensor = weights.name + "_bias", .shape = {experts, outputs}, .interleaved = weights.interleaved};
+    return {declare.stack(weights.name, experts, shape, weights.transposed, weights.interleaved),
+            weights.bias ? declare.vector(std::vector{bias}) : Vector{}};
   }
+  if (weights.interleaved) throw InvalidArgument("ExpertWeights with parts cannot be interleaved.");
   std::vector<Projection> members(experts, {.transposed = weights.transposed});
   std::vector<StoredVector> biases;
   for (int expert = 0; expert < experts; ++expert) {
@@ -47,6 +50,9 @@ const ExpertsBlock& checked_block(const ExpertsBlock& block) {
   }
   if (block.ffn < 8 || block.ffn > kLargestShape.ffn) throw InvalidArgument("ExpertsBlock::ffn is out of range.");
   if (block.norm.kind == NormKind::layer) throw InvalidArgument("ExpertsBlock::norm must be an RMSNorm.");
+  if (block.swiglu_limit != 0 && !(block.swiglu_limit > 0 && block.activation == Activation::silu)) {
+    throw InvalidArgument("ExpertsBlock::swiglu_limit must be 0, or above 0 with SiLU.");
+  }
   return block;
 }
 
@@ -82,12 +88,13 @@ class Mixture {
         ffn_(block.ffn),
         router_(block.router),
         activation_(block.activation),
+        swiglu_limit_(block.swiglu_limit),
         norm_(declare.norm(block.norm, hidden_)),
         logits_(declare.matrix(block.logits, {.outputs = {experts_}, .inputs = hidden_, .sensitive = true})),
         selection_bias_(block.selection_bias.empty() ? Vector{} : declare.vector(block.selection_bias, {experts_})),
         up_(declare_experts(declare, block.up, experts_, {{ffn_, ffn_}, hidden_, true})),
         down_(declare_experts(declare, block.down, experts_, {{hidden_}, ffn_})),
-        tally_(declare.tally({up_.matrices.front(), down_.matrices.front()}, choices_)) {
+        tally_(declare.tally({up_.matrices.front(), down_.matrices.front()}, choices_, {up_.bias, down_.bias})) {
     if (block.shared.ffn != 0) shared_.emplace(declare, block.shared);
   }
 
@@ -138,7 +145,7 @@ class Mixture {
   /// Its one reader awaits only the choices that were made, so unused rows need not be handed off.
   Value widen(StepBuilder& step, const Routed& routed, Value hidden) const {
     const auto tasks = [sizes = grouping(step), type = step.type(), epsilon = step.norm_epsilon(),
-                        activation = activation_](const Operands& on) {
+                        activation = activation_, limit = swiglu_limit_](const Operands& on) {
       return grouped_gemm({.weights = on.matrices,
                            .grouping = placed(sizes, on.inputs[0], on),
                            .input = on.inputs[1].as<float>(),
@@ -147,6 +154,7 @@ class Mixture {
                            .norm_epsilon = epsilon,
                            .bias = on.vectors[1],
                            .activation = activation,
+                           .swiglu_limit = limit,
                            .temporary = on.outputs[1].data,
                            .polls_input = on.inputs[1].polled,
                            .hands_off = on.outputs[0].polled});
@@ -188,6 +196,7 @@ class Mixture {
   int ffn_;
   Router router_;
   Activation activation_;
+  float swiglu_limit_;
   NormWeights norm_;
   Matrix logits_;
   Vector selection_bias_;

@@ -67,6 +67,10 @@ TEST_P(GroupedProduct, AgreesWithTheReferenceInFp8) {
   expect_reference_products(make_runtime(), {.quantization = Quantization::fp8});
 }
 
+TEST_P(GroupedProduct, AgreesWithTheReferenceInMxfp4WithAClampedGate) {
+  expect_reference_products(make_runtime(), {.quantization = Quantization::mxfp4, .swiglu_limit = 1.5F});
+}
+
 TEST_P(GroupedProduct, GivesTheSameBitsOnAnyNumberOfSms) {
   for (const int rows : {8, 50}) {
     const auto output_on = [&](int sms) {
@@ -125,6 +129,7 @@ TEST(GroupedGemmDescription, IsRefusedIfItDoesNotFit) {
   refuses_with([](GroupedGemm& of) { of.input.type = DataType::fp16; }, "must have the weights' type");
   refuses_with([](GroupedGemm& of) { of.input_per_choice = true; }, "GroupedGemm::input has 288 bytes");
   refuses_with([](GroupedGemm& of) { of.norm = of.gates; }, "needs an input of fp32");
+  refuses_with([](GroupedGemm& of) { of.swiglu_limit = 7; }, "for gated weights and SiLU");
   refuses_with([](GroupedGemm& of) { of.gates = {}; }, "residual needs gates");
   refuses_with([](GroupedGemm& of) { of.output.type = DataType::bf16; }, "output must be fp32");
   refuses_with([](GroupedGemm& of) { of.temporary = {}; }, "temporary has 0 bytes");

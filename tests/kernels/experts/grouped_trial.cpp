@@ -1,5 +1,6 @@
 #include "tests/kernels/experts/grouped_trial.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 
@@ -66,10 +67,15 @@ Expected TrialStack::product(int expert, int output, const double* input, double
     }
     return total;
   };
-  const Expected first = sum(output);
+  Expected first = sum(output);
   if (!case_.gated) return first;
-  const Expected up = sum(case_.outputs + output);
-  const double silu = first.value / (1 + std::exp(-first.value));
+  Expected up = sum(case_.outputs + output);
+  const double limit = case_.swiglu_limit;
+  if (limit != 0) {
+    first.value = std::min(first.value, limit);
+    up.value = std::clamp(up.value, -limit, limit) + 1;
+  }
+  const double silu = first.value / (1 + std::exp(-(limit != 0 ? 1.702 : 1) * first.value));
   const double silu_error = 1.1 * first.tolerance + 2e-5 * std::abs(silu);
   return {silu * up.value, silu_error * (std::abs(up.value) + up.tolerance) + std::abs(silu) * up.tolerance};
 }
@@ -110,6 +116,7 @@ GroupedGemm GroupedTrial::description() const {
           .norm = gains_buffer_.floats(),
           .norm_epsilon = kTrialEpsilon,
           .bias = bias_buffer_.floats(),
+          .swiglu_limit = stack_.swiglu_limit(),
           .gates = gates_buffer_.floats(),
           .residual = residual_buffer_.floats(),
           .temporary = temporary_.bytes()};

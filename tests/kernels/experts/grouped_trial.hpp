@@ -20,6 +20,7 @@ struct StackCase {
   Quantization quantization = Quantization::none;
   int group = 128;
   bool compressed = false;  ///< With outliers, so that some units have exceptions and records.
+  float swiglu_limit = 0;
 };
 
 class TrialStack {
@@ -29,6 +30,8 @@ class TrialStack {
   /// One output, for an input each of whose numbers may be off by `error` of its size. `bias` is this expert's, or
   /// null.
   [[nodiscard]] Expected product(int expert, int output, const double* input, double error, const double* bias) const;
+
+  [[nodiscard]] float swiglu_limit() const { return case_.gated ? case_.swiglu_limit : 0; }
 
   std::vector<PackedMatrix> matrices;
 

@@ -254,6 +254,16 @@ TEST_P(WideGemm, TakesFp8Weights) {
   expect_wide_format([&](int sms) { return make_runtime(sms); }, fp8);
 }
 
+TEST_P(GemmTask, TakesMxfp4WeightsAtEveryWidth) {
+  constexpr std::array<GemmCase, 4> kCases{{
+      {.rows = 3, .inputs = 296, .outputs = 35, .weights = fp16, .input = fp16, .quantization = mxfp4},
+      {.rows = 12, .inputs = 296, .outputs = 40, .norm = true, .gated = true, .quantization = mxfp4, .scratch = true},
+      {.rows = 70, .inputs = 296, .outputs = 35, .quantization = mxfp4},
+      {.rows = 70, .inputs = 136, .outputs = 24, .weights = fp16, .quantization = mxfp4},
+  }};
+  expect_reference(make_runtime(), kCases);
+}
+
 TEST_P(WideGemm, WritesOnlyTheLiveRows) { expect_only_live_rows(make_runtime(), kWideCases, {0, 1, 66}); }
 
 TEST_P(WideGemm, GivesTheSameBitsEveryTime) { expect_same_bits(make_runtime(), kWideCases); }

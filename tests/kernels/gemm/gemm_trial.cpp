@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <numbers>
@@ -91,8 +92,24 @@ void GemmTrial::quantise(Runtime runtime) {
   const bool fp8 = layout.quantization == Quantization::fp8;
   using detail::Fp8Format, detail::Int4Format;
   std::vector<std::uint8_t> bytes(layout.bytes());
+  const auto draw_mxfp4 = [&](int row, int first) {
+    constexpr std::array kSizes{0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0};
+    const int exponent = -5 - static_cast<int>(engine_() % 4);
+    bytes[layout.scale_offset<detail::Mxfp4Format>(row, first)] = 127 + exponent;
+    for (int column = first; column < std::min(first + layout.group, case_.inputs); ++column) {
+      const int code = static_cast<int>(engine_() % 16);
+      const std::size_t index = layout.index<detail::Mxfp4Format>(row, column);
+      bytes[index / 2] |= code << index % 2 * 4;
+      weights_[std::size_t{1} * row * case_.inputs + column] =
+          std::ldexp(kSizes[code % 8], exponent) * (code < 8 ? 1 : -1);
+    }
+  };
   for (int row = 0; row < weight_rows_; ++row) {
     for (int first = 0; first < case_.inputs; first += layout.group) {
+      if (layout.quantization == Quantization::mxfp4) {
+        draw_mxfp4(row, first);
+        continue;
+      }
       const double size = (1 + engine_() % 64 / 32.0) / std::sqrt(case_.inputs) / (fp8 ? 128 : 6);
       const auto scale = static_cast<float>(rounded(size, fp8 ? DataType::fp32 : case_.weights));
       detail::with_type(fp8 ? DataType::fp32 : case_.weights, [&]<class T>(T) {

@@ -149,11 +149,31 @@ TEST_P(QuantizingPack, TakesGroupsOfOneSignOrOfNothingAndDoesNotHideDamage) {
   }
 }
 
+TEST_P(QuantizingPack, Mxfp4TakesTheNearestCodeOfTheSmallestScaleThatClipsNothing) {
+  Runtime runtime = make_runtime();
+  const PackedMatrix shape{{}, 48, 200, bf16, true, mxfp4};
+  Values values = weights_for(shape, fp32);
+  values.back() = std::nan("");
+  const Packed matrix = packed(runtime, shape, values);
+  EXPECT_EQ(matrix.bytes.size(), 48 * 256 / 32 * 17);
+  EXPECT_TRUE(std::isnan(matrix.at(47, 199)));
+  EXPECT_EQ(matrix.at(0, 255), 0);
+  const auto size = [](double value) { return std::abs(value); };
+  for (int i = 0; i < 47 * 200; ++i) {
+    const int first = i % 200 / 32 * 32;
+    const auto group = std::span(values).subspan(i - i % 200 + first, std::min(32, 200 - first));
+    const double scale = std::exp2(std::ceil(std::log2(size(std::ranges::max(group, {}, size)) / 6)));
+    const auto miss = [&](double code) { return std::abs(code * scale - size(values[i])); };
+    const double nearest = std::ranges::min(std::array{0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0}, {}, miss);
+    ASSERT_EQ(matrix.at(i / 200, i % 200), std::copysign(nearest * scale, values[i])) << i;
+  }
+}
+
 TEST(WeightFormats, AreNamedInTheOrderOfTheirKindsAndAnUnknownOneIsRefused) {
-  EXPECT_THAT(quantization_names(), ::testing::ElementsAre("none", "int4", "fp8"));
+  EXPECT_THAT(quantization_names(), ::testing::ElementsAre("none", "int4", "fp8", "mxfp4"));
   const auto unknown = static_cast<Quantization>(quantization_names().size());
   EXPECT_THAT([&] { packed_bytes({.rows = 16, .columns = 128, .quantization = unknown}); },
-              refuses<InvalidArgument>("PackedMatrix::quantization is 3, which is no format"));
+              refuses<InvalidArgument>("PackedMatrix::quantization is 4, which is no format"));
   EXPECT_THAT([&] { detail::visit_format(unknown, [](auto) {}); }, refuses<InvalidArgument>("no format"));
 }
 
@@ -175,6 +195,7 @@ TEST(PackKernels, CompileWithoutSpillsOrAStack) {
   const Span<float> row = memory.slice(0, 8);
   runtime.prepare(std::array{
       pack(matrix, row), pack({memory, 1, 8, bf16, false, fp8}, row), pack({memory, 1, 8}, row),
+      pack({memory, 1, 8, bf16, false, mxfp4}, row),
       detail::pack_rows(matrix, {.values = row, .rows = 1, .scales = row, .zeros = row.as<std::uint8_t>()}, 0)});
   EXPECT_EQ(runtime.kernel_report().spill_bytes, 0);
   EXPECT_EQ(runtime.kernel_report().stack_bytes, 0);

@@ -97,13 +97,25 @@ TEST(ExpertsPreset, HasTheSizesOfItsNamesake) {
   EXPECT_EQ(info.expert_parameters, std::size_t{48} * 128 * 3 * 2048 * 768);
 }
 
-// As deep as the preset and with its share of the experts, but narrow. The prompts are the benchmark's: one set of
-// tokens in different orders, so that attention gives all requests much the same.
-TEST(ExpertsPreset, SpreadsTokensOverItsExperts) {
-  const detail::Config config = detail::describe_model(detail::Field::parse("narrow", R"({"model_type": "qwen3_moe",
-      "hidden_size": 64, "num_hidden_layers": 48, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16,
-      "vocab_size": 4096, "num_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 8,
-      "norm_topk_prob": true})"));
+TEST(ExpertsPreset, OfGptOssHasItsExpertsInMxfp4) {
+  const ModelInfo info = Model::inspect("gpt-oss-20b");
+  EXPECT_EQ(info.parameters, 20'914'757'184);
+  EXPECT_EQ(info.quantization, Quantization::mxfp4);
+  // An expert's row of 2880 is padded to 92 groups of 17 bytes, and has a bias. A token reads 4 experts.
+  constexpr std::size_t kChosenBytes = std::size_t{4} * 3 * 2880 * (92 * 17 + 4);
+  constexpr std::size_t kOtherMatrixBytes = std::size_t{2} * 2880 * (5120 + 4096 + 32);
+  constexpr std::size_t kOtherVectorBytes = std::size_t{4} * (3 * 2880 + 5120 + 64 + 32);
+  constexpr std::size_t kHeadBytes = std::size_t{2880} * (2 * 201088 + 4);
+  EXPECT_EQ(info.step_weight_bytes, 24 * (kChosenBytes + kOtherMatrixBytes + kOtherVectorBytes) + kHeadBytes);
+  EXPECT_EQ(std::ranges::count(info.windows, 128), 12);
+}
+
+/// The experts that 8 rows read in a narrow model with a preset's weights, over those that they would by chance. The
+/// prompts are the benchmark's: one set of tokens in different orders, so attention gives all requests much the same.
+double spread_of(const std::string& members) {
+  const std::string sizes = R"({"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16,
+      "vocab_size": 4096, "num_experts": 32, "moe_intermediate_size": 8, "intermediate_size": 8, )";
+  const detail::Config config = detail::describe_model(detail::Field::parse("narrow", sizes + members + '}'));
   const Runtime runtime({.device = Device::cpu, .sms = 1});
   const LoadOptions options{.compress = Compression::off};
   Model model = Model::load(runtime, TinyCheckpoint().folder());
@@ -113,8 +125,15 @@ TEST(ExpertsPreset, SpreadsTokensOverItsExperts) {
   job.own_prompts = true;
   std::iota(job.prompt.begin(), job.prompt.end(), 100);
   timed_decode(decoder, job);
-  const double by_chance = 32 * (1 - std::pow(1 - 2.0 / 32, 8));
-  EXPECT_GT(model.expert_reads(8).experts, 0.9 * by_chance);
+  return model.expert_reads(8).experts / (32 * (1 - std::pow(1 - model.info().expert_choices / 32.0, 8)));
+}
+
+// Each is as deep as its preset, and chooses the same share of its experts.
+TEST(ExpertsPreset, SpreadsTokensOverItsExperts) {
+  EXPECT_GT(spread_of(R"("model_type": "qwen3_moe", "num_hidden_layers": 48, "num_experts_per_tok": 2,
+                         "norm_topk_prob": true)"),
+            0.9);
+  EXPECT_GT(spread_of(R"("model_type": "gpt_oss", "num_hidden_layers": 24, "rope_scaling": {"type": "default"})"), 0.9);
 }
 
 TEST(ExpertsStepCost, CountsTheExpertsThatSoManyRowsChoose) {
@@ -157,7 +176,6 @@ TEST(ExpertsCheckpoint, IsRefusedByNameForWhatIsNotImplemented) {
   expect_refused(R"({"num_experts": 64, "num_experts_per_tok": 33})", R"("num_experts_per_tok" is 33)");
   expect_refused(R"({"moe_intermediate_size": 36})", R"("moe_intermediate_size" is 36)");
   expect_refused(R"({"num_experts": 3})", "mlp.gate.weight");
-  expect_refused(R"({"quantization_config": {"quant_method": "mxfp4"}})", "mxfp4");
   expect_refused(R"({"quantization_config": {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized",
                                              "config_groups": {"all": {}}}})",
                  "nvfp4");
@@ -165,7 +183,7 @@ TEST(ExpertsCheckpoint, IsRefusedByNameForWhatIsNotImplemented) {
   const std::string stacked = "model.layers.0.mlp.experts.gate_up_proj";
   checkpoint.substitutes[stacked][stacked] = {"F8_E4M3", {4, 64, 40}, std::string(std::size_t{4} * 64 * 40, '\0')};
   checkpoint.write_tensors();
-  expect_refused(R"({"quantization_config": {"quant_method": "fp8"}})", "quantised experts need a tensor each");
+  expect_refused(R"({"quantization_config": {"quant_method": "fp8"}})", "need a tensor each");
 }
 
 }  // namespace

@@ -65,6 +65,9 @@ struct GroupedGemm {
   float norm_epsilon = 1e-5F;
   Span<const float> bias{};  ///< [experts][weights.rows]
   std::optional<Activation> activation{};
+  /// Unless 0, gated weights give gpt-oss's g sigmoid(1.702 g) (u + 1), where the gate g is clamped from above at this
+  /// limit, and u on both sides. The activation must be SiLU.
+  float swiglu_limit = 0;
   /// [rows][choices], for weights that are not gated. The output is then [rows][outputs] of fp32: the residual, plus
   /// each of the row's products times its gate, added in the order of the choices.
   Span<const float> gates{};

@@ -50,6 +50,7 @@ class StoredVector(TypedDict, total=False):
     tensor: Required[str]
     shape: Required[Sequence[int]]
     offset: float
+    interleaved: bool
 
 
 class PagedKv(TypedDict, total=False):
@@ -187,10 +188,10 @@ class Declarations:
         return cast(list[Matrix], self._loan.get().stack(members, shape))
 
     def stacked_tensor(
-        self, tensor: str, count: int, transposed: bool = False, **shape: Unpack[MatrixShape]
+        self, tensor: str, count: int, transposed: bool = False, interleaved: bool = False, **shape: Unpack[MatrixShape]
     ) -> list[Matrix]:
-        """A stack from one tensor of [count][outputs][inputs]."""
-        return cast(list[Matrix], self._loan.get().stacked_tensor(tensor, count, shape, transposed))
+        """A stack from one tensor of [count][outputs][inputs]. If `interleaved`, a gate and its partner take turns."""
+        return cast(list[Matrix], self._loan.get().stacked_tensor(tensor, count, shape, transposed, interleaved))
 
     def vector(self, tensor: str, shape: Sequence[int]) -> Vector:
         return self.joined_vector([{"tensor": tensor, "shape": shape}])

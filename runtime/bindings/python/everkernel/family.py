@@ -106,6 +106,7 @@ class AttentionBlock:
     output: Projection
     output_norm: Norm = field(default_factory=lambda: Norm())
     gated: bool = False
+    sinks: str = ""
 
     def __call__(self, declare: Declarations) -> Build:
         return native_build(declare._loan.get().attention_block(vars(self)))
@@ -138,6 +139,7 @@ class ExpertWeights(TypedDict, total=False):
     parts: list[str]
     bias: bool
     transposed: bool
+    interleaved: bool
 
 
 class SharedExpert(TypedDict, total=False):
@@ -160,6 +162,7 @@ class ExpertsBlock:
     selection_bias: str = ""
     up: ExpertWeights
     activation: Activation = "silu"
+    swiglu_limit: float = 0
     down: ExpertWeights
     shared: SharedExpert = field(default_factory=lambda: SharedExpert())
 

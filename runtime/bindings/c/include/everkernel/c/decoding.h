@@ -13,7 +13,12 @@ typedef struct EverkernelDecoder EverkernelDecoder;
 typedef struct EverkernelRequest EverkernelRequest;
 typedef struct EverkernelWatcher EverkernelWatcher;
 
-enum { EVERKERNEL_QUANTIZE_NONE = 0, EVERKERNEL_QUANTIZE_INT4 = 1, EVERKERNEL_QUANTIZE_FP8 = 2 };
+enum {
+  EVERKERNEL_QUANTIZE_NONE = 0,
+  EVERKERNEL_QUANTIZE_INT4 = 1,
+  EVERKERNEL_QUANTIZE_FP8 = 2,
+  EVERKERNEL_QUANTIZE_MXFP4 = 3
+};
 enum { EVERKERNEL_COMPRESS_AUTO = 0, EVERKERNEL_COMPRESS_OFF = 1 };
 enum { EVERKERNEL_DTYPE_AUTO = 0, EVERKERNEL_DTYPE_BF16 = 1, EVERKERNEL_DTYPE_FP16 = 2 };
 
