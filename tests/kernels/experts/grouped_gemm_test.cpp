@@ -88,7 +88,7 @@ TEST_P(GroupedProduct, GivesTheSameBitsOnAnyNumberOfSms) {
 
 TEST_P(GroupedProduct, RunsTheExampleOfTheGuide) {
   Runtime runtime = make_runtime();
-  constexpr int rows = 2, experts = 4, inputs = 64, outputs = 16;
+  const int rows = 2, experts = 4, inputs = 64, outputs = 16;
   PackedMatrix matrix{.rows = outputs, .columns = inputs};
   const auto packed = runtime.allocate<void>(experts * packed_bytes(matrix));
   std::vector<PackedMatrix> stack;
