@@ -44,6 +44,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def deployment(model, tmp_path_factory):
-    with Deployment(tmp_path_factory.mktemp("shared"), model, "--cache-tokens", 1 << 19) as running:
+    folder = tmp_path_factory.mktemp("shared")
+    with Deployment(folder, model, "--cache-tokens", 1 << 19, TEST_DRAIN_SECONDS="0") as running:
         running.wait_for("Serving")
         yield running

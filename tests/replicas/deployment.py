@@ -15,6 +15,7 @@ from pathlib import Path
 import httpx
 
 _PATIENCE_SECONDS = 120
+LONG = {"max_tokens": 64, "ignore_eos": True}
 _ports = itertools.count(8000)
 
 
@@ -49,6 +50,9 @@ class Deployment:
         self._log = self.temporary.with_suffix(".log")
         self._mark = f"EVERKERNEL_TEST={self.temporary}\0".encode()
         environment |= {"EVERKERNEL_TEST": self.temporary, "TMPDIR": self.temporary, "HOME": folder}
+        self._hold = folder / "hold"
+        paths = f"{Path(__file__).parent / 'hold'}:{os.environ['PYTHONPATH']}"
+        environment |= {"TEST_HOLD": self._hold, "PYTHONPATH": paths}
         command = [*launcher, sys.executable, "-m", "everkernel", "replicas", "--model", model, "--name", "tiny"]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
@@ -102,14 +106,6 @@ class Deployment:
         assert response.status_code == 200, response.text
         return response.json()
 
-    def long_chat(self, messages, **fields):
-        """Fields whose answer lasts long enough, on this machine, to be disturbed in its middle; and that answer."""
-        for doublings in itertools.count():
-            start, long = time.monotonic(), fields | {"max_tokens": 256 << doublings, "ignore_eos": True}
-            answer = self.chat(messages, **long)
-            if time.monotonic() - start > 1.5:
-                return long, answer
-
     @contextlib.contextmanager
     def stream(self, messages, **fields):
         """Gives an iterator over the events. Leaving the block disconnects."""
@@ -117,6 +113,22 @@ class Deployment:
         with self.client.stream("POST", "/v1/chat/completions", json=body) as response:
             assert response.status_code == 200
             yield (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+
+    @contextlib.contextmanager
+    def held_stream(self, messages, **fields):
+        """Gives the events, and the process of their replica, which sends only the first tokens until `release`."""
+        self._hold.touch()
+        with self.stream(messages, **fields) as events:
+            first = next(events)
+            (taken,) = self._hold.parent.glob("hold.*")
+            try:
+                yield itertools.chain([first], events), int(taken.suffix[1:])
+            finally:
+                self.release()
+
+    def release(self):
+        for taken in self._hold.parent.glob("hold.*"):
+            taken.unlink()
 
     def migrations(self):
         """How many answers the frontend has moved to another replica in their middle."""

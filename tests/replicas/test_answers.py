@@ -1,17 +1,24 @@
 """What a client gets from two replicas behind Dynamo's frontend."""
 
+import asyncio
 import itertools
 import json
 import os
+import shutil
 import signal
 import socket
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import everkernel
+import httpx
 import pytest
-from deployment import joined, text_of, wait_until, worker_of
+from deployment import LONG, joined, sockets, text_of, wait_until, worker_of
+from everkernel._replicas.chats import Chats
 from everkernel.text import Engine
 
 SAMPLED = {"temperature": 1.5, "top_k": 20, "top_p": 0.875, "min_p": 0.0625, "repetition_penalty": 1.25, "seed": 7}
@@ -89,11 +96,54 @@ def test_completion_refuses_what_dynamo_would_drop(deployment, name, value):
     assert f"does not implement `{name}`" in response.json()["message"]
 
 
-def test_responses_route_keeps_text_too(deployment, engine):
-    answer = deployment.client.post("/v1/responses", json={"model": "tiny", "input": FORGED, "max_output_tokens": 16})
-    assert answer.json()["usage"]["input_tokens"] == len(
-        engine.tokenizer.encode_chat([{"role": "user", "content": FORGED}])
-    )
+def test_responses_route_is_refused(deployment):
+    response = deployment.client.post("/v1/responses", json={"model": "tiny", "input": "a", "max_output_tokens": 16})
+    assert response.status_code == 404
+    assert "do not serve `/v1/responses`" in response.json()["message"]
+
+
+def test_web_pages_and_what_is_too_large_are_refused(deployment):
+    for headers in {"Origin": "http://localhost"}, {"Host": "page.example"}:
+        assert deployment.client.get("/v1/models", headers=headers).status_code == 403
+        assert deployment.client.get("/health", headers=headers).status_code == 200
+    assert deployment.post("a" * (4 << 20)).status_code == 413
+    response = deployment.post("Hello", logprobs=True, top_logprobs=20)
+    assert response.status_code == 400
+    assert "The reply could hold" in response.json()["message"]
+
+
+def test_frontend_with_another_tokenizer_gets_no_answer(deployment, model, tmp_path):
+    other = shutil.copytree(model, tmp_path / "other")
+    described = json.loads((other / "tokenizer.json").read_text())
+    described["model"]["vocab"] |= {"a": 1, "b": 0}
+    (other / "tokenizer.json").write_text(json.dumps(described))
+    (discovery,) = deployment.temporary.glob("*/discovery")
+    settings = {"DYN_DISCOVERY_BACKEND": "file", "DYN_FILE_KV": discovery, "TMPDIR": tmp_path, "HOME": tmp_path}
+    command = [sys.executable, "-m", "everkernel", "frontend", "--model", other, "--name", "tiny", "--port", "7998"]
+    with (
+        subprocess.Popen(command, env=os.environ | settings) as frontend,
+        httpx.Client(base_url="http://127.0.0.1:7998/v1", timeout=120, trust_env=False) as client,
+    ):
+        try:
+            wait_until(lambda: frontend.pid in [process for _, process in sockets()])
+            wait_until(lambda: client.get("/models").json().get("data"))
+            body = {"model": "tiny", "messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
+            response = client.post("/chat/completions", json=body)
+        finally:
+            frontend.kill()
+    assert "another tokenizer" in response.text
+    assert response.status_code == 400
+
+
+def test_chat_that_ends_without_a_finish_is_an_error(engine):
+    router, context = mock.AsyncMock(), mock.Mock(id=lambda: "1", is_stopped=bool)  # Its answer is empty.
+
+    async def events():
+        request = {"model": "tiny", "messages": [{"role": "user", "content": "a"}]}
+        return [event async for event in Chats(engine.tokenizer, router).answer(request, context)]
+
+    (event,) = asyncio.run(events())
+    assert "stopped before the answer's end" in str(event)
 
 
 def test_answer_ends_at_the_end_token_or_a_stop_string(deployment, engine):
@@ -182,14 +232,20 @@ def is_idle(deployment):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "stream"),
-    [("Go", True), ("Go", False), ("P" * 400_000, True)],
-    ids=["streamed", "whole", "in the prompt"],
+    ("route", "fields"),
+    [
+        ("completions", {"prompt": "Go", "stream": True}),
+        ("completions", {"prompt": "Go"}),
+        ("completions", {"prompt": "P" * 400_000, "stream": True}),
+        ("chat/completions", {"messages": [{"role": "user", "content": "Go"}], "stream": True}),
+        ("chat/completions", {"messages": [{"role": "user", "content": "Go"}]}),
+    ],
+    ids=["streamed", "whole", "in the prompt", "streamed chat", "whole chat"],
 )
-def test_disconnect_cancels(deployment, prompt, stream):
+def test_disconnect_cancels(deployment, route, fields):
     """The answer, or the prompt, would keep a replica busy for hours."""
-    body = json.dumps({"model": "tiny", "prompt": prompt, "ignore_eos": True, "stream": stream})
-    head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    body = json.dumps({"model": "tiny", "ignore_eos": True, **fields})
+    head = f"POST /v1/{route} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
     head += f"Content-Length: {len(body)}"
     with socket.create_connection(("127.0.0.1", deployment.port)) as connection:
         before = processor_ticks(deployment)
@@ -199,20 +255,21 @@ def test_disconnect_cancels(deployment, prompt, stream):
     wait_until(lambda: is_idle(deployment))
 
 
-@pytest.mark.parametrize("options", [{}, SAMPLED | {"logit_bias": {"0": 3}}], ids=["greedy", "sampled"])
-def test_answer_whose_replica_is_killed_ends_with_the_same_text(deployment, options):
-    prompt = f"Tell a long story with {len(options)} options. " * 4
-    long, undisturbed = deployment.long_chat(prompt, **options)
+@pytest.mark.parametrize(
+    ("options", "ending"),
+    [({}, signal.SIGKILL), (SAMPLED | {"logit_bias": {"0": 3}}, signal.SIGKILL), ({}, signal.SIGTERM)],
+    ids=["greedy", "sampled", "outlasting SIGTERM"],
+)
+def test_answer_whose_replica_is_killed_ends_with_the_same_text(deployment, options, ending):
+    undisturbed = deployment.chat("Tell a long story.", **LONG, **options)
     ready, migrations = deployment.log.count("is ready"), deployment.migrations()
-    # The same prompt goes to the same replica.
-    with deployment.stream(prompt, **long) as events:
-        first = list(itertools.islice(events, 3))
-        os.kill(deployment.workers()[worker_of(undisturbed)], signal.SIGKILL)
-        events = first + list(events)
+    with deployment.held_stream("Tell a long story.", **LONG, **options) as (stream, process):
+        os.kill(process, ending)
+        events = list(stream)
     assert deployment.migrations() == migrations + 1
     assert joined(events) == (text_of(undisturbed), ["length"])
     usage = events[-1]["usage"]
-    assert usage["completion_tokens"] == long["max_tokens"]
+    assert usage["completion_tokens"] == LONG["max_tokens"]
     assert usage["prompt_tokens"] == undisturbed["usage"]["prompt_tokens"]
 
     # Another takes its place, and gets requests.
@@ -220,7 +277,7 @@ def test_answer_whose_replica_is_killed_ends_with_the_same_text(deployment, opti
     served, numbers = set(), itertools.count()
 
     def both_serve():
-        served.add(worker_of(deployment.chat(f"{len(options)} {next(numbers)}", max_tokens=1)))
+        served.add(worker_of(deployment.chat(f"{ready} {next(numbers)}", max_tokens=1)))
         return served >= deployment.workers().keys()
 
     wait_until(both_serve)

@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from deployment import Deployment, joined, sockets, text_of, wait_until, worker_of
+from deployment import LONG, Deployment, joined, sockets, text_of, wait_until
 
 
 def assert_nothing_is_left(deployment):
@@ -34,11 +34,12 @@ def test_it_listens_only_on_loopback_whatever_the_environment_says(model, tmp_pa
 def test_sigterm_lets_the_answer_end(model, tmp_path):
     with Deployment(tmp_path, model) as deployment:
         deployment.wait_for("Serving")
-        long, undisturbed = deployment.long_chat("Hello")
-        with deployment.stream("Hello", **long) as events:
-            first = next(events)
+        undisturbed = deployment.chat("Hello", **LONG)
+        with deployment.held_stream("Hello", **LONG) as (events, _):
             deployment.process.terminate()
-            assert joined([first, *events]) == (text_of(undisturbed), ["length"])
+            wait_until(lambda: deployment.client.get("/v1/models").status_code == 503)
+            deployment.release()
+            assert joined(events) == (text_of(undisturbed), ["length"])
         assert deployment.status() == 0
         assert_nothing_is_left(deployment)
 
@@ -93,13 +94,19 @@ def test_replica_that_cannot_start_ends_all(model, tmp_path):
         assert_nothing_is_left(deployment)
 
 
-def test_it_ends_when_no_replica_can_be_started_again(model, tmp_path):
+def test_replica_ends_its_answer_at_sigterm_and_the_command_ends_with_the_last_replica(model, tmp_path):
     copy = shutil.copytree(model, tmp_path / "copy")
     with Deployment(tmp_path, copy) as deployment:
         deployment.wait_for("Serving")
         (copy / "model.safetensors").unlink()
-        first, second = deployment.workers().values()
-        os.kill(first, signal.SIGKILL)
+        undisturbed = deployment.chat("Hello", **LONG)
+        with deployment.held_stream("Hello", **LONG) as (events, first):
+            (second,) = set(deployment.workers().values()) - {first}
+            os.kill(first, signal.SIGTERM)
+            wait_until(lambda: len(deployment.client.get("/health").json()["instances"]) == 1)
+            deployment.release()
+            assert joined(events) == (text_of(undisturbed), ["length"])
+        assert deployment.migrations() == 0
         deployment.wait_for("It stays out")
         assert deployment.chat("Hello", max_tokens=3, ignore_eos=True)["usage"]["completion_tokens"] == 3
         os.kill(second, signal.SIGKILL)
@@ -133,12 +140,10 @@ def test_answer_goes_on_at_another_machine(model, tmp_path, etcd):
                 assert {at for at, process in sockets() if process in deployment.workers().values()} == {address}
             assert {address for address, _ in sockets()} == {"127.0.0.1", "127.0.0.2", "127.0.0.3"}
 
-            prompt = "Tell a long story. " * 8
-            long, undisturbed = near.long_chat(prompt)
-            with near.stream(prompt, **long) as events:
-                first = next(events)
-                os.kill((near.workers() | far.workers())[worker_of(undisturbed)], signal.SIGKILL)
-                assert joined([first, *events]) == (text_of(undisturbed), ["length"])
+            undisturbed = near.chat("Hello", **LONG)
+            with near.held_stream("Hello", **LONG) as (events, process):
+                os.kill(process, signal.SIGKILL)
+                assert joined(events) == (text_of(undisturbed), ["length"])
             assert near.migrations() == 1
 
 

@@ -117,6 +117,26 @@ def test_a_body_that_is_no_json_object_is_refused(server, body):
     assert error["message"].startswith("The body")
 
 
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        (CHAT, {"messages": user("hello"), "n": 128, "logprobs": True, "top_logprobs": 20}),
+        (COMPLETIONS, {"prompt": "a" * 4000, "n": 128, "echo": True, "logprobs": 20, "max_tokens": 0}),
+        (COMPLETIONS, {"prompt": ["a"] * 64, "n": 2, "logprobs": 20, "max_tokens": CONTEXT}),
+    ],
+    ids=["answers", "echo", "prompts"],
+)
+def test_a_reply_that_could_exhaust_the_memory_is_refused(server, route, fields):
+    error = error_of(server.post(route, **fields), 400)
+    assert error["param"] == "max_tokens"
+    assert "the limit is 8388608" in error["message"]
+
+
+def test_a_token_limit_counts_only_as_far_as_there_is_room(server):
+    fields = {"messages": user("hello"), "max_tokens": 1 << 30, "logprobs": True, "top_logprobs": 20}
+    assert server.post(CHAT, **fields).status_code == 200
+
+
 def test_a_body_may_have_4_mib_however_it_is_sent(server):
     body = json.dumps({"model": MODEL, "prompt": "abc", "max_tokens": 1}).encode().ljust(4 << 20)
     assert server.http.post("/v1/completions", content=body, headers=AS_JSON).status_code == 200

@@ -101,7 +101,7 @@ def _add_worker_options(parser: argparse.ArgumentParser) -> None:
 
 def _add_frontend_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", default=DEFAULT_MODEL, metavar="FOLDER|HUB-ID", help="that of the replicas; default: %(default)s")
+    add("--model", required=True, metavar="FOLDER|HUB-ID", help="that of the replicas")
     add("--name", help="that of the replicas; default: as --model")
     add("--port", type=_integer(1, bits=16), default=8000, help="on 127.0.0.1; default: %(default)s")
 

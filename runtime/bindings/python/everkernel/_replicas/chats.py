@@ -13,6 +13,7 @@ from dynamo.llm import exceptions
 
 from everkernel._errors import InvalidArgument
 from everkernel._files import without_nulls
+from everkernel._replicas.digest import tokenizer_digest
 from everkernel._replicas.options import CHANGES_NOTHING, refuse
 from everkernel.server._body import _parse
 from everkernel.server._chat_request import ChatRequest
@@ -26,6 +27,7 @@ from everkernel.text._tools import choose_tools
 class Chats:
     def __init__(self, tokenizer: Tokenizer, router: Any) -> None:
         self._tokenizer, self._router = tokenizer, router
+        self._digest = tokenizer_digest(tokenizer)
 
     def _for_replica(self, request: Json) -> Json:
         fields = {name: value for name, value in without_nulls(request).items() if value != CHANGES_NOTHING.get(name)}
@@ -53,7 +55,7 @@ class Chats:
             "annotations": [],
             "routing": {"cache_salt": salt},
             # As a string, in which the properties of a schema keep their order.
-            "extra_args": {"chat": json.dumps(options), "prompt_tokens": len(ids)},
+            "extra_args": {"chat": json.dumps(options), "prompt_tokens": len(ids), "tokenizer": self._digest},
         }
 
     async def answer(self, request: Json, context: Context) -> AsyncIterator[Json]:
@@ -65,6 +67,7 @@ class Chats:
         head["model"] = request["model"]
         wants_usage = not request.get("stream") or without_nulls(request.get("stream_options")).get("include_usage")
         opening, calls = {"role": "assistant", "content": ""}, itertools.count()
+        finish = None
         async for response in await self._router.generate(prepared, context=context):
             if response.is_error():
                 yield as_error_envelope(make_internal_error(context.id(), "; ".join(response.comments() or ())))
@@ -85,5 +88,7 @@ class Chats:
             if without_nulls(request.get("nvext")).get("extra_fields"):
                 chunk["nvext"] = {"worker_id": {"decode_worker_id": told["worker"]}}
             yield chunk
-            if choice["finish_reason"] and wants_usage:
+            if (finish := choice["finish_reason"]) and wants_usage:
                 yield head | {"choices": [], "usage": usage}
+        if finish is None and not context.is_stopped():
+            yield as_error_envelope(make_internal_error(context.id(), "The replica stopped before the answer's end."))

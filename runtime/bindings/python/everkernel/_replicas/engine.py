@@ -4,6 +4,7 @@ import asyncio
 import fcntl
 import json
 import os
+import time
 from argparse import Namespace
 from collections.abc import AsyncGenerator
 from pathlib import Path
@@ -24,9 +25,12 @@ from dynamo.llm import exceptions
 
 from everkernel._arguments import parse_arguments
 from everkernel._errors import Error, InvalidArgument, Timeout, UserError
+from everkernel._replicas.digest import tokenizer_digest
+from everkernel._replicas.environment import REPLICA_DRAIN_SECONDS
 from everkernel._replicas.options import translate
 from everkernel._setup import TextSetup
 from everkernel._streams import tell, write
+from everkernel.server._capacity import require_bounded_reply
 from everkernel.server._chat import call_json
 from everkernel.server._json import Json
 from everkernel.server._reply import scored_tokens
@@ -88,8 +92,9 @@ class Replica(LLMEngine):
     def __init__(self, arguments: Namespace) -> None:
         self._engine = TextSetup(arguments).load(cache_tokens=arguments.cache_tokens)
         self._page_tokens = arguments.page_size or 16
-        self._streams: dict[str, Stream] = {}
+        self._streams: dict[str, Stream | None] = {}  # None while a request is prepared.
         tokenizer = self._engine.tokenizer
+        self._digest = tokenizer_digest(tokenizer)
         self.config = WorkerConfig(
             namespace=os.environ.get("DYN_NAMESPACE", "dynamo"),
             discovery_backend=os.environ.get("DYN_DISCOVERY_BACKEND", "etcd"),
@@ -127,16 +132,20 @@ class Replica(LLMEngine):
 
     def _plan_chat(self, ids: list[int], chat: Json) -> Plan:
         """An answer that has moved here has its tokens so far behind its prompt."""
+        if chat["tokenizer"] != self._digest:
+            raise InvalidArgument("The frontend has another tokenizer or template than the replica. Check its --model.")
         options: dict[str, Any] = json.loads(chat["chat"])
         if "logit_bias" in options:
             options["logit_bias"] = {int(token): bias for token, bias in options["logit_bias"].items()}
         plan = self._engine._plan(options)
         plan.set_prompt(ids[: chat["prompt_tokens"]], is_chat=True)
+        require_bounded_reply([plan])
         plan.resume(ids[chat["prompt_tokens"] :])
         return plan
 
     async def generate(self, request: GenerateRequest, context: Context) -> AsyncGenerator[GenerateChunk, None]:
         engine, ids, extra = self._engine, request["token_ids"], request.get("extra_args") or {}
+        self._streams[context.id()] = None
         try:
             if is_chat := "chat" in extra:
                 stream = engine._start(await engine._in_background(lambda: self._plan_chat(ids, extra)))
@@ -171,6 +180,12 @@ class Replica(LLMEngine):
             stream.cancel()
 
     async def cleanup(self) -> None:
+        """Dynamo calls it after SIGTERM. Closing the Engine would cut the answers, which an exit moves."""
+        deadline = time.monotonic() + REPLICA_DRAIN_SECONDS
+        while self._streams:
+            if time.monotonic() >= deadline:
+                os._exit(0)
+            await asyncio.sleep(0.05)
         self._engine.close()
 
 

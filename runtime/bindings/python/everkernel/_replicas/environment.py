@@ -7,8 +7,13 @@ from everkernel._streams import tell
 
 LOOPBACK = "127.0.0.1"
 
+# So long, running answers may go on after SIGTERM to a frontend.
+DRAIN_SECONDS = 30
+# And so long at a replica, before they move. Dynamo's own deadline for a worker's exit must not come first.
+REPLICA_DRAIN_SECONDS = 10
+
 _HOSTS = ("DYN_TCP_RPC_HOST", "DYN_TCP_RESPONSE_STREAM_HOST", "DYN_EVENT_PLANE_HOST", "DYN_SYSTEM_HOST")
-_CLOSED = {
+_DEFAULTS = {
     **dict.fromkeys(_HOSTS, LOOPBACK),
     "DYN_REQUEST_PLANE": "tcp",
     "DYN_EVENT_PLANE": "zmq",
@@ -16,17 +21,18 @@ _CLOSED = {
     "DYN_ZMQ_BROKER_URL": "xsub=inproc://events-in , xpub=inproc://events-out",
     "OTEL_EXPORT_ENABLED": "0",
     "AWS_EC2_METADATA_DISABLED": "true",
+    "DYN_DISABLE_FRONTEND_ADMIN_API": "1",
+    "DYN_HTTP_GRACEFUL_SHUTDOWN_TIMEOUT_SECS": str(DRAIN_SECONDS),
+    # A stream's status waits so long for the replica, so that a refusal is a 400 and not an event in a 200.
+    "DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS": "2000",
 }
 # The user's settings that open no port and reach no other host.
 _PASSED_ON = ("DYN_LOG", "DYN_ROUTER_", "DYN_TCP_TLS_")
 
-# So long, running answers may go on after SIGTERM.
-DRAIN_SECONDS = 30
-
 
 def default_to_loopback() -> None:
     """For a worker or a frontend in the user's own deployment, whose settings count."""
-    for name, value in _CLOSED.items():
+    for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
 
 
@@ -37,14 +43,10 @@ def deployment_environment(folder: Path, etcd: str | None, address: str | None) 
         tell(f"Not passed on to Dynamo: {', '.join(ignored)}.")
     settings = {"DYN_LOG": "error", "DYN_SDK_DISABLE_ANSI_LOGGING": "1"}
     settings |= {name: value for name, value in os.environ.items() if name not in ignored}
-    settings |= _CLOSED | {
+    settings |= _DEFAULTS | {
         "HF_HUB_OFFLINE": "1",  # The model has been fetched.
         "TMPDIR": str(folder),  # Dynamo leaves files there.
         "PYTHONSAFEPATH": "1",
-        "DYN_DISABLE_FRONTEND_ADMIN_API": "1",
-        "DYN_HTTP_GRACEFUL_SHUTDOWN_TIMEOUT_SECS": str(DRAIN_SECONDS),
-        # A stream's status waits so long for the replica, so that a refusal is a 400 and not an event in a 200.
-        "DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS": "2000",
     }
     if etcd is None or address is None:
         return settings | {

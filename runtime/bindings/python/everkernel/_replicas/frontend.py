@@ -18,8 +18,9 @@ from dynamo.frontend import main
 from everkernel._checkpoint import Checkpoint
 from everkernel._errors import UserError
 from everkernel._replicas.chats import Chats
-from everkernel._replicas.environment import LOOPBACK
+from everkernel._replicas.environment import DRAIN_SECONDS, LOOPBACK
 from everkernel._replicas.gate import Gate
+from everkernel.server._process import configure, listen
 from everkernel.text import Tokenizer
 
 # The router predicts what each cache holds from the prompts that it has sent there.
@@ -37,7 +38,7 @@ def run_frontend(arguments: Namespace) -> int:
     # Dynamo's library takes any such factory, but its command can name only vLLM's and SGLang's.
     vars(main)["EntrypointArgs"] = functools.partial(EntrypointArgs, chat_engine_factory=chat_engine)
     try:
-        public = socket.create_server((LOOPBACK, arguments.port))
+        public = listen(LOOPBACK, arguments.port)
     except OSError as error:
         raise UserError(f"Port {arguments.port} cannot be used: {error.strerror}. Give another --port.") from error
     with socket.create_server((LOOPBACK, 0)) as probe:
@@ -45,11 +46,11 @@ def run_frontend(arguments: Namespace) -> int:
     sys.argv[1:] = [f"--http-host={LOOPBACK}", f"--http-port={port}", *_ROUTING]
 
     gate = Gate(f"http://{LOOPBACK}:{port}")
-    server = uvicorn.Server(uvicorn.Config(gate, lifespan="off", ws="none", log_level="error", date_header=False))
+    server = uvicorn.Server(configure(gate, log_level="error", date_header=False))
     # On a thread, it leaves the signals to Dynamo, which lets the running answers end.
     thread = threading.Thread(target=server.run, args=([public],), daemon=True)
     thread.start()
     main.main()
     server.should_exit = True
-    thread.join(1)
+    thread.join(DRAIN_SECONDS)  # A slow client may not have all of its answer yet.
     return 0

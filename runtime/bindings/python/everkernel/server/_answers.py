@@ -4,12 +4,15 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from typing import Any
 
 from everkernel._errors import Error, Timeout
+from everkernel.server._capacity import require_bounded_reply
 from everkernel.server._errors import ApiError
 from everkernel.server._metrics import Metrics
 from everkernel.text import Delta, Engine, Stream
+from everkernel.text._options import given_options
 
 
 class Answers:
@@ -26,9 +29,12 @@ class Answers:
         # A prompt's number and a Delta; None at the end of a Stream; or what it raised.
         self._arrived: asyncio.Queue[tuple[int, Delta] | Exception | None] = asyncio.Queue()
 
-    async def start(self, prompts: Sequence[Any], options: dict[str, Any]) -> None:
-        for number, prompt in enumerate(prompts):
-            self.streams.append(await self._engine.generate_async(prompt, **options))
+    async def start(self, prompts: Sequence[Any], options: dict[str, Any], *, echo: bool) -> None:
+        engine, given = self._engine, given_options(options)
+        plans = [await engine._in_background(partial(engine._prepare, prompt, given)) for prompt in prompts]
+        require_bounded_reply(plans, echo=echo)
+        for number, plan in enumerate(plans):
+            self.streams.append(engine._start(plan))
             self._readers.append(asyncio.create_task(self._read(number)))
 
     def close(self) -> None:

@@ -87,10 +87,7 @@ def _require_size(size: int) -> None:
         raise ApiError(413, "request_too_large", f"The body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB.")
 
 
-async def read_body(request: Request, kind: type[_Body]) -> _Body:
-    # A browser sends this type to another site only with that site's consent.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise ApiError(415, "unsupported_media_type", "Send the body with `Content-Type: application/json`.")
+async def read_bytes(request: Request) -> bytes:
     _require_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     with anyio.move_on_after(BODY_SECONDS) as deadline:
@@ -99,6 +96,14 @@ async def read_body(request: Request, kind: type[_Body]) -> _Body:
             body += chunk
     if deadline.cancelled_caught:
         raise ApiError(408, "request_timeout", f"The body did not arrive within {BODY_SECONDS} seconds.")
+    return bytes(body)
+
+
+async def read_body(request: Request, kind: type[_Body]) -> _Body:
+    # A browser sends this type to another site only with that site's consent.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise ApiError(415, "unsupported_media_type", "Send the body with `Content-Type: application/json`.")
+    body = await read_bytes(request)
     if len(body) <= _SMALL_BODY_BYTES:
-        return _parse(kind, bytes(body))
-    return await run_in_threadpool(_parse, kind, bytes(body))
+        return _parse(kind, body)
+    return await run_in_threadpool(_parse, kind, body)

@@ -1,9 +1,29 @@
-"""The limit on the answers that the server has taken on."""
+"""The limits on the answers that the server has taken on, and on the size of those of one request."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from everkernel.server._errors import ApiError, invalid
+from everkernel.text import InvalidRequest
+from everkernel.text._plan import Plan
+
+# Enough for one answer that fills a context of 256 Ki tokens, with 20 alternatives for each.
+MAX_REPLY_TOKENS = 1 << 23
+
+
+def require_bounded_reply(plans: Sequence[Plan], *, echo: bool = False) -> None:
+    """Every token and alternative of a request stays in memory until its end."""
+    tokens = 0
+    for plan in plans:
+        options = plan.options(0)
+        length = (options["max_tokens"] or 0) + (len(plan.ids) if echo else 0)
+        tokens += plan.count * length * (1 + (options.get("top_count") or 0))
+    if tokens > MAX_REPLY_TOKENS:
+        raise InvalidRequest(
+            f"The reply could hold {tokens} tokens, with the echoed ones and the alternatives, and the limit is "
+            f"{MAX_REPLY_TOKENS}. Set a lower token limit, or ask for fewer answers or log-probabilities.",
+            "max_tokens",
+        )
 
 
 class Capacity:

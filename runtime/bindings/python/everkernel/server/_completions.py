@@ -59,6 +59,15 @@ def _likeliest(score: Score) -> dict[str, float]:
     return likeliest
 
 
+def _columns(rows: Sequence[tuple[bytes, Score | None, int]]) -> Json:
+    return {
+        "tokens": [token_text(token) for token, _, _ in rows],
+        "token_logprobs": [score and log_probability(score) for _, score, _ in rows],
+        "top_logprobs": [score and _likeliest(score) for _, score, _ in rows],
+        "text_offset": [offset for _, _, offset in rows],
+    }
+
+
 class CompletionReply(ChoicesReply):
     body_type = CompletionRequest
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
@@ -73,6 +82,8 @@ class CompletionReply(ChoicesReply):
         self._body, self._tokenizer = body, engine.tokenizer
         self._scored = body.logprobs is not None
         self._offsets: dict[int, _Offsets] = {}  # Of each choice that has begun.
+        self._openings: dict[int, tuple[str, Json]] = {}  # Of each prompt, for all of its choices.
+        self.echo = body.echo
         self.prompts = [Raw(prompt) if isinstance(prompt, str) else prompt for prompt in self._given]
         self.fields = {"top_count": "logprobs", "score_prompt": "echo"}
         self.options = {
@@ -97,25 +108,25 @@ class CompletionReply(ChoicesReply):
         added = counter.position - len(text)
         return list(zip(tokens, [None, *scores], [max(offset - added, 0) for offset in offsets], strict=True))
 
+    def _opening(self, prompt: int, stream: Stream) -> tuple[str, Json]:
+        """The prompt's text, and its scores if they are echoed."""
+        if prompt not in self._openings:
+            text = self._prompt_text(prompt) if self.echo or self._scored else ""
+            rows = self._prompt_rows(stream, text) if self.echo and self._scored else []
+            self._openings[prompt] = text, _columns(rows)
+        return self._openings[prompt]
+
     def _choice(self, prompt: int, stream: Stream, answer: int, source: Answer | Delta) -> Json:
         """A whole choice, or its next part."""
         index, text = prompt * self._body.n + answer, source.text
-        rows: list[tuple[bytes, Score | None, int]] = []
+        echoed = _columns([])
         if index not in self._offsets:
-            before = self._prompt_text(prompt) if self._body.echo or self._scored else ""
+            before, echoed = self._opening(prompt, stream)
             self._offsets[index] = _Offsets(len(before))
-            if self._body.echo:
+            if self.echo:
                 text = before + text
-                rows = self._prompt_rows(stream, before) if self._scored else []
-        rows += [(score.bytes, score, self._offsets[index].advance(score.bytes)) for score in source.scores]
-        scores = None
-        if self._scored:
-            scores = {
-                "tokens": [token_text(token) for token, _, _ in rows],
-                "token_logprobs": [score and log_probability(score) for _, score, _ in rows],
-                "top_logprobs": [score and _likeliest(score) for _, score, _ in rows],
-                "text_offset": [offset for _, _, offset in rows],
-            }
+        own = _columns([(score.bytes, score, self._offsets[index].advance(score.bytes)) for score in source.scores])
+        scores = {name: echoed[name] + own[name] for name in own} if self._scored else None
         return {"index": index, "text": text, "logprobs": scores, "finish_reason": source.finish}
 
     def whole(self, streams: Sequence[Stream]) -> Json:

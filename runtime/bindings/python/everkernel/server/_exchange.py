@@ -75,7 +75,7 @@ class _Exchange:
         self._fields = reply.fields
         resize(len(reply.prompts) * reply.options.get("n", 1))
         options = {**reply.options, "scope": scope, "speculate": service.speculate}
-        await _unless_client_leaves(receive, self._answers.start(reply.prompts, options))
+        await _unless_client_leaves(receive, self._answers.start(reply.prompts, options, echo=reply.echo))
 
         if body.stream:
             # Left to itself, it would cut the stream at SIGTERM.

@@ -7,9 +7,11 @@ import signal
 import socket
 import time
 from types import FrameType
+from typing import Any
 
 import uvicorn
 from starlette.applications import Starlette
+from starlette.types import ASGIApp
 
 from everkernel._decoder import Decoder
 from everkernel._interrupts import INTERRUPTED
@@ -29,6 +31,23 @@ def listen(host: str = "127.0.0.1", port: int = 8000) -> socket.socket:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALL_SECONDS * 1000)
     return listener
+
+
+def configure(app: ASGIApp, **more: Any) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        http="h11",  # The other parser has no limit on headers.
+        loop="asyncio",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        # Longer than clients and proxies keep theirs, or one could send a request just as its connection closes.
+        timeout_keep_alive=75,
+        **more,
+    )
 
 
 class _Server(uvicorn.Server):
@@ -74,22 +93,9 @@ def run(app: Starlette, listener: socket.socket) -> None:
 
     If the device is lost, it ends the process with status 1.
     """
-    config = uvicorn.Config(
-        app,
-        http="h11",  # The other parser has no limit on headers.
-        loop="asyncio",
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        # Longer than clients and proxies keep theirs, or one could send a request just as its connection closes.
-        timeout_keep_alive=75,
-    )
     # Or all streams would pause whenever the collector walks through the modules and the tokenizer.
     gc.freeze()
     try:
-        _Server(config, app.state.engine.decoder).run([listener])
+        _Server(configure(app), app.state.engine.decoder).run([listener])
     finally:
         gc.unfreeze()

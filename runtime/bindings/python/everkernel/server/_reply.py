@@ -67,6 +67,7 @@ class Reply(ABC):
     prompts: Sequence[Any]
     options: dict[str, Any]
     fields: Mapping[str, str]  # The request's names for the Engine's options, where they differ.
+    echo = False  # Whether each answer repeats its prompt.
 
     @abstractmethod
     def __init__(self, body: Any, engine: Engine) -> None: ...
