@@ -118,12 +118,13 @@ void toggle_marks(std::byte* arguments, const std::vector<ViewField>& views) {
 
 template <class Function>
 auto with_plain_views(Function function, const ArgumentLayout& layout) {
-  return [function, bytes = layout.bytes, views = layout.views](const void* arguments, auto more) {
-    alignas(16) std::array<std::byte, kMaxArgumentBytes> plain;
-    std::memcpy(plain.data(), arguments, bytes);
-    toggle_marks(plain.data(), views);
-    return function(plain.data(), more);
-  };
+  return
+      [function = std::move(function), bytes = layout.bytes, views = layout.views](const void* arguments, auto more) {
+        alignas(16) std::array<std::byte, kMaxArgumentBytes> plain;
+        std::memcpy(plain.data(), arguments, bytes);
+        toggle_marks(plain.data(), views);
+        return function(plain.data(), more);
+      };
 }
 
 }  // namespace

@@ -109,7 +109,9 @@ std::shared_ptr<const TypeRecord> make_record(TypeDefinition<Arguments> from) {
                                  .identity = std::move(from.identity),
                                  .fast_math = from.fast_math};
   const auto by_address = [](auto function) {
-    return [function](const void* at, auto more) { return function(*static_cast<const Arguments*>(at), more); };
+    return [function = std::move(function)](const void* at, auto more) {
+      return function(*static_cast<const Arguments*>(at), more);
+    };
   };
   if (from.tiles) to.tiles = by_address(std::move(from.tiles));
   if (from.cpu) to.cpu = by_address(std::move(from.cpu));

@@ -104,7 +104,8 @@ class Reader {
       if (nb::isinstance<nb::bytes>(value)) {
         const auto bytes = nb::borrow<nb::bytes>(value);
         const auto* first = static_cast<const T*>(bytes.data());
-        return to.assign(first, first + bytes.size() / sizeof(T));
+        const std::size_t count = bytes.size() / sizeof(T);
+        return to.assign(first, first + count);
       }
     }
     for (const nb::handle element : as_list(name, value)) {

@@ -40,7 +40,7 @@ DeclaredExperts declare_experts(Declarations& declare, const ExpertWeights& weig
   return {declare.stack(members, shape), weights.bias ? declare.vector(biases) : Vector{}};
 }
 
-const ExpertsBlock& checked_block(const ExpertsBlock& block) {
+void check_experts_block(const ExpertsBlock& block) {
   if (block.experts < 1 || block.experts > kMostExperts) {
     throw InvalidArgument("ExpertsBlock::experts must be from 1 to " + std::to_string(kMostExperts) + '.');
   }
@@ -53,7 +53,6 @@ const ExpertsBlock& checked_block(const ExpertsBlock& block) {
   if (block.swiglu_limit != 0 && !(block.swiglu_limit > 0 && block.activation == Activation::silu)) {
     throw InvalidArgument("ExpertsBlock::swiglu_limit must be 0, or above 0 with SiLU.");
   }
-  return block;
 }
 
 class SharedNetwork {
@@ -208,6 +207,9 @@ class Mixture {
 
 }  // namespace
 
-Build ExpertsBlock::operator()(Declarations& declare) const { return Mixture(declare, checked_block(*this)); }
+Build ExpertsBlock::operator()(Declarations& declare) const {
+  check_experts_block(*this);
+  return Mixture(declare, *this);
+}
 
 }  // namespace everkernel::family

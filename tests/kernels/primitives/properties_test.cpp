@@ -314,6 +314,7 @@ void check_runs(Trial& trial, const Predicate<T, 2>& on_device, Same same) {
   std::ranges::unique_copy(all_positions(trial.count), back_inserter(heads),
                            [&](size_t a, size_t b) { return same(taken[a], taken[b]); });
   std::vector<size_t> sizes;
+  sizes.reserve(heads.size());
   for (size_t i = 0; i < heads.size(); ++i)
     sizes.push_back((i + 1 < heads.size() ? heads[i + 1] : trial.count) - heads[i]);
 

@@ -32,6 +32,7 @@ struct Expected {
     std::iota(order.begin(), order.end(), 0);
     std::ranges::stable_sort(order, [&](int a, int b) { return logits[a] > logits[b]; });
     std::vector<double> weights;
+    weights.reserve(order.size());
     for (const int token : order)
       weights.push_back(std::exp((double{logits[token]} - logits[order[0]]) / p.temperature));
     const auto total = [&] { return std::accumulate(weights.data(), weights.data() + kept, 0.0); };

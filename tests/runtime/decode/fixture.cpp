@@ -258,6 +258,7 @@ void DecoderTest::load_with_windows(const CheckpointShape& shape, int window, co
   if (!oracle_) oracle_.emplace(*model, format_);
   const std::vector<Token> alone = oracle_->forward(items, first - 1);
   std::vector<Oracle::Choice> choices;
+  choices.reserve(scores.size());
   for (std::size_t i = 0; i < scores.size(); ++i) {
     choices.push_back({alone[i].logits, {}, {.token = std::max(items[first + i], 0)}});
   }

@@ -311,6 +311,7 @@ TEST_P(Turns, EveryTokenReachesItsOwnOnceAndEveryOneFinishesOnceAmongThreads) {
   std::deque<Talker> talkers;
   {
     std::vector<std::jthread> threads;
+    threads.reserve(4);
     for (std::uint32_t seed = 0; seed < 4; ++seed) {
       threads.emplace_back([&talker = talkers.emplace_back(decoder, seed)] { talker.talk(150); });
     }
