@@ -264,6 +264,9 @@ void load_weights(ModelState& model, const ModelSource& source, MatrixLoader& lo
   info.step_weight_bytes = count_step_bytes(model.config, model.weights);
 }
 
+/// Only to be cut up, and never read. It is not null, since nothing may be added to that.
+Span<void> stand_in_memory(std::size_t bytes) { return {reinterpret_cast<void*>(Arena::kAlignment), bytes}; }
+
 /// Finds a faulty block before the long part of the load. A block may build something else for each number of rows.
 void try_building(const ModelState& model) {
   try {
@@ -285,7 +288,7 @@ std::shared_ptr<const ModelState> load_model(Runtime runtime, const ModelSource&
     require_free_memory(runtime, needed);
     // If memory runs out from here on, the weights may not have compressed.
     needed = batches.most_bytes + staging;
-    const Span<void> unplaced(nullptr, batches.most_bytes);
+    const Span<void> unplaced = stand_in_memory(batches.most_bytes);
     auto state = std::make_shared<ModelState>(
         ModelState{runtime, config, {}, place_weights(config.inventory, config.info.type, unplaced)});
     try_building(*state);

@@ -245,7 +245,7 @@ TEST(ModelSteps, OfOneRowNeedNoCounterForEachLayerAndStillFollowEachOther) {
 
 TEST(ModelSteps, OfALargeModelPassTheirActivationsTiledFrom32RowsOn) {
   const detail::Config config = detail::open_source("llama-3.1-8b", {}).config;
-  const Span<void> unread(nullptr, config.info.weight_bytes);
+  const Span<void> unread(reinterpret_cast<void*>(0x1000), config.info.weight_bytes);
   const detail::ModelState model{Runtime({.device = Device::cpu, .sms = 1}),
                                  config,
                                  {},
