@@ -55,6 +55,11 @@ CUresult get_pointer_attribute(void* value, CUpointer_attribute which, CUdevicep
   return CUDA_SUCCESS;
 }
 
+// Each of these stands for functions of several types, on purpose.
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((no_sanitize("function"))), apply_to = function)
+#endif
+
 CUresult allocate(void** address, std::size_t bytes) {
   *address = ::operator new (bytes, std::align_val_t{256});
   return CUDA_SUCCESS;
@@ -65,6 +70,13 @@ CUresult release(void* address) {
   return CUDA_SUCCESS;
 }
 
+/// Stands for all other functions, whatever their arguments.
+CUresult do_nothing() { return CUDA_SUCCESS; }
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+
 CUresult launch(CUfunction /*function*/, unsigned /*x*/, unsigned /*y*/, unsigned /*z*/, unsigned /*block_x*/,
                 unsigned /*block_y*/, unsigned /*block_z*/, unsigned /*shared*/, CUstream /*stream*/,
                 void** parameters) {
@@ -73,9 +85,6 @@ CUresult launch(CUfunction /*function*/, unsigned /*x*/, unsigned /*y*/, unsigne
   detail::store_release(launched.host->completed, detail::load_acquire(launched.host->tail));
   return CUDA_SUCCESS;
 }
-
-/// Stands for all other functions, whatever their arguments.
-CUresult do_nothing() { return CUDA_SUCCESS; }
 
 void* find_function(const char* name) {
   const auto erased = [](auto* function) { return reinterpret_cast<void*>(function); };
