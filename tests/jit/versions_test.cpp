@@ -24,6 +24,7 @@
 #include "tests/jit/warp_task.hpp"
 #include "tests/support/checkpoint.hpp"
 #include "tests/support/executors.hpp"
+#include "tests/support/expert_checkpoint.hpp"
 #include "tests/support/wrapped_cpu.hpp"
 
 namespace everkernel::test {
@@ -213,6 +214,13 @@ void add_primitives(Runtime& runtime) {
                               histogram(a, found, {.bin_of = EvenBins{0, 1, 1}}), top_k(a, b, scratch)});
 }
 
+void add_delta_net_and_experts(const Runtime& runtime, Quantization weights) {
+  TinyCheckpoint checkpoint(
+      {.hidden = 128, .layers = 2, .heads = 2, .kv_heads = 1, .head_dim = 64, .ffn = 128, .delta_nets = {0}});
+  add_experts(checkpoint, 4, 2, 128);
+  const Decoder decoder(Model::load(runtime, checkpoint.folder(), {.quantize = weights}), {.cache_tokens = 256});
+}
+
 /// A variant of each built-in type, as a Runtime on the CPU comes to know them.
 std::vector<detail::Variant> one_of_each_type(Quantization weights) {
   std::vector<detail::Variant> variants;
@@ -227,6 +235,7 @@ std::vector<detail::Variant> one_of_each_type(Quantization weights) {
   const Decoder decoder(model, {.cache_tokens = 256});
   Model::load(runtime, checkpoint.folder(), {.quantize = Quantization::int4});
   add_primitives(runtime);
+  add_delta_net_and_experts(runtime, weights);
 
   const auto numbers = runtime.allocate<float>(128);
   const auto scratch = runtime.allocate<std::byte>(sort_scratch_bytes<float>(numbers.size()));
@@ -258,7 +267,9 @@ TEST(NvrtcMatrix, CoversEveryArchitectureAndEveryBuiltInType) {
   for (const Cell& cell : kCells) {
     for (const detail::Variant& variant : variants_of(cell)) compiled[cell.nvrtc].insert(variant.type->definition.name);
   }
-  for (const auto& [nvrtc, names] : compiled) EXPECT_THAT(names, ::testing::ContainerEq(built_in_types())) << nvrtc;
+  std::set<std::string> all = built_in_types();
+  all.insert("SigmoidGate");  // The experts' block brings it, as a user's block would.
+  for (const auto& [nvrtc, names] : compiled) EXPECT_THAT(names, ::testing::ContainerEq(all)) << nvrtc;
 }
 
 /// Such a call into the driver enlarges every thread's stack, which takes gigabytes on a large GPU.
