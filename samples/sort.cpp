@@ -11,6 +11,8 @@
 #include <numeric>
 #include <random>
 
+#include "support/names.hpp"
+
 namespace {
 
 struct Result {
@@ -67,9 +69,7 @@ int main(int argc, char** argv) {
   app.add_option("--count", count, "How many keys")
       ->check(CLI::Range(std::int64_t{0}, std::int64_t{1} << 40))
       ->capture_default_str();
-  app.add_option("--device", device, "Where to run")
-      ->check(CLI::IsMember({"auto", "gpu", "cpu"}))
-      ->capture_default_str();
+  app.add_option("--device", device, "Where to run")->check(CLI::IsMember(kDevices))->capture_default_str();
   app.add_option("--check-architecture", check_architecture, "On the CPU, also compile the kernel: 90 for sm_90a")
       ->check(CLI::Range(80, 200));
   app.add_flag("--json", json, "Print one JSON object");
@@ -77,10 +77,7 @@ int main(int argc, char** argv) {
 
   try {
     using everkernel::Device;
-    everkernel::Runtime runtime({.device = device == "auto"  ? Device::automatic
-                                           : device == "gpu" ? Device::gpu
-                                                             : Device::cpu,
-                                 .check_architecture = check_architecture});
+    everkernel::Runtime runtime({.device = kDevices.at(device), .check_architecture = check_architecture});
     const Result result = sort_random_keys(runtime, count);
     if (json) {
       const nlohmann::json report{{"device", runtime.device().kind == Device::gpu ? "gpu" : "cpu"},

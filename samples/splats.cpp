@@ -14,6 +14,7 @@
 #include <stdexcept>
 
 #include "support/median.hpp"
+#include "support/names.hpp"
 #include "support/splat_scene.hpp"
 
 namespace {
@@ -95,9 +96,7 @@ int main(int argc, char** argv) {
   CLI::App app("Renders a cloud of Gaussians in one submit.");
   app.add_option("--count", count, "How many Gaussians")->check(CLI::Range(0, 1 << 26))->capture_default_str();
   app.add_option("--angle", angle, "Where the camera stands on its circle, in degrees")->capture_default_str();
-  app.add_option("--device", device, "Where to run")
-      ->check(CLI::IsMember({"auto", "gpu", "cpu"}))
-      ->capture_default_str();
+  app.add_option("--device", device, "Where to run")->check(CLI::IsMember(kDevices))->capture_default_str();
   app.add_option("--picture", picture, "Save the picture to this PPM file");
   app.add_option("--check-architecture", check_architecture, "On the CPU, also compile the kernel: 90 for sm_90a")
       ->check(CLI::Range(80, 200));
@@ -106,10 +105,7 @@ int main(int argc, char** argv) {
 
   try {
     using everkernel::Device;
-    everkernel::Runtime runtime({.device = device == "auto"  ? Device::automatic
-                                           : device == "gpu" ? Device::gpu
-                                                             : Device::cpu,
-                                 .check_architecture = check_architecture});
+    everkernel::Runtime runtime({.device = kDevices.at(device), .check_architecture = check_architecture});
     const bool on_gpu = runtime.device().kind == Device::gpu;
     const Frame frame = render(runtime, make_scene(count), circling(angle), on_gpu ? kFrameTrials : 1);
     if (!picture.empty()) save(picture, frame.picture);
