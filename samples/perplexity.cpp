@@ -95,7 +95,8 @@ class Reader {
                                     .logits = logits_,
                                     .cache_format = format,
                                     .states = states_,
-                                    .state_rows = state_rows_});
+                                    .state_rows = state_rows_,
+                                    .tokens = tokens_});
     }
     programs_ = runtime_.compile(graphs);
   }

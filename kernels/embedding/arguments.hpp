@@ -1,4 +1,4 @@
-// The embedding task's arguments. A tile is one token.
+// The arguments of the embedding's tasks.
 #pragma once
 
 #include <everkernel/tile.hpp>
@@ -7,6 +7,7 @@
 
 namespace everkernel::detail {
 
+/// A tile is one token.
 struct EmbeddingArguments {
   In<void> table;
   In<std::int32_t> ids;
@@ -17,6 +18,18 @@ struct EmbeddingArguments {
   bool compressed;
 
   EVERKERNEL_PORTABLE int id(Tile tile) const { return ids[tile.index * id_stride]; }
+};
+
+struct KnownTokensArguments {
+  In<std::int32_t> tokens;
+  Out<std::int32_t> known;
+  int vocabulary;
+  int fallback;
+
+  EVERKERNEL_PORTABLE void write(unsigned index) const {
+    const int token = tokens[index];
+    known[index] = token >= 0 && token < vocabulary ? token : fallback;
+  }
 };
 
 }  // namespace everkernel::detail

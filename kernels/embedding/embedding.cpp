@@ -4,7 +4,6 @@
 #include <limits>
 
 #include "kernels/built_in.hpp"
-#include "kernels/embedding/arguments.hpp"
 #include "kernels/gemm/layout.hpp"
 
 namespace everkernel::detail {
@@ -59,6 +58,19 @@ Task embedding(const PackedMatrix& table, Span<const std::int32_t> tokens, Span<
 Task add_positions(const PackedMatrix& table, Span<const AttentionRow> rows, Span<float> output) {
   static_assert(offsetof(AttentionRow, position) == 0);
   return look_up<true>(table, rows.as<const std::int32_t>(), sizeof(AttentionRow) / sizeof(std::int32_t), output, 1);
+}
+
+Task known_tokens(const KnownTokensArguments& arguments) {
+  const auto tiles = [](const KnownTokensArguments& given, int) {
+    return ceil_div(static_cast<int>(given.tokens.size()), kStreamingThreads);
+  };
+  const auto cpu = [](const KnownTokensArguments& given, Tile tile) {
+    const auto [begin, end] = tile.share(given.tokens.size());
+    for (std::size_t index = begin; index < end; ++index) given.write(index);
+  };
+  return built_in<KnownTokensArguments>(
+      "kernels/embedding/known_tokens.cuh",
+      {.name = "KnownTokens", .scope = Scope::streaming, .tiles = tiles, .cpu = cpu})(arguments);
 }
 
 }  // namespace everkernel::detail

@@ -4,6 +4,8 @@
 #include <everkernel/attention_row.hpp>
 #include <everkernel/gemm.hpp>
 
+#include "kernels/embedding/arguments.hpp"
+
 namespace everkernel::detail {
 
 /// Row i of `output`, [tokens.size()][table.columns], becomes `scale` times row tokens[i] of `table`, which must be
@@ -12,5 +14,8 @@ Task embedding(const PackedMatrix& table, Span<const std::int32_t> tokens, Span<
 
 /// The same, but it looks up each row's position, and adds to `output`.
 Task add_positions(const PackedMatrix& table, Span<const AttentionRow> rows, Span<float> output);
+
+/// Copies ids, with the fallback for each one outside the vocabulary.
+Task known_tokens(const KnownTokensArguments& arguments);
 
 }  // namespace everkernel::detail

@@ -45,13 +45,14 @@ void check_layer_settings(const Field& layer, const Field& config) {
 }
 
 // transformers applies these to every family.
-void check_common_settings(const Field& config) {
+void check_common_settings(const Field& config, const Family& family) {
   if (!config["is_causal"].flag(true)) config["is_causal"].refuse("only causal attention is supported.");
   if (const Field others = config["configuration_files"]; !others.is_unset()) {
     others.refuse("only config.json is read. Copy the newest of those files over it, without this setting.");
   }
+  if (family.reads_layer_settings) return;
   if (const Field shared = config["num_kv_shared_layers"]; shared.number(-1e9, 1e9, 0) > 0) {
-    shared.refuse("layers that share their keys and values are not supported.");
+    shared.refuse("layers that share their keys and values are not supported in this family.");
   }
   const Field layers = config["per_layer_config"];
   if (layers.is_unset()) return;
@@ -73,8 +74,8 @@ void add_eos_ids(const Field& file, ModelInfo& info) {
 Config describe_model(const Field& file, std::span<const Family> families, const family::HasTensor& has_tensor) {
   const Family family = choose_family(file, families);
   check_class(file["architectures"], family);
-  check_common_settings(file);
-  check_common_settings(file["text_config"]);
+  check_common_settings(file, family);
+  check_common_settings(file["text_config"], family);
   const family::HasTensor has_none = [](const std::string&) { return false; };
   Config config{.architecture = family.describe(family::Setting(file), has_tensor ? has_tensor : has_none),
                 .model_type = family.model_type,

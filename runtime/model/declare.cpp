@@ -47,7 +47,7 @@ void declare_parts(Config& config) {
   const family::Architecture& model = config.architecture;
   config.embeddings = declare_table(config, model.embeddings, model.shape.vocabulary, MatrixRole::embeddings);
   if (!model.positions.empty()) {
-    config.positions = declare_table(config, model.positions, model.shape.context, MatrixRole::positions);
+    config.positions = declare_table(config, model.positions, model.shape.context, MatrixRole::table);
   }
   family::Declarations declarations(model.shape, config.inventory);
   for (const family::Block& block : model.blocks) {

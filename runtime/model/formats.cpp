@@ -56,7 +56,7 @@ std::optional<MatrixFormat> keep_codes(Parts parts, bool may_reorder) {
 }
 
 MatrixFormat choose_format(Parts parts, const DeclaredMatrix& matrix, Quantization wanted) {
-  if (matrix.role == MatrixRole::embeddings || matrix.role == MatrixRole::positions) return {};
+  if (matrix.role == MatrixRole::embeddings || matrix.role == MatrixRole::table) return {};
   // Rounding the head changes the logits directly, so published quantisations leave it alone too.
   if (matrix.role == MatrixRole::head || matrix.sensitive) wanted = Quantization::none;
   const bool shrinks = has_fewer_bits(wanted, parts.front().stored.quantization);

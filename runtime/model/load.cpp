@@ -106,7 +106,8 @@ void append_vector(std::vector<float>& values, const ModelSource& source, const 
   for (std::size_t i = 0; i < size; ++i) {
     const std::size_t half = part.interleaved ? part.shape.back() / 2 : size;
     const std::size_t stored = part.interleaved ? i - i % (2 * half) + i % half * 2 + i / half % 2 : i;
-    values.push_back((tensor != nullptr ? tensor->number_at(type, stored) : middle + noise[i]) + part.offset);
+    const float value = tensor != nullptr ? tensor->number_at(type, stored) : middle + noise[i];
+    values.push_back(value * part.factor + part.offset);
   }
 }
 

@@ -19,7 +19,7 @@ std::size_t count_read_bytes(const Config& config, const Weights& weights, const
   for (std::size_t index = 0; index < inventory.matrices.size(); ++index) {
     const DeclaredMatrix& matrix = inventory.matrices[index];
     const bool only_looked_up =
-        matrix.role == MatrixRole::positions || (matrix.role == MatrixRole::embeddings && !config.architecture.tied);
+        matrix.role == MatrixRole::table || (matrix.role == MatrixRole::embeddings && !config.architecture.tied);
     if (only_looked_up) continue;
     std::size_t all = 0;
     for (const PackedMatrix& member : weights.matrices[index].members) {

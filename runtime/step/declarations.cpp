@@ -77,6 +77,12 @@ Matrix Declarations::matrix(const Projection& projection, const MatrixShape& sha
   return stack(std::vector{projection}, shape).front();
 }
 
+Matrix Declarations::table(const std::string& module, int rows, int width) {
+  const Matrix table = matrix({{module}}, {{rows}, width});
+  inventory_.matrices[table.index].role = detail::MatrixRole::table;
+  return table;
+}
+
 std::vector<Matrix> Declarations::stack(const std::vector<Projection>& members, const MatrixShape& shape) {
   DeclaredMatrix matrix = empty_matrix(shape, std::ssize(members), inventory_.vectors.size());
   const bool has_bias = members.front().bias;
@@ -170,7 +176,14 @@ Pages Declarations::pages(const PagedKv& kv) {
   require_range("PagedKv::head_dim", kv.head_dim, 2, kLargestShape.head_dim);
   require_range("PagedKv::window", kv.window, 0, std::numeric_limits<int>::max());
   if (kv.head_dim % 2 != 0) throw InvalidArgument("PagedKv::head_dim must be even.");
-  const PagedKv added{kv.kv_heads, kv.head_dim, kv.window < shape_.context ? kv.window : 0};
+  const PagedKv added{kv.kv_heads, kv.head_dim, kv.window < shape_.context ? kv.window : 0, kv.name};
+  const auto named = std::ranges::find(inventory_.pages, kv.name, &PagedKv::name);
+  if (!kv.name.empty() && named != inventory_.pages.end()) {
+    if (named->kv_heads != added.kv_heads || named->head_dim != added.head_dim || named->window != added.window) {
+      throw InvalidArgument(fmt::format("All PagedKv named \"{}\" need the same heads and window.", kv.name));
+    }
+    return {static_cast<int>(named - inventory_.pages.begin())};
+  }
   // The layers of one cache share its page numbers, and a page is copied in all of them at once.
   for (const PagedKv& other : inventory_.pages) {
     const bool share_a_cache = (other.window > 0) == (added.window > 0);

@@ -21,7 +21,8 @@ struct MatrixPart {
   bool interleaved = false;  ///< It has every other row of its member: the even ones if it is the first part.
 };
 
-enum class MatrixRole : std::uint8_t { embeddings, positions, projection, head };
+/// A `table` is only looked up. The `embeddings` may be the head as well.
+enum class MatrixRole : std::uint8_t { embeddings, table, projection, head };
 
 struct MatrixFormat {
   Quantization quantization = Quantization::none;

@@ -90,6 +90,8 @@ family::Value record_linear(Recording& recording, const NodeRows& rows, family::
 family::Value record_attention(Recording& recording, family::Pages pages, family::Value qkv,
                                const family::AttentionOptions& options);
 
+family::Value record_embedding(Recording& recording, family::Matrix table, float scale, int fallback);
+
 struct NormNode {
   family::NormWeights weights{};
   Span<const std::int32_t> order{};

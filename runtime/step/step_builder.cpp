@@ -79,6 +79,10 @@ Value StepBuilder::norm(const NormWeights& weights, Value input, std::optional<V
   return record_norm(recording_, recording_.all_rows(), input, {.weights = weights, .residual = residual});
 }
 
+Value StepBuilder::embed(Matrix table, float scale, int fallback) {
+  return record_embedding(recording_, table, scale, fallback);
+}
+
 std::vector<Value> StepBuilder::add(const Operation& operation) {
   check_operation(recording_, operation);
   detail::StepNode node{.scratch = {operation.scratch.name, operation.scratch.bytes}};

@@ -9,7 +9,7 @@ mkdir -p $out
 
 # The readers need neither CUDA nor the rest of the library, and compile fastest as one file.
 readers=(device/task.cpp jit/os/mapped_file.cpp kernels/built_in.cpp
-  kernels/{attention,clear,delta,experts,gemm,heads,norm,scale}/*.cpp
+  kernels/{attention,clear,delta,embedding,experts,gemm,heads,norm,scale}/*.cpp
   runtime/checkpoint/{files,quantization_config,safetensors,setting,stored_matrix}.cpp runtime/step/*.cpp
   runtime/model/{config,declare}.cpp runtime/model/{blocks,families}/*.cpp)
 printf '#include "%s"\n' "${readers[@]}" >$out/readers.cpp

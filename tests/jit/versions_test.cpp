@@ -15,6 +15,7 @@
 #include "jit/bundled_headers.hpp"
 #include "kernels/bandwidth/read_memory.cuh"
 #include "kernels/built_in.hpp"
+#include "kernels/embedding/embedding.hpp"
 #include "kernels/heads/heads.hpp"
 #include "kernels/norm/norm.hpp"
 #include "kernels/random/random.hpp"
@@ -246,7 +247,7 @@ std::vector<detail::Variant> one_of_each_type(Quantization weights) {
       detail::norm({.columns = 128, .input = numbers, .output = numbers, .gains = runtime.allocate<float>(128)}),
       detail::built_in<detail::FillProbeArguments>(probes, {.name = "FillProbe", .cpu = nothing})({}),
       detail::prepare_heads({.gains = numbers, .settings = {.head_dim = 128, .turning_pairs = 48}}),
-      detail::scale_rows(numbers, {}), read_memory_task()});
+      detail::scale_rows(numbers, {}), detail::known_tokens({}), read_memory_task()});
 
   std::set<std::string> seen;
   std::erase_if(variants, [&](const auto& variant) { return !seen.insert(variant.type->definition.name).second; });

@@ -84,7 +84,7 @@ def load(runtime, folder, change):
     return ek.Model.load(runtime, folder, families=[ek.family.Family("llama", [], describe)])
 
 
-def forward(model, embeddings, cuts):
+def forward(model, embeddings, cuts, tokens=None):
     """The logits of one sequence, in steps that end at `cuts`."""
     runtime, info = model.runtime, model.info
     shared = {
@@ -105,6 +105,7 @@ def forward(model, embeddings, cuts):
             sequences=runtime.upload(np.array([[position, 0] for position in range(begin, end)], np.int32)),
             state_rows=runtime.upload(state_rows),
             logits=outputs[-1],
+            tokens=None if tokens is None else runtime.upload(np.array(tokens[begin:end], np.int32)),
             **shared,
         )
     runtime.submit(runtime.compile(graph)).wait()
@@ -132,6 +133,22 @@ def test_block_keeps_a_recurrent_state_between_steps(runtime, tiny_model, embedd
     assert summing.info.state_bytes == 4 * 64
     expected = forward(ek.Model.load(runtime, tiny_model), embeddings.cumsum(axis=0), [3, 4, 5])
     assert np.array_equal(forward(summing, embeddings, [3, 4, 5]), expected)
+
+
+def test_block_looks_the_rows_tokens_up_in_a_table_of_its_own(runtime, tiny_model, embeddings):
+    def block(declare):
+        table = declare.table("model.embed_tokens", declare.shape["vocabulary"], declare.shape["hidden"])
+        return lambda step, hidden: step.norm({}, step.embed(table, scale=4, fallback=7), hidden)
+
+    plain, adding = ek.Model.load(runtime, tiny_model), load(runtime, tiny_model, lambda all_: all_.insert(0, block))
+    graph, rows = ek.Graph(), runtime.allocate(embeddings.shape, np.float32)
+    plain.embed(graph, runtime.upload(np.array([3, 7, 0, 7, 9], np.int32)), rows)
+    runtime.submit(runtime.compile(graph)).wait()
+    expected = forward(plain, embeddings + 4 * runtime.download(rows), [4, 5])
+    assert np.array_equal(forward(adding, embeddings, [4, 5], [3, -5, 0, plain.info.vocabulary, 9]), expected)
+    assert adding.info.step_weight_bytes == plain.info.step_weight_bytes
+    with pytest.raises(ek.InvalidArgument, match="ForwardStep::tokens"):
+        forward(adding, embeddings, [5])
 
 
 def test_a_step_that_discards_its_hidden_rows_does_not_finish_them(runtime, tiny_model, embeddings):

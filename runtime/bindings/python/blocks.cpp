@@ -27,6 +27,11 @@ void bind_declarations(nb::module_& module) {
              return to_python(self.stack(from_python<std::string>("tensor", tensor), from_python<int>("count", count),
                                          from_python<MatrixShape>("shape", shape), transposed, interleaved));
            })
+      .def("table",
+           [](Declarations& self, nb::handle name, nb::handle rows, nb::handle width) {
+             return to_python(self.table(from_python<std::string>("module", name), from_python<int>("rows", rows),
+                                         from_python<int>("width", width)));
+           })
       .def("vector",
            [](Declarations& self, nb::handle parts) {
              return to_python(self.vector(from_python<std::vector<family::StoredVector>>("parts", parts)));
@@ -82,6 +87,11 @@ void bind_step_builder(nb::module_& module) {
                                        from_python<Value>("input", input), residual));
           },
           nb::arg("weights"), nb::arg("input"), nb::arg("residual").none())
+      .def("embed",
+           [](StepBuilder& self, nb::handle table, nb::handle scale, nb::handle fallback) {
+             return to_python(self.embed(from_python<family::Matrix>("table", table),
+                                         from_python<float>("scale", scale), from_python<int>("fallback", fallback)));
+           })
       .def("add",
            [](StepBuilder& self, nb::handle operation) {
              return to_python(self.add(from_python<family::Operation>("the operation", operation)));

@@ -48,8 +48,8 @@ EVERKERNEL_FIELDS(family::Shape, hidden, layers, heads, kv_heads, head_dim, ffn,
 EVERKERNEL_FIELDS(family::Norm, module, kind)
 EVERKERNEL_FIELDS(family::Projection, modules, bias, transposed)
 EVERKERNEL_FIELDS(family::MatrixShape, outputs, inputs, gated, sensitive)
-EVERKERNEL_FIELDS(family::StoredVector, tensor, shape, offset, interleaved)
-EVERKERNEL_FIELDS(family::PagedKv, kv_heads, head_dim, window)
+EVERKERNEL_FIELDS(family::StoredVector, tensor, shape, offset, interleaved, factor)
+EVERKERNEL_FIELDS(family::PagedKv, kv_heads, head_dim, window, name)
 EVERKERNEL_FIELDS(family::Vector, index)
 EVERKERNEL_FIELDS(family::Matrix, index, member)
 EVERKERNEL_FIELDS(family::NormWeights, gains, bias)
@@ -76,12 +76,12 @@ EVERKERNEL_FIELDS(family::ExpertsBlock, norm, experts, choices, ffn, logits, rou
                   swiglu_limit, down, shared)
 EVERKERNEL_FIELDS(family::Architecture, shape, norm_epsilon, embeddings, embedding_scale, positions, blocks, final_norm,
                   head, tied, logit_scale, logit_cap, ignored_tensors, prefers_fp16)
-EVERKERNEL_FIELDS(Family, model_type, architectures, describe)
+EVERKERNEL_FIELDS(Family, model_type, architectures, describe, reads_layer_settings)
 EVERKERNEL_FIELDS(LoadOptions, dtype, adapter, quantize, compress, families, progress)
 EVERKERNEL_FIELDS(CacheFormat, page_tokens, type)
 EVERKERNEL_FIELDS(ForwardStep, rows, hidden, sequences, page_table, cache, workspace, live_rows, logits, final_hidden,
                   cache_format, window_cache, window_page_table, logit_rows, live_logit_rows, states, state_rows,
-                  separate_rows, discards_hidden)
+                  separate_rows, discards_hidden, tokens)
 EVERKERNEL_FIELDS(StepLogits, rows, logits, hidden)
 EVERKERNEL_FIELDS(DecoderOptions, max_running, cache_tokens, cache_states, cache_share, share_prefixes, final_hidden,
                   cache_format, chunk_tokens, busy_chunk_tokens, token_gap)

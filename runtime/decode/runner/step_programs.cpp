@@ -56,7 +56,8 @@ class ProgramBuilder {
   void add_model(Graph& graph, const StepShape& shape) const {
     const Span<float> hidden = rows_of(memory_.hidden, memory_.rows.size(), 0, shape.rows);
     const Span<std::int32_t> sampled(&memory_.sampled.data()->token, 1);
-    model_.embed(graph, shape.continues ? sampled : memory_.tokens.slice(0, shape.rows), hidden);
+    const Span<std::int32_t> tokens = shape.continues ? sampled : memory_.tokens.slice(0, shape.rows);
+    model_.embed(graph, tokens, hidden);
 
     ForwardStep step{.rows = shape.rows,
                      .hidden = hidden,
@@ -68,7 +69,8 @@ class ProgramBuilder {
                      .final_hidden = rows_of(memory_.final_hidden, sizes_.logit_rows, 0, shape.logit_rows),
                      .cache_format = options_.cache_format,
                      .separate_rows = shape.separate,
-                     .discards_hidden = shape.logit_rows == 0};
+                     .discards_hidden = shape.logit_rows == 0,
+                     .tokens = tokens};
     if (shape.rows > 1) step.live_rows = Span(&descriptor().live_rows, 1);
     if (memory_.caches.size() > 1) {
       step.window_cache = memory_.caches.back();

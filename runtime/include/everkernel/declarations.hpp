@@ -59,12 +59,15 @@ struct StoredVector {
   std::vector<int> shape{};
   float offset = 0;          ///< Added to each value.
   bool interleaved = false;  ///< Along its last side, the even places are put before the odd ones.
+  float factor = 1;          ///< Multiplies each value, before the offset.
 };
 
 struct PagedKv {
   int kv_heads = 0;
   int head_dim = 0;
   int window = 0;  ///< How many tokens each one sees, itself included; 0 for all.
+  /// Optional. Blocks that give one name get the same pages, and must write the same keys and values there.
+  std::string name{};
 };
 
 // Handles to what has been declared, for the StepBuilder. A default Vector stands for none.
@@ -108,6 +111,9 @@ class Declarations {
 
   /// A matrix for StepBuilder::linear, with its bias. It may be stored quantised.
   Matrix matrix(const Projection& projection, const MatrixShape& shape);
+
+  /// A matrix for StepBuilder::embed, with a row for each token. It is never quantised.
+  Matrix table(const std::string& module, int rows, int width);
 
   /// Matrices of one shape and format that lie evenly spaced in memory, as experts need.
   std::vector<Matrix> stack(const std::vector<Projection>& members, const MatrixShape& shape);

@@ -118,6 +118,8 @@ struct Family {
   std::vector<std::string> architectures;
   /// Refuses, with Setting::refuse, whatever the Architecture would compute wrongly.
   std::function<family::Architecture(const family::Setting& config, const family::HasTensor& has_tensor)> describe;
+  /// `describe` reads `per_layer_config` and `num_kv_shared_layers`, which are otherwise refused if they matter.
+  bool reads_layer_settings = false;
 };
 
 }  // namespace everkernel

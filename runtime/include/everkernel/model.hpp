@@ -119,6 +119,9 @@ struct ForwardStep {
   bool separate_rows = false;         ///< As Attention::separate_rows: a promise that no two rows are of one sequence.
   /// A promise that nobody reads `hidden` after the step. Products and norms that serve nothing else are left out.
   bool discards_hidden = false;
+  /// [rows], for a model whose layers have embeddings of their own. An id outside the vocabulary marks a row whose
+  /// input is no token.
+  Span<const std::int32_t> tokens{};
 };
 
 /// A handle: copies share the weights, which never change. Any thread may call any function.

@@ -128,6 +128,10 @@ class StepBuilder {
   /// residual + norm(input), as fp32.
   Value norm(const NormWeights& weights, Value input, std::optional<Value> residual = {});
 
+  /// `scale` times the row of `table` for each of ForwardStep::tokens, as fp32. An id that the table lacks stands for
+  /// `fallback`.
+  Value embed(Matrix table, float scale = 1, int fallback = 0);
+
   /// Returns its outputs.
   std::vector<Value> add(const Operation& operation);
 

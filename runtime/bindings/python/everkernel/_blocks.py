@@ -51,12 +51,14 @@ class StoredVector(TypedDict, total=False):
     shape: Required[Sequence[int]]
     offset: float
     interleaved: bool
+    factor: float
 
 
 class PagedKv(TypedDict, total=False):
     kv_heads: Required[int]
     head_dim: Required[int]
     window: int
+    name: str
 
 
 class Vector(TypedDict):
@@ -193,6 +195,10 @@ class Declarations:
         """A stack from one tensor of [count][outputs][inputs]. If `interleaved`, a gate and its partner take turns."""
         return cast(list[Matrix], self._loan.get().stacked_tensor(tensor, count, shape, transposed, interleaved))
 
+    def table(self, module: str, rows: int, width: int) -> Matrix:
+        """A matrix for `StepBuilder.embed`."""
+        return cast(Matrix, self._loan.get().table(module, rows, width))
+
     def vector(self, tensor: str, shape: Sequence[int]) -> Vector:
         return self.joined_vector([{"tensor": tensor, "shape": shape}])
 
@@ -256,6 +262,10 @@ class StepBuilder:
 
     def norm(self, weights: NormWeights, value: Value, residual: Value | None = None) -> Value:
         return cast(Value, self._loan.get().norm(weights, value, residual))
+
+    def embed(self, table: Matrix, scale: float = 1, fallback: int = 0) -> Value:
+        """`scale` times each token's row of `table`. An id that the table lacks stands for `fallback`."""
+        return cast(Value, self._loan.get().embed(table, scale, fallback))
 
     def add(self, **operation: Unpack[Operation]) -> list[Value]:
         """Adds tasks of your own, and returns their outputs."""

@@ -36,4 +36,9 @@ def native_family(family: Family, device: tuple[int, int], used: list[Uses]) -> 
         blocks = [_native_block(block, device, used) for block in architecture.get("blocks", [])]
         return {**architecture, "blocks": blocks}
 
-    return {"model_type": family.model_type, "architectures": family.architectures, "describe": describe}
+    return {
+        "model_type": family.model_type,
+        "architectures": family.architectures,
+        "describe": describe,
+        "reads_layer_settings": family.reads_layer_settings,
+    }

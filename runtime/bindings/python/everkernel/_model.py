@@ -96,6 +96,7 @@ class ForwardStep(TypedDict, total=False):
     state_rows: Array | None
     separate_rows: bool
     discards_hidden: bool
+    tokens: Array | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

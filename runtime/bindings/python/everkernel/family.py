@@ -193,6 +193,7 @@ class Family:
     model_type: str
     architectures: Sequence[str]
     describe: Callable[[Setting, Callable[[str], bool]], Architecture]
+    reads_layer_settings: bool = False
 
 
 def read_shape(config: Setting, defaults: Shape | None = None) -> Shape:
