@@ -42,7 +42,18 @@ EVERKERNEL_PORTABLE constexpr Packing separate_packing(const CacheLayout& layout
 }
 
 EVERKERNEL_PORTABLE constexpr Packing prefill_packing(const CacheLayout& layout) {
+  if (layout.is_sliced()) return {32, layout.group(), layout.kv_heads};
   return {layout.head_dim > 128 ? 64 : 128, layout.group(), layout.kv_heads};
+}
+
+/// The most partials that the columns of sliced heads have together.
+inline constexpr int kMaxSlicedPartials = 1024;
+
+/// The splits of each context, for sliced heads: a power of two. Leaf i belongs to split i % splits.
+EVERKERNEL_PORTABLE constexpr int sliced_splits(const CacheLayout& layout, int rows) {
+  int splits = kMaxSplits;
+  while (splits > 1 && splits * rows * layout.heads > kMaxSlicedPartials) splits /= 2;
+  return splits;
 }
 
 /// The scales may overshoot kStageBytes, for which a task asks through kStageCapacity.
@@ -65,7 +76,8 @@ struct alignas(16) Band {
 };
 
 /// The scratch starts with a count for each partial, which stays zero between tasks. What follows is either the
-/// partials of split contexts, or what the append leaves for the prefill.
+/// partials of split contexts, or what the append leaves for the prefill. Sliced heads have the latter, and then
+/// partials of their own.
 struct ScratchLayout {
   CacheLayout cache;
 
@@ -82,6 +94,11 @@ struct ScratchLayout {
   EVERKERNEL_PORTABLE constexpr std::size_t query(std::size_t rows, std::size_t row, int head) const {
     const std::size_t index = (head / cache.group() * rows + row) * cache.group() + head % cache.group();
     return kBands + rows * sizeof(Band) + index * 2 * cache.padded_dim();
+  }
+
+  /// A column's partials follow each other, split after split.
+  EVERKERNEL_PORTABLE constexpr std::size_t sliced_partials(int rows, int row, int head, int splits) const {
+    return query(rows, 0, cache.heads) + sizeof(float) * column_floats() * ((row * cache.heads + head) * splits);
   }
 };
 

@@ -24,7 +24,14 @@ constexpr std::size_t kScratchAlignment = 16;
 CacheLayout cache_layout_of(const AttentionShape& shape) {
   require_range("AttentionShape::heads", shape.heads, 1, 4096);
   require_range("AttentionShape::kv_heads", shape.kv_heads, 1, shape.heads);
-  require_range("AttentionShape::head_dim", shape.head_dim, 2, 256);
+  require_range("AttentionShape::head_dim", shape.head_dim, 2, kLargestSlicedHead);
+  if (shape.head_dim > kLargestWholeHead) {
+    if (shape.head_dim % kSlicedHeadStep != 0) {
+      throw InvalidArgument(
+          fmt::format("AttentionShape::head_dim is {}, but above 256 must be a multiple of 64.", shape.head_dim));
+    }
+    require_range("With a head_dim above 256, AttentionShape::heads", shape.heads, 1, kMostSlicedHeads);
+  }
   require_range("AttentionShape::page_tokens", shape.page_tokens, kLeafTokens, 128);
   if (shape.heads % shape.kv_heads != 0) {
     throw InvalidArgument(fmt::format("AttentionShape::kv_heads is {}, which does not divide the {} heads.",
@@ -63,6 +70,7 @@ void check_settings(const Attention& description, const CacheLayout& layout) {
     throw InvalidArgument(fmt::format("Attention::tree_mask is for at most {} rows, but Attention::rows is {}.",
                                       kMaxRows, description.rows));
   }
+  require_rule(description.tree_mask.empty() || !layout.is_sliced(), "Attention::tree_mask is for heads of up to 256.");
 }
 
 template <class T>
@@ -72,7 +80,7 @@ Span<T> optional(std::string_view what, Span<T> span, std::size_t size) {
 
 RareAttentionArguments arguments_of(const Attention& description, const CacheLayout& layout, const Links& links) {
   const int rows = description.rows;
-  const bool many = rows > kMaxRows || description.separate_rows;
+  const bool many = rows > kMaxRows || description.separate_rows || layout.is_sliced();
   const auto scratch =
       exactly("Attention::scratch", description.scratch, attention_scratch_bytes(description.shape, rows), 4);
   check_settings(description, layout);
@@ -152,16 +160,25 @@ Kind append_kind() {
 }
 
 /// A tile has several items, whose ends overlap, but so few that the deadline sees progress however long the prompt.
-Kind prefill_kind() {
-  return {"kernels/attention/prefill.cuh",
-          "PrefillAttention",
+int prefill_tiles(const CacheLayout& layout, int rows, int sms) {
+  constexpr int kTileItems = 16;
+  const Packing packing = prefill_packing(layout);
+  return ceil_div(ceil_div(rows, packing.band_rows()) * packing.bundles(), kTileItems * sms) * sms;
+}
+
+Kind prefill_kind() { return {"kernels/attention/prefill.cuh", "PrefillAttention", {}, prefill_tiles, attend_on_cpu}; }
+
+Kind sliced_kind() { return {"kernels/attention/sliced.cuh", "SlicedAttention", {}, prefill_tiles, attend_on_cpu}; }
+
+/// The CPU splits no context, so there the output is complete before this task.
+Kind merge_kind() {
+  return {"kernels/attention/sliced_merge.cuh",
+          "MergeSplits",
           {},
-          [](const CacheLayout& layout, int rows, int sms) {
-            constexpr int kTileItems = 16;
-            const Packing packing = prefill_packing(layout);
-            return ceil_div(ceil_div(rows, packing.band_rows()) * packing.bundles(), kTileItems * sms) * sms;
+          [](const CacheLayout& layout, int rows, int /*sms*/) {
+            return ceil_div(rows * layout.heads * layout.head_dim, 4 * kStreamingThreads);
           },
-          attend_on_cpu};
+          [](const CacheLayout&, DataType, const RareAttentionArguments&, Tile) {}};
 }
 
 template <class Arguments>
@@ -197,9 +214,13 @@ Task task_of(Kind kind, const CacheLayout& layout, DataType type, const RareAtte
 
 }  // namespace
 
+bool can_poll(const AttentionShape& shape) { return shape.head_dim <= kLargestWholeHead; }
+
 std::vector<Task> attention_tasks(const Attention& description, const Links& links) {
   const CacheLayout layout = cache_layout_of(description.shape);
   const DataType type = description.shape.type;
+  require_rule(can_poll(description.shape) || !(links.polls_input || links.hands_off || links.hides_scratch),
+               "Attention with heads above 256 has no hand-offs.");
   RareAttentionArguments arguments = arguments_of(description, layout, links);
   if (description.rows == 1) arguments.tree = {};
   const bool suits_a_warp = description.rows > kMostSharedRows && layout.head_dim <= kLargestSeparateHead;
@@ -208,13 +229,20 @@ std::vector<Task> attention_tasks(const Attention& description, const Links& lin
     arguments.operands.scratch = {};
     return {task_of(separate_kind(), layout, type, arguments)};
   }
-  if (description.rows <= kMaxRows) return {task_of(decode_kind(description.rows == 1), layout, type, arguments)};
+  if (description.rows <= kMaxRows && !layout.is_sliced()) {
+    return {task_of(decode_kind(description.rows == 1), layout, type, arguments)};
+  }
 
   RareAttentionArguments append{arguments.operands};
   append.operands.cache = {};
   append.operands.output = {};
   arguments.operands.appended = {};
-  return {task_of(append_kind(), layout, type, append), task_of(prefill_kind(), layout, type, arguments)};
+  std::vector tasks{task_of(append_kind(), layout, type, append),
+                    task_of(layout.is_sliced() ? sliced_kind() : prefill_kind(), layout, type, arguments)};
+  if (layout.is_sliced() && sliced_splits(layout, description.rows) > 1) {
+    tasks.push_back(task_of(merge_kind(), layout, type, arguments));
+  }
+  return tasks;
 }
 
 }  // namespace detail
@@ -225,6 +253,10 @@ std::size_t attention_scratch_bytes(const AttentionShape& shape, int rows) {
   using detail::ScratchLayout;
   detail::require_range("Attention::rows", rows, 1, detail::kMaxAttentionRows);
   const ScratchLayout layout{detail::cache_layout_of(shape)};
+  if (layout.cache.is_sliced()) {
+    return detail::kScratchAlignment + layout.query(rows, 0, shape.heads) +
+           sizeof(float) * detail::kMaxSlicedPartials * layout.column_floats();
+  }
   const std::size_t decode = ScratchLayout::kPartials + sizeof(float) * detail::kMaxPartials * layout.partial_floats();
   return detail::kScratchAlignment + std::max(decode, rows > kMaxRows ? layout.query(rows, 0, shape.heads) : 0);
 }

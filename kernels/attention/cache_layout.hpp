@@ -13,6 +13,13 @@ inline constexpr int kPieceBytes = 16;
 /// From one piece of a vector to its next, in the cache.
 inline constexpr int kPieceStride = 8 * kPieceBytes;
 
+/// A larger head is sliced among warps, by tasks of its own. Its size is then a multiple of kSlicedHeadStep.
+inline constexpr int kLargestWholeHead = 256;
+inline constexpr int kLargestSlicedHead = 512;
+inline constexpr int kSlicedHeadStep = 64;
+/// The queries of more would not fit the scratch that all attentions of up to 32 rows share.
+inline constexpr int kMostSlicedHeads = 64;
+
 /// A page has some leaves for each KV head. A leaf holds the keys of 16 tokens, then their values, and for the 8-bit
 /// types a float that scales each vector. A vector is zero-padded to whole blocks and cut
 /// into pieces. The same piece of eight tokens lies together, which is the square that ldmatrix and wgmma read.
@@ -24,6 +31,7 @@ struct CacheLayout {
   KvType type;  // Never `same`.
 
   EVERKERNEL_PORTABLE constexpr bool is_coded() const { return type == KvType::fp8 || type == KvType::int8; }
+  EVERKERNEL_PORTABLE constexpr bool is_sliced() const { return head_dim > kLargestWholeHead; }
   EVERKERNEL_PORTABLE constexpr int group() const { return heads / kv_heads; }
   EVERKERNEL_PORTABLE constexpr int blocks() const { return ceil_div(head_dim, kBlockSide); }
   EVERKERNEL_PORTABLE constexpr int padded_dim() const { return blocks() * kBlockSide; }

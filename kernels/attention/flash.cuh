@@ -101,6 +101,11 @@ class FlashSoftmax {
     }
   }
 
+  /// For a merge in the place of `finish`: the peak of this lane's first or second column, and its weight.
+  __device__ float2 peak_and_weight(int column) const {
+    return {peak_[column], sum_across_lanes<1, 2>(weight_[column])};
+  }
+
  private:
   __device__ void raise_peaks(const Scores& scores) {
     float shrink[2];

@@ -64,8 +64,8 @@ __device__ __forceinline__ std::uint32_t decode_pair(std::uint32_t codes) {
 /// Which of mma's operands a block becomes: one A, or two B's side by side.
 enum class Operand : std::uint8_t { a, b };
 
-/// A leaf in shared memory, as one lane reads it.
-template <class Variant, int kStride = kPieceStride>
+/// A leaf in shared memory, as one lane reads it. With kIsHalf, the memory holds only its keys or only its values.
+template <class Variant, int kStride = kPieceStride, bool kIsHalf = false>
 class Leaf {
  public:
   __device__ Leaf(const void* memory, unsigned lane) : memory_(static_cast<const Byte*>(memory)), lane_(lane) {}
@@ -96,7 +96,7 @@ class Leaf {
   template <bool kIsValue, bool kDimensionsFirst>
   __device__ uint4 load(int block) const {
     const auto vector = [&](unsigned slot) {
-      return shared_address(memory_) + Variant::layout().vector(kIsValue, slot, kStride);
+      return shared_address(memory_) + Variant::layout().vector(kIsValue && !kIsHalf, slot, kStride);
     };
     if constexpr (Variant::kCoded) {
       using T = typename Variant::Number;

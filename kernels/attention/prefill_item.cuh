@@ -77,14 +77,14 @@ struct PrefillItem {
       softmax.finish(i, sink, [&](unsigned offset, std::uint32_t pair) {
         const unsigned eight = first_block * kBlockSide + offset, own = lane % 4 * 2;
         const bool is_padding = Variant::kHeadDim % kBlockSide != 0 && eight + own >= Variant::kHeadDim;
-        // With this many rows, eight columns lie together in either order.
-        const unsigned index = Variant::kHeadDim % 8 == 0 ? own + order.index(eight) : order.index(eight + own);
+        // With more than 32 rows, eight columns lie together in either order. Only sliced heads come here with fewer.
+        constexpr bool kInEights = Variant::kHeadDim % 8 == 0 && !Variant::layout().is_sliced();
+        const unsigned index = kInEights ? own + order.index(eight) : order.index(eight + own);
         if (exists && !is_padding) *reinterpret_cast<std::uint32_t*>(output + index) = pair;
       });
     }
   }
 
- private:
   __device__ int row_of(unsigned column) const { return min(static_cast<int>(column / kBundleHeads), band.rows - 1); }
   __device__ int head_of(unsigned column) const {
     return heads.first_head() + min(static_cast<int>(column % kBundleHeads), heads.heads() - 1);

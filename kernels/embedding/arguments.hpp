@@ -1,6 +1,8 @@
 // The arguments of the embedding's tasks.
 #pragma once
 
+#include <everkernel/attention_row.hpp>
+#include <everkernel/hand_off.hpp>
 #include <everkernel/tile.hpp>
 
 #include <kernels/gemm/packed_layout.hpp>
@@ -18,6 +20,22 @@ struct EmbeddingArguments {
   bool compressed;
 
   EVERKERNEL_PORTABLE int id(Tile tile) const { return ids[tile.index * id_stride]; }
+};
+
+/// output = gate * (norm(projected) + looked_up) / sqrt(2), over one layer's part of those two.
+struct LayerInputArguments {
+  static constexpr float kHalfRoot = 0.70710678F;
+
+  Handed<float> gate;       ///< [rows][width], as the output is.
+  Handed<float> projected;  ///< [rows][layers][width], as the next is.
+  In<float> looked_up;
+  In<float> gains;  ///< [width], of an RMSNorm.
+  In<AttentionRow> rows;
+  Out<float> output;  ///< Unused rows become zero.
+  int layer;
+  int layers;
+  float epsilon;
+  bool hands_off;
 };
 
 struct KnownTokensArguments {

@@ -1,7 +1,10 @@
 #include "kernels/embedding/embedding.hpp"
 
+#include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <limits>
+#include <numeric>
 
 #include "kernels/built_in.hpp"
 #include "kernels/gemm/layout.hpp"
@@ -49,6 +52,25 @@ Task look_up(const PackedMatrix& table, Span<const std::int32_t> ids, int id_str
                .compressed = table.storage == Storage::compressed});
 }
 
+void layer_input_on_cpu(const LayerInputArguments& on, Tile tile) {
+  const std::size_t width = on.gains.size();
+  const auto [begin, end] = tile.share(on.rows.size());
+  for (std::size_t row = begin; row < end; ++row) {
+    if (on.rows[row].position < 0) {
+      std::fill_n(&on.output[row * width], width, 0.0F);
+      continue;
+    }
+    const std::size_t first = (row * on.layers + on.layer) * width;
+    const float* values = &on.projected[first];
+    const double mean_square = std::inner_product(values, values + width, values, 0.0) / static_cast<double>(width);
+    const auto factor = static_cast<float>(1 / std::sqrt(mean_square + on.epsilon));
+    for (std::size_t i = 0; i < width; ++i) {
+      const float sum = values[i] * factor * on.gains[i] + on.looked_up[first + i];
+      on.output[row * width + i] = sum * LayerInputArguments::kHalfRoot * on.gate[row * width + i];
+    }
+  }
+}
+
 }  // namespace
 
 Task embedding(const PackedMatrix& table, Span<const std::int32_t> tokens, Span<float> output, float scale) {
@@ -71,6 +93,18 @@ Task known_tokens(const KnownTokensArguments& arguments) {
   return built_in<KnownTokensArguments>(
       "kernels/embedding/known_tokens.cuh",
       {.name = "KnownTokens", .scope = Scope::streaming, .tiles = tiles, .cpu = cpu})(arguments);
+}
+
+Task layer_input(const LayerInputArguments& arguments) {
+  const auto tiles = [](const LayerInputArguments& given, int sms) {
+    return std::min(sms, ceil_div(static_cast<int>(given.rows.size()), kStreamingThreads / 32));
+  };
+  return built_in<LayerInputArguments>("kernels/embedding/layer_input.cuh",
+                                       {.name = "LayerInput",
+                                        .scope = Scope::streaming,
+                                        .parameters = {parameter(static_cast<int>(arguments.gains.size()))},
+                                        .tiles = tiles,
+                                        .cpu = layer_input_on_cpu})(arguments);
 }
 
 }  // namespace everkernel::detail

@@ -18,4 +18,10 @@ Task add_positions(const PackedMatrix& table, Span<const AttentionRow> rows, Spa
 /// Copies ids, with the fallback for each one outside the vocabulary.
 Task known_tokens(const KnownTokensArguments& arguments);
 
+/// A lane holds its share of so many columns in registers.
+inline constexpr int kWidestLayerInput = 1024;
+
+/// For views of exactly the sizes that the arguments name.
+Task layer_input(const LayerInputArguments& arguments);
+
 }  // namespace everkernel::detail

@@ -70,6 +70,39 @@ struct OneHead {
   int source;  ///< In `qkv`.
 };
 
+/// An RMSNorm of each query, key and value. That of the values has no gains.
+struct NormHeadsArguments {
+  /// [rows][projected_heads][head_dim]: queries, keys, values. Without values, the keys stand in for them.
+  Handed<float> projected;
+  /// Optional: the output of an earlier such task, whose keys and values are copied. `projected` then has only queries.
+  Handed<float> earlier;
+  In<float> gains;  ///< [head_dim] for the queries, and then for the keys if there are any.
+  In<AttentionRow> rows;
+  Out<float> output;  ///< [rows][heads + 2 * kv_heads][head_dim]. Unused rows are left alone.
+  int heads;
+  int kv_heads;
+  int projected_heads;
+  float norm_epsilon;
+  bool hands_off;
+};
+
+/// One head of that output, and where it comes from.
+struct NormedHead {
+  EVERKERNEL_PORTABLE NormedHead(const NormHeadsArguments& on, unsigned item)
+      : row(static_cast<int>(item) / (on.heads + 2 * on.kv_heads)),
+        head(static_cast<int>(item) % (on.heads + 2 * on.kv_heads)),
+        is_copy(head >= on.heads && !on.earlier.empty()),
+        has_gains(!is_copy && head < on.heads + on.kv_heads),
+        source(is_copy ? static_cast<int>(item)
+                       : row * on.projected_heads + (head < on.projected_heads ? head : head - on.kv_heads)) {}
+
+  int row;
+  int head;
+  bool is_copy;
+  bool has_gains;
+  int source;  ///< In heads.
+};
+
 struct GateArguments {
   Handed<std::uint32_t> attended;  ///< [rows][queries], two numbers to a word
   Handed<float> qkv;               ///< Gated, as in HeadArguments.

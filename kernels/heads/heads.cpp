@@ -66,6 +66,21 @@ void prepare_each_head_on_cpu(const HeadArguments& arguments, bool gated, Tile t
   }
 }
 
+void norm_heads_on_cpu(const NormHeadsArguments& on, std::size_t size, Tile tile) {
+  const auto [begin, end] = tile.share(on.output.size() / size);
+  for (std::size_t item = begin; item < end; ++item) {
+    const NormedHead head(on, item);
+    if (on.rows[head.row].position < 0) continue;
+    const float* input = &(head.is_copy ? on.earlier : on.projected)[head.source * size];
+    const double mean_square = std::inner_product(input, input + size, input, 0.0) / static_cast<double>(size);
+    const float factor = head.is_copy ? 1 : static_cast<float>(1 / std::sqrt(mean_square + on.norm_epsilon));
+    for (std::size_t i = 0; i < size; ++i) {
+      const float gain = head.has_gains ? on.gains[(head.head < on.heads ? 0 : size) + i] : 1;
+      on.output[item * size + i] = input[i] * factor * gain;
+    }
+  }
+}
+
 template <class Number>
 void gate_heads_on_cpu(const GateArguments& on, Tile tile) {
   const auto [begin, end] = tile.share(on.rows.size() * on.queries);
@@ -93,6 +108,19 @@ Task prepare_each_head(const HeadArguments& arguments, bool gated) {
                                   .cpu = [gated](const HeadArguments& given, Tile tile) {
                                     prepare_each_head_on_cpu(given, gated, tile);
                                   }})(arguments);
+}
+
+Task norm_heads(int head_dim, const NormHeadsArguments& arguments) {
+  const auto tiles = [head_dim](const NormHeadsArguments& given, int sms) {
+    constexpr std::size_t kWarps = kStreamingThreads / 32;
+    return std::min<std::size_t>(sms, (given.output.size() / head_dim + kWarps - 1) / kWarps);
+  };
+  const auto cpu = [head_dim](const NormHeadsArguments& given, Tile tile) { norm_heads_on_cpu(given, head_dim, tile); };
+  return built_in<NormHeadsArguments>("kernels/heads/norm_heads.cuh", {.name = "NormHeads",
+                                                                       .scope = Scope::streaming,
+                                                                       .parameters = {parameter(head_dim)},
+                                                                       .tiles = tiles,
+                                                                       .cpu = cpu})(arguments);
 }
 
 Task gate_heads(DataType type, const GateArguments& arguments) {

@@ -21,7 +21,7 @@ struct Preset {
   std::optional<Quantization> expert_format{};
 };
 
-constexpr std::array<Preset, 11> kPresets{{
+constexpr std::array<Preset, 12> kPresets{{
     {"smollm2-135m", "llama", {576, 30, 9, 3, 64, 1536, 49152, 8192}, true, 1e-5, 1e5},
     {"qwen2.5-0.5b", "qwen2", {896, 24, 14, 2, 64, 4864, 151936, 32768}, true, 1e-6, 1e6},
     {"qwen3-0.6b", "qwen3", {1024, 28, 16, 8, 128, 3072, 151936, 40960}, true, 1e-6, 1e6},
@@ -53,21 +53,37 @@ constexpr std::array<Preset, 11> kPresets{{
      1e-5,
      1.5e5,
      1,
-     R"("num_local_experts": 32,)",
+     R"("num_local_experts": 32, "rope_scaling": {"rope_type": "default"},)",
      Quantization::mxfp4},
+    {"gemma-4-26b-a4b",
+     "gemma4_text",
+     {2816, 30, 16, 8, 256, 2112, 262144, 262144},
+     true,
+     1e-6,
+     1e6,
+     1,
+     R"("enable_moe_block": true, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704,
+        "attention_k_eq_v": true, "num_global_key_value_heads": 2, "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0, "final_logit_softcapping": 30,)"},
 }};
+
+/// With its comma.
+std::string llama3_scaling(int factor) {
+  if (factor == 1) return "";
+  return fmt::format(R"("rope_scaling": {{"rope_type": "llama3", "factor": {}, "low_freq_factor": 1,
+                                          "high_freq_factor": 4, "original_max_position_embeddings": 8192}},)",
+                     factor);
+}
 
 std::string config_json(const Preset& preset) {
   const family::Shape& shape = preset.shape;
   return fmt::format(
-      R"({{{} "model_type": "{}", "hidden_size": {}, "num_hidden_layers": {}, "num_attention_heads": {},
+      R"({{{} {} "model_type": "{}", "hidden_size": {}, "num_hidden_layers": {}, "num_attention_heads": {},
            "num_key_value_heads": {}, "head_dim": {}, "intermediate_size": {}, "vocab_size": {},
-           "max_position_embeddings": {}, "tie_word_embeddings": {}, "rms_norm_eps": {}, "rope_theta": {},
-           "rope_scaling": {{"rope_type": "{}", "factor": {}, "low_freq_factor": 1, "high_freq_factor": 4,
-                             "original_max_position_embeddings": 8192}}}})",
-      preset.more, preset.model_type, shape.hidden, shape.layers, shape.heads, shape.kv_heads, shape.head_dim,
-      shape.ffn, shape.vocabulary, shape.context, preset.tied, preset.norm_epsilon, preset.rope_theta,
-      preset.llama3_factor == 1 ? "default" : "llama3", preset.llama3_factor);
+           "max_position_embeddings": {}, "tie_word_embeddings": {}, "rms_norm_eps": {}, "rope_theta": {}}})",
+      preset.more, llama3_scaling(preset.llama3_factor), preset.model_type, shape.hidden, shape.layers, shape.heads,
+      shape.kv_heads, shape.head_dim, shape.ffn, shape.vocabulary, shape.context, preset.tied, preset.norm_epsilon,
+      preset.rope_theta);
 }
 
 }  // namespace

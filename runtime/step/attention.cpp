@@ -48,12 +48,13 @@ family::Value record_attention(Recording& recording, family::Pages pages, family
                             .qk_norm = recording.placed(options.qk_norm),
                             .norm_epsilon = recording.norm_epsilon(),
                             .separate_rows = step.separate_rows};
+  const bool polls = can_poll(attention.shape);
   const NodeScratch scratch{
-      .name = kAttentionScratch, .bytes = attention_scratch_bytes(attention.shape, step.rows), .can_hide = true};
+      .name = kAttentionScratch, .bytes = attention_scratch_bytes(attention.shape, step.rows), .can_hide = polls};
   const family::Value output = recording.new_value(step.rows, heads * kv.head_dim, recording.type());
   // It knows its rows by their positions, and a GEMM by `live_rows`. ForwardStep demands that the two agree.
-  recording.add({.inputs = {{.value = qkv.index, .can_poll = true}},
-                 .outputs = {{.value = output.index, .can_hand_off = true, .can_tile = true}},
+  recording.add({.inputs = {{.value = qkv.index, .can_poll = polls}},
+                 .outputs = {{.value = output.index, .can_hand_off = polls, .can_tile = true}},
                  .scratch = scratch,
                  .tasks = [attention](const NodeOperands& on) { return attention_node_tasks(attention, on); }});
   return output;

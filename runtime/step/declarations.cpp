@@ -8,6 +8,7 @@
 #include <limits>
 #include <numeric>
 
+#include "kernels/attention/cache_layout.hpp"
 #include "kernels/built_in.hpp"
 #include "runtime/step/inventory.hpp"
 
@@ -173,7 +174,7 @@ NormWeights Declarations::norm(const Norm& norm, int size) {
 
 Pages Declarations::pages(const PagedKv& kv) {
   require_range("PagedKv::kv_heads", kv.kv_heads, 1, kLargestShape.kv_heads);
-  require_range("PagedKv::head_dim", kv.head_dim, 2, kLargestShape.head_dim);
+  require_range("PagedKv::head_dim", kv.head_dim, 2, detail::kLargestSlicedHead);
   require_range("PagedKv::window", kv.window, 0, std::numeric_limits<int>::max());
   if (kv.head_dim % 2 != 0) throw InvalidArgument("PagedKv::head_dim must be even.");
   const PagedKv added{kv.kv_heads, kv.head_dim, kv.window < shape_.context ? kv.window : 0, kv.name};

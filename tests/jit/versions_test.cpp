@@ -2,6 +2,7 @@
 //
 // EVERKERNEL_TEST_NVRTCS names a folder with NVIDIA's wheels in 11.8/, 12.0/ and so on up to newest/, which
 // `.ci/run nvrtc` installs. Without the variable these are skipped.
+#include <everkernel/attention.hpp>
 #include <everkernel/decoder.hpp>
 #include <everkernel/gemm.hpp>
 #include <everkernel/jit.hpp>
@@ -17,6 +18,7 @@
 #include "kernels/built_in.hpp"
 #include "kernels/embedding/embedding.hpp"
 #include "kernels/heads/heads.hpp"
+#include "kernels/norm/add_normed.hpp"
 #include "kernels/norm/norm.hpp"
 #include "kernels/random/random.hpp"
 #include "kernels/scale/scale.hpp"
@@ -185,6 +187,17 @@ void add_wide_gemm(Runtime& runtime, Quantization weights) {
                         .scratch = runtime.allocate<std::byte>(gemm_scratch_bytes(128, 128))}));
 }
 
+void add_large_heads(Runtime& runtime) {
+  const AttentionShape shape{.heads = 2, .kv_heads = 1, .head_dim = 512};
+  runtime.prepare(attention({.shape = shape,
+                             .qkv = runtime.allocate<float>(4 * 512),
+                             .sequences = runtime.allocate<AttentionRow>(1),
+                             .page_table = runtime.allocate<std::int32_t>(1),
+                             .cache = runtime.allocate<std::byte>(page_bytes(shape)),
+                             .output = runtime.allocate<Bf16>(2 * 512),
+                             .scratch = runtime.allocate<std::byte>(attention_scratch_bytes(shape, 1))}));
+}
+
 /// The CPU executor, which also tells the task types that it was given last.
 class NotingExecutor final : public WrappedCpu {
  public:
@@ -236,6 +249,7 @@ std::vector<detail::Variant> one_of_each_type(Quantization weights) {
   const Decoder decoder(model, {.cache_tokens = 256});
   Model::load(runtime, checkpoint.folder(), {.quantize = Quantization::int4});
   add_primitives(runtime);
+  add_large_heads(runtime);
   add_delta_net_and_experts(runtime, weights);
 
   const auto numbers = runtime.allocate<float>(128);
@@ -247,7 +261,8 @@ std::vector<detail::Variant> one_of_each_type(Quantization weights) {
       detail::norm({.columns = 128, .input = numbers, .output = numbers, .gains = runtime.allocate<float>(128)}),
       detail::built_in<detail::FillProbeArguments>(probes, {.name = "FillProbe", .cpu = nothing})({}),
       detail::prepare_heads({.gains = numbers, .settings = {.head_dim = 128, .turning_pairs = 48}}),
-      detail::scale_rows(numbers, {}), detail::known_tokens({}), read_memory_task()});
+      detail::scale_rows(numbers, {}), detail::known_tokens({}), detail::layer_input({.gains = numbers}),
+      detail::norm_heads(512, {}), detail::add_normed({.second = numbers}), read_memory_task()});
 
   std::set<std::string> seen;
   std::erase_if(variants, [&](const auto& variant) { return !seen.insert(variant.type->definition.name).second; });

@@ -54,7 +54,7 @@ using PresetKernel = ::testing::TestWithParam<const char*>;
 INSTANTIATE_TEST_SUITE_P(Of, PresetKernel,
                          ::testing::Values("smollm2-135m", "qwen2.5-0.5b", "qwen3-0.6b", "llama-3.1-8b", "qwen3-8b",
                                            "qwen3-30b-a3b", "qwen3.5-0.8b", "qwen3.5-9b", "qwen3.5-35b-a3b",
-                                           "gpt-oss-20b"));
+                                           "gpt-oss-20b", "gemma-4-26b-a4b"));
 
 void expect_clean_kernel(const char* preset, const LoadOptions& options) {
   // On the CPU executor the weights would really be made, which takes 16 GB.

@@ -103,7 +103,11 @@ def router_scores(model: torch.nn.Module, texts: torch.Tensor) -> torch.Tensor:
         ranked = logits.sigmoid() + inputs[1] if len(inputs) > 1 else logits
         scores.append(ranked.reshape(*texts.shape, -1))
 
+    def keep_logits(_: object, __: object, logits: torch.Tensor) -> None:
+        scores.append(logits.float().reshape(*texts.shape, -1))
+
     hooks = [part.register_forward_hook(keep) for part in model.modules() if type(part).__name__.endswith("TopKRouter")]
+    hooks += [part.register_forward_hook(keep_logits) for name, part in model.named_modules() if "router.proj" in name]
     with torch.no_grad():
         model(texts, use_cache=False)
     for hook in hooks:
@@ -111,10 +115,15 @@ def router_scores(model: torch.nn.Module, texts: torch.Tensor) -> torch.Tensor:
     return torch.stack(scores, dim=2)
 
 
+def choices_of(model: Any) -> int:
+    config = model.config.get_text_config()
+    return int(getattr(config, "top_k_experts", None) or config.num_experts_per_tok)
+
+
 def text_without_ties(folder: Path, length: int) -> list[int]:
     """In each router, each token's last chosen expert leads the next by LEAST_MARGIN."""
     model = reference_model(folder, torch.float32, "cpu")
-    choices = model.config.get_text_config().num_experts_per_tok
+    choices = choices_of(model)
     draws = random.Random(1)
     ids = torch.tensor(draws.choices(range(VOCABULARY), k=length))
     for _ in range(20 * length):
@@ -131,9 +140,4 @@ def text_without_ties(folder: Path, length: int) -> list[int]:
 def chosen_experts(folder: Path, dtype: torch.dtype, texts: list[list[int]]) -> torch.Tensor:
     """[text][token][router][choice], in ascending order."""
     model = reference_model(folder, dtype, "cpu")
-    return (
-        router_scores(model, torch.tensor(texts))
-        .topk(model.config.get_text_config().num_experts_per_tok)
-        .indices.sort()
-        .values
-    )
+    return router_scores(model, torch.tensor(texts)).topk(choices_of(model)).indices.sort().values

@@ -30,7 +30,7 @@ def random_model(config, dtype=torch.bfloat16, torch_device="cpu"):
                 # Some heads of a DeltaNet forget at once, and some remember through a whole test.
                 weight.copy_(torch.linspace(-5, 1, len(weight)))
             elif weight.dim() == 1:
-                is_less_one = re.fullmatch(r"Gemma.*|Qwen3_5(Moe)?RMSNorm", type(module).__name__) is not None
+                is_less_one = re.fullmatch(r"Gemma[23].*|Qwen3_5(Moe)?RMSNorm", type(module).__name__) is not None
                 weight.uniform_(0.5, 1.5).sub_(int(is_less_one))
             elif weight.dim() == 3:
                 weight.normal_(std=weight.shape[2] ** -0.5)

@@ -20,7 +20,7 @@ family::Setting expert_count(const family::Setting& config, const std::string& o
   return config[config[other] ? other : own];
 }
 
-int read_ffn(const family::Setting& setting, int fallback) {
+int read_ffn(const family::Setting& setting, std::optional<int> fallback) {
   const int size = setting.integer(1, family::kLargestShape.ffn, fallback);
   if (size % 8 != 0) setting.refuse("only multiples of 8 are supported.");
   return size;

@@ -3,6 +3,7 @@
 
 #include <everkernel/experts_block.hpp>
 
+#include <optional>
 #include <string>
 
 namespace everkernel::detail {
@@ -22,7 +23,7 @@ family::ExpertsBlock read_experts(const family::Setting& count, const family::Se
 family::Setting expert_count(const family::Setting& config, const std::string& own, const std::string& other);
 
 /// A size of a feed-forward network.
-int read_ffn(const family::Setting& setting, int fallback);
+int read_ffn(const family::Setting& setting, std::optional<int> fallback);
 
 /// The modules of an expert that has tensors of its own.
 struct ExpertModules {

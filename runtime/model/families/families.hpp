@@ -62,6 +62,7 @@ struct TextModelNames {
 };
 
 std::vector<Family> gemma_families();
+std::vector<Family> gemma4_families();
 std::vector<Family> gpt2_families();
 std::vector<Family> gpt_oss_families();
 std::vector<Family> granite_families();
@@ -78,8 +79,8 @@ std::vector<Family> smollm_families();
 inline std::vector<Family> built_in_families() {
   std::vector<Family> all;
   for (const auto some : {llama_families, mistral_families, qwen_families, qwen_moe_families, qwen3_5_families,
-                          gemma_families, phi_families, smollm_families, olmo_families, granite_families, lfm2_families,
-                          gpt2_families, gpt_oss_families}) {
+                          gemma_families, gemma4_families, phi_families, smollm_families, olmo_families,
+                          granite_families, lfm2_families, gpt2_families, gpt_oss_families}) {
     for (const Family& family : some()) all.push_back(family);
   }
   return all;

@@ -194,6 +194,15 @@ TEST(AttentionTasks, AreOneForUpTo32RowsAndTwoForMore) {
   EXPECT_EQ(attention(trial.description(kMaxRows + 1)).size(), 2);
 }
 
+TEST(AttentionTasks, OfLargeHeadsTakeNoTreeAndNoMoreScratchThanOthers) {
+  AttentionTrial trial(Runtime({.device = Device::cpu, .sms = 1}), {.shape = {2, 1, 512}}, 0);
+  Attention description = trial.description(4);
+  description.tree_mask = description.qkv.as<const std::uint32_t>();
+  EXPECT_THAT([&] { attention(description); }, refuses<InvalidArgument>("tree_mask is for heads of up to 256"));
+  // Models that share a workspace count on it.
+  EXPECT_LE(attention_scratch_bytes({64, 1, 512}, kMaxRows), attention_scratch_bytes({1, 1, 128}, kMaxRows));
+}
+
 TEST(AttentionRefusal, NamesTheFieldAtFault) {
   AttentionTrial trial(Runtime({.device = Device::cpu, .sms = 1}), {.shape = {6, 2, 24}, .rope = true}, 0);
   const auto expect_refused = [&](void (*spoil)(Attention&), const std::string& text) {
@@ -207,6 +216,8 @@ TEST(AttentionRefusal, NamesTheFieldAtFault) {
   expect_refused([](Attention& given) { given.shape.kv_heads = 4; }, "does not divide");
   expect_refused([](Attention& given) { given.shape.head_dim = 23; }, "must be even");
   expect_refused([](Attention& given) { given.shape.head_dim = 258; }, "head_dim is 258");
+  expect_refused([](Attention& given) { given.shape.head_dim = 576; }, "head_dim is 576");
+  expect_refused([](Attention& given) { given.shape = {66, 2, 512}; }, "AttentionShape::heads is 66");
   expect_refused([](Attention& given) { given.shape.type = DataType::fp32; }, "bf16 or fp16");
   expect_refused([](Attention& given) { given.shape.page_tokens = 0; }, "page_tokens is 0");
   expect_refused([](Attention& given) { given.shape.page_tokens = 24; }, "page_tokens is 24");

@@ -219,9 +219,8 @@ void AttentionTrial::give_page(int entry) {
 Guarded& AttentionTrial::output(int rows) {
   const int width = setup_.shape.heads * setup_.shape.head_dim;
   const int count = setup_.tiled ? detail::tiled_index(0, width + -width % 32U, rows) : rows * width;
-  return outputs_
-      .try_emplace(rows, runtime_, count, setup_.shape.type, rows > kMaxRows || separate_ || setup_.handed ? 4 : 2)
-      .first->second;
+  const bool needs_words = rows > kMaxRows || separate_ || setup_.handed || !detail::can_poll(setup_.shape);
+  return outputs_.try_emplace(rows, runtime_, count, setup_.shape.type, needs_words ? 4 : 2).first->second;
 }
 
 Span<void> AttentionTrial::page(int entry) const {

@@ -75,8 +75,16 @@ TEST(AttentionSetups, CoverEveryPairOfOptions) {
   }
 }
 
-/// The longest context that is not split among SMs.
+/// These have tasks of their own, which take no tree.
+constexpr std::array<AttentionSetup, 3> kSlicedSetups{{
+    {.shape = {34, 1, 320, kFp16, 32, KvType::int8}, .window = 21, .soft_cap = 3, .sinks = true, .tiled = true},
+    {.shape = {3, 1, 448, kBf16, 48, KvType::fp16}, .window = 150, .rope = true, .norm = true, .sinks = true},
+    {.shape = {16, 2, 512, kBf16, 16, KvType::same}, .rope = true, .tiled = true},
+}};
+
+/// The longest context that is not split among SMs, or for sliced heads that has one leaf in a split.
 int most_whole_tokens(const AttentionShape& shape) {
+  if (shape.head_dim > detail::kLargestWholeHead) return detail::kLeafTokens * detail::kMaxSplits;
   const KvType type = shape.kv_type == KvType::same ? KvType::bf16 : shape.kv_type;
   return detail::kLeafTokens *
          detail::most_whole_leaves({shape.heads, shape.kv_heads, shape.head_dim, shape.page_tokens, type});
@@ -103,9 +111,14 @@ int check_single_rows(AttentionTrial& trial, const AttentionSetup& setup) {
   return length;
 }
 
+const AttentionSetup& setup_with(int head_dim) {
+  const auto size = [](const AttentionSetup& setup) { return setup.shape.head_dim; };
+  return head_dim > detail::kLargestWholeHead ? *std::ranges::find(kSlicedSetups, head_dim, size)
+                                              : *std::ranges::find(kSetups, head_dim, size);
+}
+
 void check_options(const Runtime& runtime, int head_dim) {
-  const AttentionSetup& setup =
-      *std::ranges::find(kSetups, head_dim, [](const auto& one) { return one.shape.head_dim; });
+  const AttentionSetup& setup = setup_with(head_dim);
   AttentionTrial trial(runtime, setup, 1400);
   int length = check_single_rows(trial, setup);
   const auto next = [&](int rows) {
@@ -163,6 +176,9 @@ TEST_P(AttentionOptions, HeadsOf208MatchTheReferenceAroundEveryBoundary) { check
 TEST_P(AttentionOptions, HeadsOf224MatchTheReferenceAroundEveryBoundary) { check_options(make_runtime(), 224); }
 TEST_P(AttentionOptions, HeadsOf240MatchTheReferenceAroundEveryBoundary) { check_options(make_runtime(), 240); }
 TEST_P(AttentionOptions, HeadsOf256MatchTheReferenceAroundEveryBoundary) { check_options(make_runtime(), 256); }
+TEST_P(AttentionOptions, HeadsOf320MatchTheReferenceAroundEveryBoundary) { check_options(make_runtime(), 320); }
+TEST_P(AttentionOptions, HeadsOf448MatchTheReferenceAroundEveryBoundary) { check_options(make_runtime(), 448); }
+TEST_P(AttentionOptions, HeadsOf512MatchTheReferenceAroundEveryBoundary) { check_options(make_runtime(), 512); }
 
 }  // namespace
 }  // namespace everkernel::test

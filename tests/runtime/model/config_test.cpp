@@ -137,7 +137,7 @@ TEST(ModelConfig, PresetsHaveTheSizesOfTheirNamesakes) {
       {"smollm2-135m", 134.5e6},  {"qwen2.5-0.5b", 494.0e6},    {"qwen3-0.6b", 596.0e6},     {"llama-3.2-1b", 1235.8e6},
       {"llama-3.1-8b", 8030.3e6}, {"qwen3-8b", 8190.7e6},       {"qwen3-30b-a3b", 3353.0e6}, {"qwen3.5-0.8b", 752.4e6},
       {"qwen3.5-9b", 8953.8e6},   {"qwen3.5-35b-a3b", 3455.0e6}};
-  EXPECT_EQ(Model::presets().size(), parameters.size() + 1);  // gpt-oss is not all in 16 bits, and has its own test.
+  EXPECT_EQ(Model::presets().size(), parameters.size() + 2);  // gpt-oss and Gemma 4 have tests of their own.
   for (const auto& [name, count] : parameters) {
     const ModelInfo info = Model::inspect(name);
     EXPECT_TRUE(info.random_weights);

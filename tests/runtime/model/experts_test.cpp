@@ -110,6 +110,14 @@ TEST(ExpertsPreset, OfGptOssHasItsExpertsInMxfp4) {
   EXPECT_EQ(std::ranges::count(info.windows, 128), 12);
 }
 
+TEST(ExpertsPreset, OfGemma4HasLargerHeadsInItsFullLayers) {
+  const ModelInfo info = Model::inspect("gemma-4-26b-a4b");
+  EXPECT_EQ(info.parameters, 25'233'141'790);
+  EXPECT_EQ(info.expert_parameters, std::size_t{30} * 128 * 3 * 2816 * 704);
+  EXPECT_EQ(info.kv_bytes_per_token, 4 * (25 * 8 * 256 + 5 * 2 * 512));
+  EXPECT_NEAR(info.step_weight_bytes, 7.64e9, 0.01e9);
+}
+
 /// The experts that 8 rows read in a narrow model with a preset's weights, over those that they would by chance. The
 /// prompts are the benchmark's: one set of tokens in different orders, so attention gives all requests much the same.
 double spread_of(const std::string& members) {
@@ -134,6 +142,9 @@ TEST(ExpertsPreset, SpreadsTokensOverItsExperts) {
                          "norm_topk_prob": true)"),
             0.9);
   EXPECT_GT(spread_of(R"("model_type": "gpt_oss", "num_hidden_layers": 24, "rope_scaling": {"type": "default"})"), 0.9);
+  EXPECT_GT(spread_of(R"("model_type": "gemma4_text", "num_hidden_layers": 30, "enable_moe_block": true,
+                         "top_k_experts": 2, "global_head_dim": 32, "hidden_size_per_layer_input": 0)"),
+            0.9);
 }
 
 TEST(ExpertsStepCost, CountsTheExpertsThatSoManyRowsChoose) {

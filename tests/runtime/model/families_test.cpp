@@ -124,6 +124,33 @@ TEST(Families, RefuseNoSettingThatTransformersLeavesWithoutEffect) {
   EXPECT_THAT(windows("llama", R"("architectures": ["MistralForCausalLM"])"), ElementsAre(0, 0, 0));
 }
 
+TEST(Families, Gemma4EndsWithAFullLayerAndHasNoCacheForThoseThatShare) {
+  EXPECT_THAT(windows("gemma4_text", R"("use_cache": true)"), ElementsAre(512, 512, 0));
+  EXPECT_THAT(windows("gemma4_unified_text", R"("use_cache": true)"), ElementsAre(1024, 1024, 0));
+  EXPECT_EQ(described("gemma4_text", R"("num_kv_shared_layers": 18)").info.windows.size(), 12);
+}
+
+TEST(Families, Gemma4RefusesByNameWhatItWouldComputeWrongly) {
+  const auto expect_refused = [](const std::string& members, const std::string& text) {
+    expect_bad_setting("gemma4_text", members, text);
+  };
+  expect_refused(R"("use_bidirectional_attention": "all")", "only causal attention");
+  expect_refused(R"("global_head_dim": 300)", R"("global_head_dim" is 300)");
+  expect_refused(R"("global_head_dim": 576)", R"("global_head_dim" is 576)");
+  expect_refused(R"("num_attention_heads": 128)", "at most 64 heads");
+  expect_refused(R"("attention_k_eq_v": true, "num_global_key_value_heads": 3)", "must divide the 8");
+  expect_refused(R"("per_layer_config": {"05": {"head_dim": 512}})", "all layers of one kind");
+  expect_refused(R"("per_layer_config": {"30": {}})", "no such layer");
+  expect_refused(R"("per_layer_config": {"1": {"intermediate_size": 8}})", "intermediate_size");
+  expect_refused(R"("num_kv_shared_layers": 25)", "none of its kind");
+  expect_refused(R"("max_position_embeddings": 512)", "above the window of 512");
+  expect_refused(R"("rope_parameters": {"rope_theta": 5})", "under sliding_attention");
+  expect_refused(R"("rope_scaling": {"rope_type": "linear", "factor": 2})", "in rope_parameters");
+  expect_refused(R"("hidden_size_per_layer_input": 12)", "multiples of 8");
+  expect_refused(R"("vocab_size_per_layer_input": 100)", "at least vocab_size");
+  expect_refused(R"("enable_moe_block": true)", R"("num_experts" is missing)");
+}
+
 TEST(Families, RefuseByNameWhatTheyWouldComputeWrongly) {
   expect_bad_setting("gemma2", R"("final_logit_softcapping": -3)", R"("final_logit_softcapping" is -3)");
   expect_bad_setting("phi3", R"("rope_scaling": {"type": "linear", "factor": 2})", "only default and longrope");

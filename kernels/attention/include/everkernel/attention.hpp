@@ -11,7 +11,7 @@ namespace everkernel {
 struct AttentionShape {
   int heads = 0;
   int kv_heads = 0;                ///< Divides `heads`.
-  int head_dim = 0;                ///< Even, and at most 256.
+  int head_dim = 0;                ///< Even, up to 256. With up to 64 heads, also 320, 384, 448 or 512.
   DataType type = DataType::bf16;  ///< Of the output: bf16 or fp16.
   int page_tokens = kPageTokens;   ///< A multiple of 16, up to 128.
   KvType kv_type = KvType::same;
@@ -30,12 +30,13 @@ std::size_t attention_scratch_bytes(const AttentionShape& shape, int rows);
 struct Attention {
   AttentionShape shape;
   int rows = 1;  ///< 1 to 65536.
-  /// [rows][heads + 2 * kv_heads][head_dim]: queries, keys, values. Beyond kMaxRows rows, aligned to 16 bytes.
+  /// [rows][heads + 2 * kv_heads][head_dim]: queries, keys, values. Beyond kMaxRows rows, or with heads above 256,
+  /// aligned to 16 bytes.
   Span<const float> qkv;
   Span<const AttentionRow> sequences;  ///< [rows]
   Span<const std::int32_t> page_table;
   Span<void> cache;  ///< Any number of pages, aligned to 16 bytes. What unused slots hold does not matter.
-  /// [rows][heads][head_dim] of shape.type. Unused rows are left alone. Beyond kMaxRows rows, aligned to 4 bytes.
+  /// [rows][heads][head_dim] of shape.type. Unused rows are left alone. In those two cases, aligned to 4 bytes.
   Span<void> output;
   /// attention_scratch_bytes, zero before the first use and after a failed command. Tasks of one shape may share it,
   /// whatever their rows.
@@ -53,14 +54,15 @@ struct Attention {
   float norm_epsilon = 1e-6F;
   /// [rows], for up to kMaxRows rows: bit j of word i says whether row i may see row j, an earlier row of its sequence.
   /// A row's `position` is then only its slot in the cache: for RoPE and the window, it does not count those that the
-  /// row may not see.
+  /// row may not see. Not for heads above 256.
   Span<const std::uint32_t> tree_mask{};
   /// A promise that no two rows are of one sequence, which makes many rows quicker. `qkv` and `output` are then aligned
   /// as beyond kMaxRows rows. From 9 rows on no context is then split among SMs.
   bool separate_rows = false;
 };
 
-/// The tasks to run in this order: one for up to kMaxRows rows, and up to two for more. Throws InvalidArgument.
+/// The tasks to run in this order: one for up to kMaxRows rows, and up to two for more. Heads above 256 take two or
+/// three. Throws InvalidArgument.
 std::vector<Task> attention(const Attention& description);
 
 }  // namespace everkernel
