@@ -24,7 +24,7 @@ struct StoredMatrix {
 template <class T, Quantization kKind, int kGroupColumns>
 struct WeightFormat {
   static_assert(kKind == Quantization::none || kKind == Quantization::int4 || kKind == Quantization::fp8 ||
-                    kKind == Quantization::mxfp4,
+                    kKind == Quantization::mxfp4 || kKind == Quantization::nvfp4,
                 "This format has no unpacking here.");
   using Number = T;
 
@@ -74,6 +74,13 @@ struct WeightFormat {
       for (int i = 0; i < kGroups; ++i) {
         const unsigned char* group = bytes + layout().code_bytes() + i * layout().group_bytes();
         if constexpr (kKind == Quantization::fp8) groups_[i] = reinterpret_cast<const uint2*>(group)[lane / 4];
+        if constexpr (kKind == Quantization::nvfp4) {
+          // NVRTC 12 takes it for unused in the other formats.
+          [[maybe_unused]] const uint4 blocks = reinterpret_cast<const uint4*>(group + 64)[lane / 4];
+          groups_[0] = reinterpret_cast<const uint2*>(group)[lane / 4];
+          groups_[1] = {blocks.x, blocks.y};
+          groups_[2] = {blocks.z, blocks.w};
+        }
         if constexpr (kKind == Quantization::mxfp4) {
           groups_[i].y = reinterpret_cast<const std::uint16_t*>(group)[lane / 4];
         }
@@ -100,6 +107,7 @@ struct WeightFormat {
       for (int i = 0; i < kWords; i += 4) bits |= words_[i];
 #pragma unroll
       for (int i = 0; i < kGroups; ++i) bits |= groups_[i].x | groups_[i].y << (kCodeBits == 4 ? 16 : 0);
+      if constexpr (kKind == Quantization::nvfp4) bits |= groups_[1].x;
       return bits;
     }
 
@@ -157,17 +165,29 @@ struct WeightFormat {
             permute_bytes(groups_[step / kGroupSteps].y, kBase | 0x80008000, which % 2 == 0 ? 0x5050 : 0x5151);
         return add_pairs<T>(mask_and_set(word >> 4 * which, 0x000F000F, kBase), minus_zero);
       } else if constexpr (kKind == Quantization::fp8) {
-        // Exponent and mantissa move into place, and the difference in bias is a power of two.
-        const std::uint32_t extended = permute_bytes(word, 0, which % 2 == 0 ? 0x9180 : 0xB3A2);
-        return kIsBf16 ? multiply_pairs<T>(extended << 4 & 0x87F087F0, 0x7B807B80) : extended << 7 & 0xBF80BF80;
+        return e4m3_pair(permute_bytes(word, 0, which % 2 == 0 ? 0x9180 : 0xB3A2));
       } else if constexpr (kKind == Quantization::mxfp4) {
-        // The same for e2m1, whose 0.5 becomes a subnormal number.
-        const std::uint32_t codes = word >> 4 * which;
-        const std::uint32_t signs = codes << 12 & 0x80008000;
-        return kIsBf16 ? multiply_pairs<T>(mask_and_set(codes << 6, 0x01C001C0, signs), 0x7E807E80)
-                       : multiply_pairs<T>(mask_and_set(codes << 9, 0x0E000E00, signs), 0x74007400);
+        return e2m1_pair(word >> 4 * which);
+      } else if constexpr (kKind == Quantization::nvfp4) {
+        // The product has 6 bits, so T holds it exactly.
+        const uint2 blocks = groups_[1 + which % 2];
+        const std::uint32_t twice = permute_bytes(step < 4 ? blocks.x : blocks.y, 0, 0x8080 + step % 4 * 0x1111);
+        return multiply_pairs<T>(e2m1_pair(word >> 4 * which), e4m3_pair(twice));
       }
       return word;
+    }
+
+    /// From two codes whose signs fill the bytes above them. Exponent and mantissa move into place, and the difference
+    /// in bias is a power of two. In fp16, the scales make up for that.
+    static __device__ std::uint32_t e4m3_pair(std::uint32_t extended) {
+      return kIsBf16 ? multiply_pairs<T>(extended << 4 & 0x87F087F0, 0x7B807B80) : extended << 7 & 0xBF80BF80;
+    }
+
+    /// The same for the lowest nibble of each half, whose 0.5 becomes a subnormal number on the way.
+    static __device__ std::uint32_t e2m1_pair(std::uint32_t codes) {
+      const std::uint32_t signs = codes << 12 & 0x80008000;
+      return kIsBf16 ? multiply_pairs<T>(mask_and_set(codes << 6, 0x01C001C0, signs), 0x7E807E80)
+                     : multiply_pairs<T>(mask_and_set(codes << 9, 0x0E000E00, signs), 0x74007400);
     }
 
     /// A `pair` of INT4 over 64 in bf16 or 512 in fp16, with a third of the shifts. Only sums in fp32 can use it: a
@@ -186,7 +206,8 @@ struct WeightFormat {
     }
 
     alignas(16) std::uint32_t words_[kWords];
-    uint2 groups_[kGroups] = {};
+    /// After its one group, NVFP4 has the scales of the upper row's blocks, then those of the lower row's.
+    uint2 groups_[kKind == Quantization::nvfp4 ? 3 : kGroups] = {};
   };
 
   /// Reads kCount units, which `unit_at(i)` finds in the ring. Returns a word that depends on every load.

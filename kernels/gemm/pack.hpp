@@ -13,7 +13,7 @@ struct PackSource {
   int rows = 0;                ///< A multiple of 8 for AWQ.
   Arrangement arrangement = Arrangement::rows;
   Span<const float> scales{};        ///< [rows][the matrix's groups]
-  Span<const std::uint8_t> zeros{};  ///< The same, for INT4.
+  Span<const std::uint8_t> zeros{};  ///< The same, for INT4. For NVFP4, each group has its blocks' 8 scales here.
   /// For codes: packed column j is the source's column order[j]. Optional.
   Span<const std::int32_t> order{};
 };

@@ -13,6 +13,7 @@ struct CopyCodes {
 
   float scale = 0;
   int zero = 0;
+  std::uint64_t blocks = 0;
 
   EVERKERNEL_PORTABLE CopyCodes(const PackArguments& arguments, const Group& group) {
     if (group.begin >= group.end) return;
@@ -20,7 +21,14 @@ struct CopyCodes {
     const std::size_t at =
         std::size_t{1} * group.row * ceil_div(layout.columns, layout.group) + group.begin / layout.group;
     scale = arguments.scales[at];
-    if constexpr (Format::kZeroBytes > 0) zero = arguments.zeros[at];
+    if constexpr (Format::kZeroBytes == 1) zero = arguments.zeros[at];
+    if constexpr (Format::kZeroBytes > 1) {
+      for (int i = 0; i < Format::kZeroBytes; ++i) {
+        const std::uint8_t block = arguments.zeros[at * Format::kZeroBytes + i];
+        if (is_e4m3_nan(block)) scale = not_a_number();
+        blocks |= std::uint64_t{block} << 8 * i;
+      }
+    }
   }
 
   EVERKERNEL_PORTABLE int code(const PackArguments& arguments, int row, int column) {
@@ -57,7 +65,10 @@ EVERKERNEL_PORTABLE void pack_group(const PackArguments& arguments, int source_r
     Format::store_code(bytes, unit + Format::code_index(place, column % Format::kUnitColumns), code);
   }
   Format::store_scale(bytes + layout.scale_offset<Format>(row, begin), coder.scale, arguments.packed_type);
-  if constexpr (Format::kZeroBytes > 0) bytes[layout.zero_offset<Format>(row, begin)] = coder.zero;
+  if constexpr (Format::kZeroBytes == 1) bytes[layout.zero_offset<Format>(row, begin)] = coder.zero;
+  if constexpr (Format::kZeroBytes > 1) {
+    *reinterpret_cast<std::uint64_t*>(bytes + layout.zero_offset<Format>(row, begin)) = coder.blocks;
+  }
 }
 
 EVERKERNEL_PORTABLE int groups_in_row(const PackedLayout& layout) { return layout.padded_columns() / layout.group; }

@@ -63,7 +63,13 @@ void Chunk::copy_scales(const Places& to) const {
     for (int column = 0; column < stored.columns; column += step, ++at) {
       const int group = stored.groups[source_->order.empty() ? column : source_->order[column]];
       to.scales.data()[at] = stored.scale(row, group);
-      if (!to.zeros.empty()) to.zeros.data()[at] = static_cast<std::uint8_t>(stored.zero(row, group));
+      if (stored.block_scales != nullptr) {
+        for (int block = 0; block < Nvfp4Format::kZeroBytes; ++block) {
+          to.zeros.data()[at * Nvfp4Format::kZeroBytes + block] = stored.block_scale(row, column + block * kBlockSide);
+        }
+      } else if (!to.zeros.empty()) {
+        to.zeros.data()[at] = static_cast<std::uint8_t>(stored.zero(row, group));
+      }
     }
   }
 }

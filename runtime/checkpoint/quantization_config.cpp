@@ -128,8 +128,18 @@ QuantizationConfig read_fp8(const Field& settings) {
 }
 
 void require_compressed_format(const Field& format) {
-  require_word(format, {"pack-quantized", "float-quantized", "naive-quantized", "mixed-precision"},
-               "only the pack-quantized and float-quantized layouts are supported");
+  require_word(format,
+               {"pack-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized", "mixed-precision"},
+               "only the pack-quantized, float-quantized and nvfp4-pack-quantized layouts are supported");
+}
+
+void require_nvfp4_blocks(const Field& size) {
+  if (size.number(-1, kMaxBlockSide, 16) != 16) refuse_setting(size, "NVFP4 has groups of 16");
+}
+
+bool is_nvfp4(const Field& weights) {
+  return word(weights["type"], "int") == "float" && weights["num_bits"].number(0, 64, 8) == 4 &&
+         word(weights["strategy"], "") == "tensor_group";
 }
 
 void read_config_group(const Field& group, QuantizationConfig& to) {
@@ -137,16 +147,20 @@ void read_config_group(const Field& group, QuantizationConfig& to) {
   require_unset(group["output_activations"], "quantised outputs are");
   const Field weights = group["weights"];
   if (!weights) return;
-  require_word(weights["type"], {"int", "float"}, "only 4-bit integers and FP8 are supported");
+  require_unset(weights["dynamic"], "weights that are quantised at each use are");
+  const bool symmetric = weights["symmetric"].flag(true);
+  if (is_nvfp4(weights)) {
+    if (!symmetric) refuse_setting(weights["symmetric"], "NVFP4 with zero points is not supported");
+    return require_nvfp4_blocks(weights["group_size"]);
+  }
+  require_word(weights["type"], {"int", "float"}, "only 4-bit integers, FP8 and NVFP4 are supported");
   require_word(weights["strategy"], {"tensor", "channel", "group", "block"},
                "only scales for a tensor, channel, group or block are supported");
-  require_unset(weights["dynamic"], "weights that are quantised at each use are");
 
   const bool is_fp8 = word(weights["type"], "int") == "float";
-  const bool symmetric = weights["symmetric"].flag(true);
   if (is_fp8) {
     if (weights["num_bits"].number(0, 64, 8) != 8)
-      refuse_setting(weights["num_bits"], "only 8-bit floats are supported");
+      refuse_setting(weights["num_bits"], "only 8-bit floats and NVFP4 are supported");
     if (!symmetric) refuse_setting(weights["symmetric"], "FP8 with zero points is not supported");
   } else {
     require_4_bits(weights["num_bits"], 8);
@@ -175,9 +189,28 @@ QuantizationConfig read_compressed_tensors(const Field& outer) {
   return config;
 }
 
+void require_modelopt_algorithm(const Field& settings) {
+  const Field name = settings["quant_algo"];
+  const std::string algorithm = word(name, "");
+  if (algorithm == "nvfp4" || algorithm == "w4a16_nvfp4") return require_nvfp4_blocks(settings["group_size"]);
+  if (algorithm != "fp8") refuse_setting(name, "of ModelOpt's formats only NVFP4, W4A16_NVFP4 and FP8 are supported");
+}
+
+// Its settings for the KV cache are passed over, like those for activations: the weights do not depend on them.
+QuantizationConfig read_modelopt(const Field& outer) {
+  const Field settings = outer["quantization"] ? outer["quantization"] : outer;
+  if (word(settings["quant_algo"], "") != "mixed_precision") {
+    require_modelopt_algorithm(settings);
+  } else if (const Field layers = settings["quantized_layers"]) {
+    for (const std::string& module : layers.keys()) require_modelopt_algorithm(layers[module]);
+  }
+  return {.method = Method::modelopt};
+}
+
 // Files from before transformers took up a quantiser do not name it.
 std::string method_of(const Field& settings) {
   if (const Field method = either(settings, "quant_method", "method")) return word(method, "");
+  if (settings["quant_algo"] || settings["quantization"]["quant_algo"]) return "modelopt";
   if (settings["config_groups"] || settings["sparsity_config"]) return "compressed-tensors";
   if (settings["w_bit"] || settings["zero_point"]) return "awq";
   return settings["desc_act"] || settings["damp_percent"] || settings["sym"] ? "gptq" : "";
@@ -201,18 +234,19 @@ QuantizationConfig parse_quantization_config(const Field& config, const std::opt
   const Field& settings = files.front();
   const std::string method = method_of(settings);
   if (method == "compressed-tensors" || method == "sparseml") return read_compressed_tensors(settings);
+  if (method.starts_with("modelopt")) return read_modelopt(settings);
   require_unset(settings["kv_cache_scheme"], "a checkpoint's own KV cache scales are");
   if (method == "awq") return read_awq(settings);
   if (method == "gptq") return read_gptq(files);
   if (method == "fp8" || method == "fbgemm_fp8") return read_fp8(settings);
   if (method == "mxfp4") return {.method = Method::mxfp4};
   refuse_setting(either(settings, "quant_method", "method"),
-                 "only awq, gptq, compressed-tensors, fp8, fbgemm_fp8 and mxfp4 are supported");
+                 "only awq, gptq, compressed-tensors, fp8, fbgemm_fp8, mxfp4 and modelopt are supported");
 }
 
 QuantizationConfig read_quantization_config(const Field& config, const std::filesystem::path& folder) {
-  if (const auto file = folder / "hf_quant_config.json"; is_present(file)) {
-    refuse(file, fmt::format("ModelOpt's quantisation is not supported. {}", kCure));
+  if (const auto file = folder / "hf_quant_config.json"; is_present(file) && settings_in(config).is_unset()) {
+    return read_modelopt(Field::read(file));
   }
   for (const char* name : {"quantize_config.json", "quant_config.json", "quantization_config.json"}) {
     if (is_present(folder / name)) return parse_quantization_config(config, Field::read(folder / name));

@@ -10,7 +10,7 @@
 
 namespace everkernel::detail {
 
-enum class Method : std::uint8_t { none, awq, gptq, compressed_tensors, fp8, mxfp4 };
+enum class Method : std::uint8_t { none, awq, gptq, compressed_tensors, fp8, mxfp4, modelopt };
 
 /// GPTQ's first version stores each zero point less one, and its writers disagree about a zero point of 0.
 enum class ZeroShift : std::uint8_t {

@@ -15,6 +15,8 @@ namespace {
 // AWQ and GPTQ keep scales and zeros as [groups][rows], and the others as [rows][groups].
 bool has_groups_first(const StoredMatrix& matrix) { return matrix.arrangement != Arrangement::rows; }
 
+float stored_e4m3(std::uint8_t code) { return is_e4m3_nan(code) ? std::nanf("") : e4m3_value(code); }
+
 bool is_all_zero(const Tensor& tensor) { return tensor.bytes.find_first_not_of('\0') == std::string_view::npos; }
 
 // The block that gives `down` by `across` scales. The shape alone cannot tell, since the last block may be smaller.
@@ -45,6 +47,7 @@ float StoredMatrix::scale(int row, int group) const {
   const std::size_t stored_row = first_value / columns + std::size_t{1} * row * row_step;
   const std::size_t index =
       has_groups_first(*this) ? std::size_t{1} * group * rows + row : stored_row / rows_per_scale * group_count + group;
+  if (scales_divide) return 1 / scales->number_at(type, index);
   if (!scales_are_exponents) return scales->number_at(type, index);
   return std::ldexp(1.0F, scales->at<std::uint8_t>(index) - 127);
 }
@@ -60,27 +63,32 @@ int StoredMatrix::zero(int row, int group) const {
   return static_cast<int>((word >> 4 * nibble) + (zero_shift == ZeroShift::wraps ? 1 : 0)) & 15;
 }
 
+std::uint8_t StoredMatrix::block_scale(int row, int column) const {
+  return column < columns ? block_scales->at<std::uint8_t>((std::size_t{1} * row * columns + column) / kBlockSide) : 0;
+}
+
 float StoredMatrix::weight(int row, int column) const {
   const std::size_t index = first_value + index_in(arrangement, rows * row_step, columns, row * row_step, column);
   if (quantization == Quantization::none) return values->number_at(type, index);
   const int group = groups[column];
   if (format_sizes(quantization).code_bits == 4) {
     const int code = values->at<std::uint8_t>(index / 2) >> index % 2 * 4 & 15;
-    const bool is_integer = quantization == Quantization::int4;
-    return (is_integer ? static_cast<float>(code - zero(row, group)) : e2m1_value(code)) * scale(row, group);
+    if (quantization == Quantization::int4) return static_cast<float>(code - zero(row, group)) * scale(row, group);
+    return e2m1_value(code) * (block_scales != nullptr ? stored_e4m3(block_scale(row, column)) : 1) * scale(row, group);
   }
-  const auto code = values->at<std::uint8_t>(index);
-  return is_e4m3_nan(code) ? std::nanf("") : e4m3_value(code) * scale(row, group);
+  return stored_e4m3(values->at<std::uint8_t>(index)) * scale(row, group);
 }
 
 bool is_quantized(const Tensors& tensors, const std::string& module) {
   const auto weight = tensors.find(module + ".weight");
-  if (weight != tensors.end()) return weight->second.dtype == "F8_E4M3";
+  if (weight != tensors.end()) return weight->second.dtype == "F8_E4M3" || weight->second.dtype == "U8";
   return tensors.contains(module + ".qweight") || tensors.contains(module + ".weight_packed");
 }
 
 StoredMatrix TensorReader::matrix(const std::string& module, int rows, int columns, bool transposed) {
   StoredMatrix matrix{.rows = rows, .columns = columns};
+  // They say how to round the KV cache, and a module that is not quantised may have them too.
+  if (config_.method == Method::modelopt) used_.insert({module + ".k_scale", module + ".v_scale"});
   if (!is_quantized(tensors_, module)) {
     matrix.arrangement = transposed ? Arrangement::columns : Arrangement::rows;
     matrix.values = &numbers(module + ".weight", transposed ? Shape{columns, rows} : Shape{rows, columns});
@@ -92,6 +100,9 @@ StoredMatrix TensorReader::matrix(const std::string& module, int rows, int colum
   } else if (transposed) {
     refuse(folder_, fmt::format("{} is a quantised Conv1D, which only GPTQ defines. Use a GPTQ or 16-bit version.",
                                 quote(module)));
+  } else if (take(module + (tensors_.contains(module + ".weight_packed") ? ".weight_packed" : ".weight")).dtype ==
+             "U8") {
+    read_nvfp4(module, matrix);
   } else if (tensors_.contains(module + ".weight_packed")) {
     read_compressed(module, matrix);
   } else {
@@ -178,12 +189,33 @@ void TensorReader::read_compressed(const std::string& module, StoredMatrix& matr
 }
 
 void TensorReader::read_fp8(const std::string& module, StoredMatrix& matrix) {
-  require_method(module + ".weight", config_.method == Method::fp8 || config_.method == Method::compressed_tensors);
+  const Method method = config_.method;
+  require_method(module + ".weight",
+                 method == Method::fp8 || method == Method::compressed_tensors || method == Method::modelopt);
   matrix.quantization = Quantization::fp8;
   matrix.values = &take(module + ".weight", "F8_E4M3", {matrix.rows, matrix.columns});
   // Whatever its name says, it multiplies.
   const std::string inverse = module + ".weight_scale_inv";
   read_scales(tensors_.contains(inverse) ? inverse : module + ".weight_scale", module + ".weight_g_idx", matrix);
+}
+
+// The two makers differ in their names, and in that compressed-tensors stores the inverse of the tensor's scale.
+void TensorReader::read_nvfp4(const std::string& module, StoredMatrix& matrix) {
+  const bool is_modelopt = !tensors_.contains(module + ".weight_packed");
+  const std::string name = module + (is_modelopt ? ".weight" : ".weight_packed");
+  require_method(name, config_.method == (is_modelopt ? Method::modelopt : Method::compressed_tensors));
+  if (matrix.columns % kBlockSide != 0) {
+    refuse(folder_, fmt::format("{} has {} columns, but NVFP4 needs a multiple of 16.", quote(module), matrix.columns));
+  }
+  matrix.quantization = Quantization::nvfp4;
+  matrix.values = &take(name, "U8", {matrix.rows, matrix.columns / 2});
+  matrix.block_scales = &take(module + ".weight_scale", "F8_E4M3", {matrix.rows, matrix.columns / kBlockSide});
+  const std::string scale = module + (is_modelopt ? ".weight_scale_2" : ".weight_global_scale");
+  matrix.scales = &numbers(scale, Shape(take(scale).shape.size(), 1));
+  matrix.scales_divide = !is_modelopt;
+  matrix.type = *matrix.scales->type();
+  matrix.rows_per_scale = matrix.rows;
+  matrix.groups.resize(matrix.columns);
 }
 
 void TensorReader::read_scales(const std::string& name, const std::string& group_index, StoredMatrix& matrix) {
@@ -226,8 +258,9 @@ void TensorReader::read_group_index(const std::string& name, StoredMatrix& matri
 }
 
 void TensorReader::pass_over_extras(const std::string& module) {
-  // They say how to round the activations to 8 bits, which we do not do.
-  for (const char* part : {".input_scale", ".input_zero_point", ".input_scale_ub", ".activation_scale"}) {
+  // They say how to round the activations, which we do not do.
+  for (const char* part :
+       {".input_scale", ".input_zero_point", ".input_scale_ub", ".input_global_scale", ".activation_scale"}) {
     used_.insert(module + part);
   }
   // AutoGPTQ gives every module a bias, and compressed-tensors once gave FP8 a zero point.

@@ -16,6 +16,7 @@
 namespace everkernel::detail {
 
 /// Weight (row, column) is a number, or (code - zero(row, groups[column])) * scale(row, groups[column]).
+/// NVFP4 has one group, and each code is multiplied by its block's scale too.
 struct StoredMatrix {
   int rows = 0;
   int columns = 0;
@@ -31,7 +32,9 @@ struct StoredMatrix {
   int rows_per_scale = 1;
   const Tensor* scales = nullptr;
   bool scales_are_exponents = false;
-  const Tensor* zeros = nullptr;  ///< Null if they are all in the middle.
+  bool scales_divide = false;
+  const Tensor* block_scales = nullptr;  ///< Of NVFP4.
+  const Tensor* zeros = nullptr;         ///< Null if they are all in the middle.
   bool zeros_are_bytes = false;
   ZeroShift zero_shift = ZeroShift::none;
 
@@ -40,6 +43,8 @@ struct StoredMatrix {
 
   [[nodiscard]] float scale(int row, int group) const;
   [[nodiscard]] int zero(int row, int group) const;
+  /// Its e4m3, which is 0 past the last column.
+  [[nodiscard]] std::uint8_t block_scale(int row, int column) const;
   [[nodiscard]] float weight(int row, int column) const;
 };
 
@@ -72,6 +77,7 @@ class TensorReader {
   void read_awq_or_gptq(const std::string& module, StoredMatrix& matrix);
   void read_compressed(const std::string& module, StoredMatrix& matrix);
   void read_fp8(const std::string& module, StoredMatrix& matrix);
+  void read_nvfp4(const std::string& module, StoredMatrix& matrix);
   StoredMatrix mxfp4_member(const std::string& name, int index, int members, int rows, int columns);
   void read_scales(const std::string& name, const std::string& group_index, StoredMatrix& matrix);
   void read_group_index(const std::string& name, StoredMatrix& matrix);

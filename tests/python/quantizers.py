@@ -141,6 +141,50 @@ def compressed_mixed(linear):
     return tensors, weight, config | {"format": "mixed-precision", "config_groups": groups}
 
 
+def compressed_nvfp4(linear):
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
+    from compressed_tensors.quantization.lifecycle.forward import dequantize
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    scheme, layout = preset_name_to_scheme("NVFP4", ["Linear"]), "nvfp4-pack-quantized"
+    weight = linear.weight.data.float()
+    blocks = weight.unflatten(1, (-1, 16))
+    overall = generate_gparam(weight.min(), weight.max())
+    scale, _ = calculate_qparams(blocks.amin(2), blocks.amax(2), scheme.weights, overall)
+    scales = {"weight_scale": scale, "weight_global_scale": overall, "input_global_scale": torch.tensor([9.0])}
+    tensors = BaseCompressor.get_value_from_registry(layout).compress(linear.state_dict() | scales, scheme)
+    # Its `decompress` does the same in bf16.
+    codes = unpack_fp4_from_uint8(tensors["weight_packed"], *weight.shape, torch.float32)
+    weight = dequantize(codes, tensors["weight_scale"].float(), args=scheme.weights, global_scale=overall)
+    config = QuantizationConfig(config_groups={"group_0": scheme}, format=layout, quantization_status="compressed")
+    return tensors, weight, json.loads(json.dumps(config.model_dump(), default=str))
+
+
+def modelopt_mixed(linear):
+    """FP8 for the attention, which has biases, and NVFP4 for the rest."""
+    inner = ("export", "opt", "quantization", "quantization.backends", "quantization.qtensor")
+    enter("modelopt.torch", *(f"modelopt.torch.{name}" for name in inner))
+    from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
+    from modelopt.torch.quantization.qtensor.fp8_tensor import FP8QTensor
+    from modelopt.torch.quantization.qtensor.nvfp4_tensor import NVFP4QTensor
+
+    weight = linear.weight.data.float()
+    tensors = linear.state_dict() | {"input_scale": torch.tensor(0.01)}
+    if linear.bias is None:
+        packed, scale, overall = NVFP4QTensor.quantize(weight, 16)
+        tensors["weight_scale_2"] = overall
+        weight = packed.dequantize(scale=scale, double_scale=overall, block_sizes={-1: 16})
+    else:
+        packed, scale = FP8QTensor.quantize(weight)
+        weight = packed.dequantize(scale=scale)
+    layers = {"attention": {"quant_algo": "FP8"}, "rest": {"quant_algo": "W4A16_NVFP4", "group_size": 16}}
+    settings = {"quant_algo": "MIXED_PRECISION", "kv_cache_quant_algo": "FP8", "quantized_layers": layers}
+    config = convert_hf_quant_config_format({"quantization": settings})
+    return tensors | {"weight": packed._quantized_data, "weight_scale": scale}, weight, config
+
+
 def transformers_fp8(linear, **settings):
     from types import SimpleNamespace
 
@@ -180,9 +224,11 @@ CASES = {
     "compressed_fp8_tensor": fp8(strategy="tensor", activations={"type": "float", "strategy": "tensor"}),
     "compressed_fp8_channel_with_head": fp8(strategy="channel"),
     "compressed_fp8_block": fp8(strategy="block", block_structure=[128, 128]),
+    "compressed_nvfp4": ("compressed_tensors", compressed_nvfp4),
     "transformers_fp8_block": ("transformers", transformers_fp8),
     "transformers_fp8_exponents": ("transformers", partial(transformers_fp8, scale_fmt="ue8m0")),
     "transformers_fp8_tensor": ("transformers", partial(transformers_fp8, weight_block_size=None)),
+    "modelopt_mixed_with_head": ("modelopt", modelopt_mixed),
 }
 
 

@@ -3,7 +3,8 @@
 //   kKind, kName              its Quantization, and that enumerator's name
 //   kCodeBits, kUnitColumns   the codes of a unit, which has 16 rows
 //   kNeighbours               so many columns in a row have their codes side by side
-//   kScaleBytes, kZeroBytes   what follows the codes, for each row and group of columns
+//   kScaleBytes, kZeroBytes   what follows the codes, for each row and group of columns. A zero of more than one
+//                             byte is the scales of the group's blocks, which its Quantizer has as `blocks`
 //   kLeastGroup, kMostGroup   a group has a power of two of columns between these, and at most 128
 //   code_index, weight        where a weight's code is in its unit, and what it stands for
 //
@@ -15,6 +16,7 @@
 #include <kernels/gemm/formats/fp8.hpp>
 #include <kernels/gemm/formats/int4.hpp>
 #include <kernels/gemm/formats/mxfp4.hpp>
+#include <kernels/gemm/formats/nvfp4.hpp>
 
 namespace everkernel::detail {
 
@@ -22,7 +24,7 @@ template <class... Formats>
 struct FormatList {};
 
 /// In the order of Quantization.
-using WeightFormats = FormatList<DenseFormat, Int4Format, Fp8Format, Mxfp4Format>;
+using WeightFormats = FormatList<DenseFormat, Int4Format, Fp8Format, Mxfp4Format, Nvfp4Format>;
 
 /// A format's constants, for code that learns the format at run time.
 struct FormatSizes {

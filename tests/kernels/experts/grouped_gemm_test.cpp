@@ -67,6 +67,10 @@ TEST_P(GroupedProduct, AgreesWithTheReferenceInFp8) {
   expect_reference_products(make_runtime(), {.quantization = Quantization::fp8});
 }
 
+TEST_P(GroupedProduct, AgreesWithTheReferenceInNvfp4) {
+  expect_reference_products(make_runtime(), {.quantization = Quantization::nvfp4});
+}
+
 TEST_P(GroupedProduct, AgreesWithTheReferenceInMxfp4WithAClampedGate) {
   expect_reference_products(make_runtime(), {.quantization = Quantization::mxfp4, .swiglu_limit = 1.5F});
 }

@@ -264,6 +264,18 @@ TEST_P(GemmTask, TakesMxfp4WeightsAtEveryWidth) {
   expect_reference(make_runtime(), kCases);
 }
 
+TEST_P(GemmTask, TakesNvfp4WeightsAtEveryWidth) {
+  constexpr std::array<GemmCase, 6> kCases{{
+      {.rows = 1, .inputs = 2344, .outputs = 35, .norm = true, .quantization = nvfp4},
+      {.rows = 3, .inputs = 296, .outputs = 35, .weights = fp16, .input = fp16, .quantization = nvfp4},
+      {.rows = 12, .inputs = 296, .outputs = 40, .norm = true, .gated = true, .quantization = nvfp4, .scratch = true},
+      {.rows = 30, .inputs = 1160, .outputs = 35, .weights = fp16, .quantization = nvfp4, .scratch = true},
+      {.rows = 70, .inputs = 296, .outputs = 35, .quantization = nvfp4},
+      {.rows = 70, .inputs = 136, .outputs = 24, .weights = fp16, .quantization = nvfp4},
+  }};
+  expect_reference(make_runtime(), kCases);
+}
+
 TEST_P(WideGemm, WritesOnlyTheLiveRows) { expect_only_live_rows(make_runtime(), kWideCases, {0, 1, 66}); }
 
 TEST_P(WideGemm, GivesTheSameBitsEveryTime) { expect_same_bits(make_runtime(), kWideCases); }

@@ -92,22 +92,32 @@ void GemmTrial::quantise(Runtime runtime) {
   const bool fp8 = layout.quantization == Quantization::fp8;
   using detail::Fp8Format, detail::Int4Format;
   std::vector<std::uint8_t> bytes(layout.bytes());
-  const auto draw_mxfp4 = [&](int row, int first) {
+  const auto draw_e2m1 = [&]<class Format>(Format, int row, int first, int count, double scale) {
     constexpr std::array kSizes{0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0};
+    for (int column = first; column < std::min(first + count, case_.inputs); ++column) {
+      const int code = static_cast<int>(engine_() % 16);
+      const std::size_t index = layout.index<Format>(row, column);
+      bytes[index / 2] |= code << index % 2 * 4;
+      weights_[std::size_t{1} * row * case_.inputs + column] = kSizes[code % 8] * (code < 8 ? scale : -scale);
+    }
+  };
+  const auto draw_mxfp4 = [&](int row, int first) {
     const int exponent = -5 - static_cast<int>(engine_() % 4);
     bytes[layout.scale_offset<detail::Mxfp4Format>(row, first)] = 127 + exponent;
-    for (int column = first; column < std::min(first + layout.group, case_.inputs); ++column) {
-      const int code = static_cast<int>(engine_() % 16);
-      const std::size_t index = layout.index<detail::Mxfp4Format>(row, column);
-      bytes[index / 2] |= code << index % 2 * 4;
-      weights_[std::size_t{1} * row * case_.inputs + column] =
-          std::ldexp(kSizes[code % 8], exponent) * (code < 8 ? 1 : -1);
+    draw_e2m1(detail::Mxfp4Format{}, row, first, layout.group, std::ldexp(1, exponent));
+  };
+  const auto draw_nvfp4 = [&](int row, int first) {
+    const auto scale = static_cast<float>((1 + engine_() % 64 / 33.0) / std::sqrt(case_.inputs) / 512);
+    std::memcpy(&bytes[layout.scale_offset<detail::Nvfp4Format>(row, first)], &scale, sizeof scale);
+    for (int block = 0; block < 8; ++block) {
+      const int code = bytes[layout.zero_offset<detail::Nvfp4Format>(row, first) + block] = engine_() % 127;
+      draw_e2m1(detail::Nvfp4Format{}, row, first + 16 * block, 16, e4m3(code) * scale);
     }
   };
   for (int row = 0; row < weight_rows_; ++row) {
     for (int first = 0; first < case_.inputs; first += layout.group) {
-      if (layout.quantization == Quantization::mxfp4) {
-        draw_mxfp4(row, first);
+      if (layout.quantization == Quantization::mxfp4 || layout.quantization == Quantization::nvfp4) {
+        layout.quantization == Quantization::mxfp4 ? draw_mxfp4(row, first) : draw_nvfp4(row, first);
         continue;
       }
       const double size = (1 + engine_() % 64 / 32.0) / std::sqrt(case_.inputs) / (fp8 ? 128 : 6);

@@ -169,11 +169,36 @@ TEST_P(QuantizingPack, Mxfp4TakesTheNearestCodeOfTheSmallestScaleThatClipsNothin
   }
 }
 
+TEST_P(QuantizingPack, Nvfp4GivesEachBlockTheNearestScaleAndEachWeightTheNearestCode) {
+  Runtime runtime = make_runtime();
+  const PackedMatrix shape{{}, 48, 200, bf16, true, nvfp4};
+  Values values = weights_for(shape, fp32);
+  std::fill_n(values.begin(), 16, 0.0);
+  values.back() = std::nan("");
+  const Packed matrix = packed(runtime, shape, values);
+  EXPECT_EQ(matrix.bytes.size(), 48 * 2 * (64 + 8 + 4));
+  EXPECT_TRUE(std::isnan(matrix.at(47, 199)));
+  EXPECT_EQ(matrix.at(0, 255), 0);
+  const auto size = [](double value) { return std::abs(value); };
+  for (int i = 0; i < 47 * 200; ++i) {
+    const auto largest_of = [&](int columns) {
+      const int first = i % 200 / columns * columns;
+      const auto run = std::span(values).subspan(i - i % 200 + first, std::min(columns, 200 - first));
+      return size(std::ranges::max(run, {}, size));
+    };
+    const double scale = largest_of(128) / (6 * 448);
+    const double step = scale * detail::e4m3_value(detail::e4m3_code(static_cast<float>(largest_of(16) / 6 / scale)));
+    const auto miss = [&](double code) { return std::abs(code * step - size(values[i])); };
+    const double nearest = std::ranges::min(std::array{0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0}, {}, miss);
+    ASSERT_NEAR(matrix.at(i / 200, i % 200), std::copysign(nearest * step, values[i]), 2e-6 * step) << i;
+  }
+}
+
 TEST(WeightFormats, AreNamedInTheOrderOfTheirKindsAndAnUnknownOneIsRefused) {
-  EXPECT_THAT(quantization_names(), ::testing::ElementsAre("none", "int4", "fp8", "mxfp4"));
+  EXPECT_THAT(quantization_names(), ::testing::ElementsAre("none", "int4", "fp8", "mxfp4", "nvfp4"));
   const auto unknown = static_cast<Quantization>(quantization_names().size());
   EXPECT_THAT([&] { packed_bytes({.rows = 16, .columns = 128, .quantization = unknown}); },
-              refuses<InvalidArgument>("PackedMatrix::quantization is 4, which is no format"));
+              refuses<InvalidArgument>("PackedMatrix::quantization is 5, which is no format"));
   EXPECT_THAT([&] { detail::visit_format(unknown, [](auto) {}); }, refuses<InvalidArgument>("no format"));
 }
 
@@ -195,7 +220,7 @@ TEST(PackKernels, CompileWithoutSpillsOrAStack) {
   const Span<float> row = memory.slice(0, 8);
   runtime.prepare(std::array{
       pack(matrix, row), pack({memory, 1, 8, bf16, false, fp8}, row), pack({memory, 1, 8}, row),
-      pack({memory, 1, 8, bf16, false, mxfp4}, row),
+      pack({memory, 1, 8, bf16, false, mxfp4}, row), pack({memory, 1, 8, bf16, false, nvfp4}, row),
       detail::pack_rows(matrix, {.values = row, .rows = 1, .scales = row, .zeros = row.as<std::uint8_t>()}, 0)});
   EXPECT_EQ(runtime.kernel_report().spill_bytes, 0);
   EXPECT_EQ(runtime.kernel_report().stack_bytes, 0);

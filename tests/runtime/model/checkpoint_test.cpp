@@ -223,7 +223,7 @@ TEST_F(Checkpoint, WithoutItsWeightsIsCheckedAndNamesThem) {
   EXPECT_EQ(missing(), Names{"b"});
   EXPECT_THAT([&] { missing(Names{kIndex, "a"}); }, refuses<CheckpointError>(R"(needs "b")"));
 
-  checkpoint.write("hf_quant_config.json", "{}");
+  checkpoint.write("hf_quant_config.json", R"({"quantization": {"quant_algo": "W4A16_AWQ"}})");
   EXPECT_THAT([&] { missing(); }, refuses<CheckpointError>("ModelOpt"));
   fs::remove(path(kIndex));
   checkpoint.edit_config(R"({"quantization_config": {"quant_method": "bitsandbytes"}})");

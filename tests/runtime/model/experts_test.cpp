@@ -39,7 +39,7 @@ Values some_logits(const Model& model) {
 // Every row takes all experts, so that no rounding changes a choice.
 TEST_P(ExpertsModel, KeepsTheCodesOfPublishedQuantisations) {
   const Runtime runtime = make_runtime();
-  for (const Recipe& recipe : {Recipe{Packing::awq}, Recipe{Packing::fp8, 128, 128}}) {
+  for (const Recipe& recipe : {Recipe{Packing::awq}, Recipe{Packing::fp8, 128, 128}, Recipe{Packing::modelopt}}) {
     TinyCheckpoint checkpoint({.hidden = 64, .layers = 1, .head_dim = 16, .ffn = 64, .type = DataType::fp16});
     add_experts(checkpoint, 3, 3, 96);
     quantize_layers(checkpoint, recipe);
@@ -187,9 +187,9 @@ TEST(ExpertsCheckpoint, IsRefusedByNameForWhatIsNotImplemented) {
   expect_refused(R"({"num_experts": 64, "num_experts_per_tok": 33})", R"("num_experts_per_tok" is 33)");
   expect_refused(R"({"moe_intermediate_size": 36})", R"("moe_intermediate_size" is 36)");
   expect_refused(R"({"num_experts": 3})", "mlp.gate.weight");
-  expect_refused(R"({"quantization_config": {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized",
+  expect_refused(R"({"quantization_config": {"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized",
                                              "config_groups": {"all": {}}}})",
-                 "nvfp4");
+                 "mxfp4-pack-quantized");
 
   const std::string stacked = "model.layers.0.mlp.experts.gate_up_proj";
   checkpoint.substitutes[stacked][stacked] = {"F8_E4M3", {4, 64, 40}, std::string(std::size_t{4} * 64 * 40, '\0')};

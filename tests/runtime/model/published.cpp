@@ -69,9 +69,34 @@ Grid gptq_zeros(Grid zeros, Packing packing) {
   return words;
 }
 
+/// The tensor's scale is a power of two, so that its inverse is exact too.
+void quantize_to_nvfp4(TinyCheckpoint& checkpoint, const std::string& module, bool is_modelopt) {
+  constexpr std::array kSizes{0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0};
+  StoredTensor& weight = checkpoint.tensors.at(module + ".weight");
+  const int rows = weight.shape[0], columns = weight.shape[1];
+  std::mt19937 engine(checkpoint.substitutes.size());
+  const float scale = std::ldexp(1.0F, -12 - static_cast<int>(engine() % 3));
+  Grid pairs(rows, columns / 2), blocks(rows, columns / 16);
+  for (double& pair : pairs.cells) pair = engine() % 256;
+  for (double& block : blocks.cells) block = engine() % 127;
+  for (int i = 0; i < rows * columns; ++i) {
+    const int code = static_cast<int>(pairs.cells[i / 2]) >> i % 2 * 4 & 15;
+    const double size = kSizes[code % 8] * e4m3(static_cast<int>(blocks.cells[i / 16])) * scale;
+    weight.values[i] = static_cast<float>(code < 8 ? size : -size);
+  }
+  auto& stored = checkpoint.substitutes[module + ".weight"] = {};
+  stored[module + (is_modelopt ? ".weight" : ".weight_packed")] = pairs.integers("U8", 1);
+  stored[module + ".weight_scale"] = blocks.integers("F8_E4M3", 1);
+  stored[module + (is_modelopt ? ".weight_scale_2" : ".weight_global_scale")] =
+      to_raw({{1}, {is_modelopt ? scale : 1 / scale}, DataType::fp32});
+}
+
 }  // namespace
 
 void quantize_module(TinyCheckpoint& checkpoint, const std::string& module, const Recipe& recipe) {
+  if (recipe.packing == Packing::nvfp4 || recipe.packing == Packing::modelopt) {
+    return quantize_to_nvfp4(checkpoint, module, recipe.packing == Packing::modelopt);
+  }
   StoredTensor& weight = checkpoint.tensors.at(module + ".weight");
   const int rows = weight.shape[0], columns = weight.shape[1];
   const int down = recipe.block_rows > 0 ? recipe.block_rows : rows;
@@ -141,6 +166,10 @@ std::string quantization_config(const Recipe& recipe) {
       if (recipe.block_columns < 0) return R"({"quant_method": "fp8"})";
       return fmt::format(R"({{"quant_method": "fp8", "weight_block_size": [{}, {}]}})", recipe.block_rows,
                          recipe.block_columns);
+    case Packing::nvfp4:
+      return R"({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized", "config_groups": {"all": )"
+             R"({"weights": {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}}}})";
+    case Packing::modelopt: return R"({"quant_method": "modelopt", "quant_algo": "NVFP4"})";
     default:
       return fmt::format(R"({{"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": )"
                          R"({{"all": {{"weights": {{"num_bits": 4, "symmetric": {}, {}}}}}}}}})",

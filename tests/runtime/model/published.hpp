@@ -9,7 +9,17 @@
 
 namespace everkernel::test {
 
-enum class Packing : std::uint8_t { awq, gptq, gptq_borrowing, gptq_v2, compressed, compressed_symmetric, fp8 };
+enum class Packing : std::uint8_t {
+  awq,
+  gptq,
+  gptq_borrowing,
+  gptq_v2,
+  compressed,
+  compressed_symmetric,
+  fp8,
+  nvfp4,
+  modelopt
+};
 
 struct Recipe {
   Packing packing;

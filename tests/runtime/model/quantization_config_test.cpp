@@ -70,13 +70,46 @@ TEST_F(QuantizationConfig, RefusesByNameWhatWouldBeComputedWrongly) {
   expect_bad_weights(R"("type": "float", "num_bits": 4)", R"(num_bits" is 4)");
   expect_bad_weights(R"("type": "float", "symmetric": false)", "symmetric");
   expect_bad_weights(R"("num_bits": 4, "strategy": "tensor_group")", "tensor_group");
+  const std::string nvfp4 = R"("type": "float", "num_bits": 4, "strategy": "tensor_group", )";
+  expect_bad_weights(nvfp4 + R"("group_size": 32)", R"(group_size" is 32)");
+  expect_bad_weights(nvfp4 + R"("symmetric": false)", "symmetric");
+  expect_bad("modelopt", R"("quant_algo": "NVFP4_AWQ")", R"(quant_algo" is "NVFP4_AWQ")");
+  expect_bad("modelopt", R"("quant_algo": "NVFP4", "group_size": 32)", R"(group_size" is 32)");
+  expect_bad("modelopt", R"("quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "MXFP8"}})",
+             "MXFP8");
   set(R"({"group_size": 64, "bits": 4})");  // MLX's
   expect_refused(R"(quant_method" is missing)");
   set("null");
   checkpoint.write("hf_quant_config.json", "{}");
   EXPECT_EQ(kind(), Quantization::none) << "It is left over: the weights are plain.";
   quantize_layers(checkpoint, {Packing::fp8, -1});
+  set("null");
   expect_refused("ModelOpt");
+}
+
+TEST(Nvfp4Checkpoint, MayHaveItsSettingsInModelOptsOwnFileAndIsRefusedIfItsTensorsDoNotFit) {
+  TinyCheckpoint checkpoint({.hidden = 32, .layers = 1, .head_dim = 16, .ffn = 48});
+  quantize_layers(checkpoint, {Packing::modelopt});
+  checkpoint.edit_config("{}", {"quantization_config"});
+  const auto expect_refused = [&](const std::string& text) {
+    checkpoint.write_tensors();
+    EXPECT_THAT([&] { Model::inspect(checkpoint.folder()); }, refuses<CheckpointError>(text));
+  };
+  expect_refused("there is no quantization_config");
+  checkpoint.write("hf_quant_config.json",
+                   R"({"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}})");
+  const std::string keys = "model.layers.0.self_attn.k_proj";
+  auto& stored = checkpoint.substitutes.at(keys + ".weight");
+  stored[keys + ".k_scale"] = stored[keys + ".input_scale"] = stored.at(keys + ".weight_scale_2");
+  checkpoint.write_tensors();
+  EXPECT_EQ(Model::inspect(checkpoint.folder()).quantization, Quantization::nvfp4);
+
+  stored[keys + ".pre_quant_scale"] = stored.at(keys + ".weight_scale_2");
+  expect_refused("pre_quant_scale");
+  stored[keys + ".weight_scale_2"] = {"F32", {2}, std::string(8, '\0')};
+  expect_refused("weight_scale_2");
+  stored[keys + ".weight_scale"].dtype = "U8";
+  expect_refused("calls for F8_E4M3");
 }
 
 TEST_F(QuantizationConfig, MayLieBesideTheConfigUnderOlderNames) {

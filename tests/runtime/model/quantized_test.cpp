@@ -113,6 +113,23 @@ TEST_P(PublishedFormat, KeepsEveryCodeScaleAndZero) {
   }
 }
 
+TEST_P(PublishedFormat, KeepsNvfp4AsEitherMakerStoresItAndExpandsItBesideAnotherFormat) {
+  const Runtime runtime = make_runtime();
+  for (const Packing packing : {Packing::nvfp4, Packing::modelopt}) {
+    TinyCheckpoint checkpoint({.hidden = 160, .layers = 1, .head_dim = 24, .ffn = 272, .type = DataType::fp16});
+    quantize_layers(checkpoint, {packing});
+    const Model model = Model::load(runtime, checkpoint.folder());
+    expect_weights(model, checkpoint, {nvfp4, nvfp4, nvfp4, nvfp4, none});
+    expect_reference(model, checkpoint);
+
+    StoredTensor& dense = checkpoint.tensors.at(kLayer + "mlp.up_proj.weight");
+    for (float& value : dense.values) value = static_cast<float>(rounded(value, dense.type));
+    checkpoint.substitutes.erase(kLayer + "mlp.up_proj.weight");
+    checkpoint.write_tensors();
+    expect_weights(load_on_cpu(checkpoint), checkpoint, {nvfp4, nvfp4, none, nvfp4, none});
+  }
+}
+
 TEST_P(PublishedFormat, MatchesTheReferenceWithActivationOrderAndAQuantisedHead) {
   TinyCheckpoint checkpoint(kShape);
   const Recipe recipe{Packing::gptq_v2, 64, 1, 7};

@@ -11,6 +11,7 @@ enum class Quantization : std::uint8_t {
   int4,   ///< (code - zero) * scale, with a zero and a scale for each row and group of columns.
   fp8,    ///< e4m3 * scale, with a scale for each row and 128 columns.
   mxfp4,  ///< e2m1 * scale, with a power of two as the scale of each row and 32 columns.
+  nvfp4,  ///< e2m1 * e4m3 * scale, with an e4m3 for each row and 16 columns, and a scale for each row and 128.
 };
 
 /// Whether bf16 weights are stored in 12 bits each, which changes none of them.
