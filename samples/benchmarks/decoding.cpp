@@ -126,14 +126,19 @@ Json measure(Decoder& decoder, const DecodeArguments& arguments, const DecodeJob
   std::ranges::sort(all.gaps_us);
   const everkernel::Model& model = decoder.model();
   const std::size_t kv_bytes = kv_bytes_per_token(arguments, model);
-  return {{"us", *all.gap_us(0.5)},
-          {"p99_us", *all.gap_us(0.99)},
-          {"first_token_us", percentile(firsts, 50)},
-          {"steps", (after.steps - before.steps) / trials},
-          {"step_bytes", step_bytes(decoder, job, checked.result, kv_bytes)},
-          {"difference_from_prefill", checked.difference},
-          {"logits_digest", fmt::format("{:016x}", checked.digest)},
-          {"tokens", checked.result.tokens.front()}};
+  Json report{{"us", *all.gap_us(0.5)},
+              {"p99_us", *all.gap_us(0.99)},
+              {"first_token_us", percentile(firsts, 50)},
+              {"steps", (after.steps - before.steps) / trials},
+              {"step_bytes", step_bytes(decoder, job, checked.result, kv_bytes)},
+              {"difference_from_prefill", checked.difference},
+              {"logits_digest", fmt::format("{:016x}", checked.digest)},
+              {"tokens", checked.result.tokens.front()}};
+  if (model.info().experts > 0) {
+    report["experts"] = model.info().experts;
+    report["experts_read"] = model.expert_reads(std::min(job.batch, decoder.max_running())).experts;
+  }
+  return report;
 }
 
 /// Keeps the last model and its Decoder, for the next workload may use them too.

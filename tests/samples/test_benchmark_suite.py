@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, MixtralConfig
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "samples/benchmarks"))
 from suite import torch_peers, torch_sampler
@@ -16,6 +17,7 @@ from suite.__main__ import main
 from suite.plan import LLAMA_3_2_1B, QWEN3_8B, Plan, Workload, first_tokens, steps
 from suite.programs import Command, Programs
 from suite.results import BenchmarkError
+from suite.sections import warming_commands
 from suite.workloads import prompt_flops
 
 SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 300}
@@ -166,6 +168,31 @@ def test_sections_share_loads_and_timings_and_are_written_as_they_come(run, plan
     assert step["same_logits"]
     assert step["logits_digest"] != first["logits_digest"]
     assert table_rows(capsys.readouterr().out)["tiny, 3 requests"][4] == f"{step['us'] / plain['us']:.3f}"
+
+
+def test_the_floor_of_a_model_with_experts_has_only_those_that_a_step_read(run, plan, tmp_path, capsys):
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(MixtralConfig(**SHAPE, **heads), dtype=torch.bfloat16)
+    model.save_pretrained(tmp_path / "sparse")
+    sparse = Workload("sparse", str(tmp_path / "sparse"), compress="off", prompt_length=5, new_tokens=4)
+    families = (*steps(sparse, 1, 3), *first_tokens(sparse, 40), plan.widths[0])
+    status, sections = run("families", plan=dataclasses.replace(plan, families=families))
+    assert status == 0, capsys.readouterr().err
+    one, three, first, dense = sections["families"]["rows"]
+    assert 2 < three["experts_read"] <= 6
+    more_experts = 2 * (three["experts_read"] - 2) * 2 * (2 * 96 * 64 + 64 * 128)  # A row of 96 is padded to 128.
+    assert 0 < three["step_bytes"] - one["step_bytes"] - more_experts < 3 * 9 * KV_BYTES_PER_TOKEN
+
+    table = table_rows(capsys.readouterr().out)
+    assert table[one["name"]][2:] == [f"{one['efficiency']:.1%}", "2.0 of 8"]
+    assert table[first["name"]][1:] == ["", "", ""]
+    assert table[dense["name"]][3] == ""
+
+
+def test_presets_that_fill_the_card_do_not_compile_beside_others():
+    warmed = [command.workloads[0][1] for command in warming_commands(Plan(), ["families"])]
+    assert warmed == ["gpt-oss-20b", "qwen3.5-0.8b", "qwen3.5-9b"]
 
 
 def test_a_checkpoint_is_timed_and_loaded_with_and_without_compression(run, plan, tmp_path, capsys):

@@ -118,6 +118,16 @@ COMPRESSION = (
     *steps(LLAMA_1B, 1),
     *steps(QWEN_SMALL, 1),
 )
+QWEN_EXPERTS = Workload("Qwen3-30B-A3B", "qwen3-30b-a3b")
+FAMILIES = (
+    *steps(QWEN_EXPERTS, 1, 8),
+    *first_tokens(QWEN_EXPERTS, 2048),
+    Workload("gpt-oss-20b", "gpt-oss-20b"),
+    Workload("Qwen3.5-0.8B", "qwen3.5-0.8b"),
+    Workload("Qwen3.5-9B", "qwen3.5-9b"),
+    Workload("Qwen3.5-35B-A3B", "qwen3.5-35b-a3b"),
+    Workload("Gemma 4 26B-A4B", "gemma-4-26b-a4b"),
+)
 
 
 @dataclass(frozen=True)
@@ -138,10 +148,13 @@ class Plan:
     widths: tuple[Workload, ...] = WIDTHS
     prompts: tuple[Workload, ...] = tuple(first_tokens(QWEN_8B, 512, 2048, 8192))
     compression: tuple[Workload, ...] = COMPRESSION
+    families: tuple[Workload, ...] = FAMILIES
     checkpoints: tuple[Workload, ...] = ()
     """The user's own. They join the sections on compression and loading."""
     vllm_preset: str = "qwen3-8b"
     vllm_config: Json = field(default_factory=lambda: QWEN3_8B)
     """That preset's shape."""
-    large_presets: tuple[str, ...] = ("qwen3-8b", "llama-3.1-8b")
+    large_presets: tuple[str, ...] = ("qwen3-8b", "llama-3.1-8b", "qwen3.5-9b", "gpt-oss-20b")
     """Only a few of these fit in memory at once."""
+    huge_presets: tuple[str, ...] = ("qwen3-30b-a3b", "qwen3.5-35b-a3b", "gemma-4-26b-a4b")
+    """Each needs the card for itself, so it compiles only when its turn comes."""

@@ -197,6 +197,9 @@ METHODS = {
     "compression": "The same workloads with --compress auto and off. Each side's efficiency counts its own bytes. "
     "The logits are the same if all those of the first and the last request are equal bit for bit. That is promised "
     "only while no step, a prompt's included, has more than 32 rows.",
+    "families": "Presets with experts or a DeltaNet, checked like the workloads. The time is the median of a step, or "
+    "of five first tokens. The routers count the different experts that a step reads in a layer, and the floor has "
+    "only those, as they are stored. Random routers spread tokens more evenly than trained ones.",
     "loading": f"The time of Model::load with --compress auto and off, which take turns: the median of {LOADS}, with "
     "files and kernels in their caches. A preset makes its weights on the device, and reads no file.",
     "sampling": "The time of a task among many that are queued, on flat fp32 logits; ours is a mean over seeds. On "
@@ -242,5 +245,6 @@ def warming_commands(plan: Plan, names: list[str]) -> list[Command]:
     decoders = [
         Command("decoding", ["--trials", "0"], [each.arguments()], large=each.model in plan.large_presets)
         for each in distinct_weights(plan, names)
+        if each.model not in plan.huge_presets
     ]
     return decoders + [command for name, command in others.items() if name in names]

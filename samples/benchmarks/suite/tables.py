@@ -90,6 +90,15 @@ def prompts(rows: list[Json]) -> Table:
     return table
 
 
+def families(rows: list[Json]) -> Table:
+    table = [["", "everkernel, ms", "Floor, ms", "Efficiency", "Experts read"]]
+    for row in rows:
+        floor = milliseconds({"us": row["floor_us"]}) if "floor_us" in row else ""
+        read = f"{row['experts_read']:.1f} of {row['experts']}" if "experts_read" in row else ""
+        table.append([row["name"], milliseconds(row), floor, efficiency(row), read])
+    return table
+
+
 def bits_per_weight(row: Json) -> str:
     return f"{row['bits_per_weight']:.2f}" if "bits_per_weight" in row else ""
 
@@ -139,6 +148,7 @@ LAYOUTS: dict[str, Callable[[list[Json]], Table]] = {
     "widths": widths,
     "prompts": prompts,
     "compression": compression,
+    "families": families,
     "loading": loading,
     "sampling": by_rows,
     "gemm": by_rows,

@@ -23,7 +23,7 @@ def as_step(result: Json, read_gb_per_second: float) -> Json:
 def as_first_token(result: Json) -> Json:
     if "us" not in result:
         return result
-    of_steps = {"us", "p99_us", "first_token_us", "steps", "step_bytes", "tokens"}
+    of_steps = {"us", "p99_us", "first_token_us", "steps", "step_bytes", "experts_read", "tokens"}
     return {"us": result["first_token_us"]} | {key: value for key, value in result.items() if key not in of_steps}
 
 
@@ -36,7 +36,13 @@ def prompt_flops(config: Json, length: int) -> int:
 
 def chosen_workloads(plan: Plan, names: list[str]) -> list[Workload]:
     compared = [side for each in (*plan.compression, *plan.checkpoints) for side in (each, each.plain())]
-    sections = {"workloads": plan.workloads, "widths": plan.widths, "prompts": plan.prompts, "compression": compared}
+    sections = {
+        "workloads": plan.workloads,
+        "widths": plan.widths,
+        "prompts": plan.prompts,
+        "compression": compared,
+        "families": plan.families,
+    }
     return list(dict.fromkeys(each for name in names for each in sections.get(name, ())))
 
 
@@ -119,5 +125,6 @@ SHARING: dict[str, Callable[[Timings], list[Json]]] = {
     "compression": lambda timings: [
         timings.beside_plain(each) for each in (*timings.plan.compression, *timings.plan.checkpoints)
     ],
+    "families": lambda timings: [timings.row(each) for each in timings.plan.families],
     "workloads": lambda timings: [timings.row(each) for each in timings.plan.workloads],
 }
