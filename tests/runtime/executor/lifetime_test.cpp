@@ -119,6 +119,9 @@ TEST_P(Lifetime, AStaticRuntimeThatIsOlderThanTheDriverGoesCleanlyAtExit) {
 TEST_P(Lifetime, AForkedChildIsRefusedAndLeavesItsParentsRuntimeAlone) {
   std::optional<Probes> probes(make_runtime());
   auto met = probes->words(1);
+  // A sanitizer's allocator stays locked in the child if a thread was in it, as one is that has just started.
+  probes->runtime.submit(probes->append({probes->words(1)})).wait();
+  probes->runtime.park();
   std::optional<Latch> latch(*probes);
   Ticket ticket = probes->runtime.submit(latch->task(met));
   latch->await_entry();
