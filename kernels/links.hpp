@@ -20,6 +20,10 @@ struct Links {
   bool hides_scratch = false;
   // No other GEMM of the Graph has weights of its format, so it shares no variant and may take a narrower one.
   bool has_own_format = false;
+  // For up to 8 rows: each gets the very bits that it has in a task of one row.
+  bool matches_one_row = false;
+  // Nobody reads an attention's output, so it has none.
+  bool only_appends = false;
 };
 
 }  // namespace everkernel::detail

@@ -17,8 +17,14 @@ inline constexpr int kMaxPartials = 256;
 inline constexpr int kNoWindow = 1 << 30;
 
 /// What a variant is compiled with, as bits.
-enum AttentionFeature : std::uint8_t { kNormFeature = 1, kSinksFeature = 2, kCapFeature = 4, kTreeFeature = 8 };
-inline constexpr int kRareFeatures = kSinksFeature | kCapFeature | kTreeFeature;
+enum AttentionFeature : std::uint8_t {
+  kNormFeature = 1,
+  kSinksFeature = 2,
+  kCapFeature = 4,
+  kTreeFeature = 8,
+  kBothWaysFeature = 64
+};
+inline constexpr int kRareFeatures = kSinksFeature | kCapFeature | kTreeFeature | kBothWaysFeature;
 
 /// Queries that share a stream of keys are the columns of an item: a bundle of the heads of one KV head, for each of a
 /// band of rows at consecutive positions.
@@ -34,6 +40,12 @@ struct Packing {
 
 EVERKERNEL_PORTABLE constexpr Packing decode_packing(const CacheLayout& layout) {
   return {layout.head_dim > 128 ? 16 : 32, layout.group(), layout.kv_heads};
+}
+
+/// A single row's task has a tile for each split that a bundle can have.
+EVERKERNEL_PORTABLE constexpr int one_row_tiles(const CacheLayout& layout, int sms) {
+  const int bundles = decode_packing(layout).bundles();
+  return larger(1, smaller(sms / bundles, kMaxSplits)) * bundles;
 }
 
 /// Its bands are single rows.
@@ -87,6 +99,9 @@ struct ScratchLayout {
   EVERKERNEL_PORTABLE constexpr int partial_floats() const {
     return decode_packing(cache).most_columns * column_floats();
   }
+  EVERKERNEL_PORTABLE constexpr std::size_t decode_bytes() const {
+    return kPartials + sizeof(float) * kMaxPartials * partial_floats();
+  }
 
   static constexpr std::size_t kBandCount = kPartials;
   static constexpr std::size_t kBands = kBandCount + sizeof(Band);
@@ -130,6 +145,7 @@ struct RareAttentionArguments {
   In<float> sinks;
   Streamed<std::uint32_t> tree;
   float soft_cap;
+  bool both_ways;
 };
 
 }  // namespace everkernel::detail

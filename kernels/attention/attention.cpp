@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 
 #include "kernels/attention/attention_cpu.hpp"
 #include "kernels/attention/attention_tasks.hpp"
@@ -71,6 +72,10 @@ void check_settings(const Attention& description, const CacheLayout& layout) {
                                       kMaxRows, description.rows));
   }
   require_rule(description.tree_mask.empty() || !layout.is_sliced(), "Attention::tree_mask is for heads of up to 256.");
+  if (description.both_ways && (description.rows > kMaxRows || !description.tree_mask.empty())) {
+    throw InvalidArgument(fmt::format("Attention::both_ways is for at most {} rows, without a tree_mask.", kMaxRows));
+  }
+  require_rule(!description.both_ways || !layout.is_sliced(), "Attention::both_ways is for heads of up to 256.");
 }
 
 template <class T>
@@ -81,13 +86,13 @@ Span<T> optional(std::string_view what, Span<T> span, std::size_t size) {
 RareAttentionArguments arguments_of(const Attention& description, const CacheLayout& layout, const Links& links) {
   const int rows = description.rows;
   const bool many = rows > kMaxRows || description.separate_rows || layout.is_sliced();
-  const auto scratch =
-      exactly("Attention::scratch", description.scratch, attention_scratch_bytes(description.shape, rows), 4);
+  const auto scratch_bytes = links.matches_one_row ? matching_scratch_bytes : attention_scratch_bytes;
+  const auto scratch = exactly("Attention::scratch", description.scratch, scratch_bytes(description.shape, rows), 4);
   check_settings(description, layout);
   const auto qkv =
       exactly("Attention::qkv", description.qkv, layout.qkv_index(rows, 0), many || links.polls_input ? 16 : 4);
   const auto sequences = exactly("Attention::sequences", description.sequences, rows, 4);
-  const int width = layout.heads * layout.head_dim;
+  const int width = links.only_appends ? 0 : layout.heads * layout.head_dim;
   const std::size_t outputs = links.tiled_output
                                   ? std::size_t{kTiledColumns} * ceil_div(width, kTiledColumns) * tiled_rows(rows)
                                   : rows * width;
@@ -113,7 +118,8 @@ RareAttentionArguments arguments_of(const Attention& description, const CacheLay
            .hands_off = links.hands_off},
           optional("Attention::sinks", description.sinks, layout.heads),
           optional("Attention::tree_mask", description.tree_mask, rows),
-          description.soft_cap};
+          description.soft_cap,
+          description.both_ways};
 }
 
 /// Up to so many rows leave SMs to spare, and are quicker with all warps on one context.
@@ -134,10 +140,15 @@ Kind decode_kind(bool one_row) {
   return {"kernels/attention/attention.cuh",
           "PagedAttention",
           {parameter(one_row)},
-          [](const CacheLayout& layout, int rows, int sms) {
-            const int bundles = decode_packing(layout).bundles();
-            return rows > 1 ? sms : std::clamp(sms / bundles, 1, kMaxSplits) * bundles;
-          },
+          [](const CacheLayout& layout, int rows, int sms) { return rows > 1 ? sms : one_row_tiles(layout, sms); },
+          attend_on_cpu};
+}
+
+Kind rowwise_kind() {
+  return {"kernels/attention/rowwise.cuh",
+          "RowwiseAttention",
+          {},
+          [](const CacheLayout& /*layout*/, int /*rows*/, int sms) { return sms; },
           attend_on_cpu};
 }
 
@@ -203,7 +214,7 @@ Task task_with(Kind kind, const CacheLayout& layout, DataType type, const Argume
 Task task_of(Kind kind, const CacheLayout& layout, DataType type, const RareAttentionArguments& arguments) {
   const int features = (arguments.operands.gains.empty() ? 0 : kNormFeature) |
                        (arguments.sinks.empty() ? 0 : kSinksFeature) | (arguments.soft_cap == 0 ? 0 : kCapFeature) |
-                       (arguments.tree.empty() ? 0 : kTreeFeature);
+                       (arguments.tree.empty() ? 0 : kTreeFeature) | (arguments.both_ways ? kBothWaysFeature : 0);
   kind.parameters.insert(
       kind.parameters.begin(),
       fmt::format("everkernel::detail::AttentionVariant<{}, {}, {}, {}, {}, {}, {}>", parameter(type), layout.heads,
@@ -212,9 +223,40 @@ Task task_of(Kind kind, const CacheLayout& layout, DataType type, const RareAtte
   return task_with(std::move(kind), layout, type, AttentionArguments{arguments.operands});
 }
 
+/// Sliced heads split a context by the number of rows, so only a single row's own tasks give its bits.
+std::vector<Task> row_after_row(const Attention& description, const CacheLayout& layout) {
+  std::vector<Task> tasks;
+  for (int row = 0; row < description.rows; ++row) {
+    Attention single = description;
+    single.rows = 1;
+    single.qkv = description.qkv.slice(layout.qkv_index(row, 0));
+    single.sequences = description.sequences.slice(row);
+    single.output = description.output.slice(size_of(description.shape.type) * row * layout.heads * layout.head_dim);
+    for (Task& task : attention(single)) tasks.push_back(std::move(task));
+  }
+  return tasks;
+}
+
+/// The first task is there to append. It sees no other token, and its output lands at the scratch's end.
+std::vector<Task> matching_tasks(const CacheLayout& layout, DataType type, const RareAttentionArguments& arguments) {
+  const AttentionOperands& operands = arguments.operands;
+  RareAttentionArguments append = arguments;
+  append.operands.window = 1;
+  append.operands.hands_off = false;
+  std::byte* end = operands.scratch.as<std::byte>() + operands.rows.size() * ScratchLayout{layout}.decode_bytes();
+  append.operands.output = Span<void>(end, 0);
+  return {task_of(rowwise_kind(), layout, type, append), task_of(rowwise_kind(), layout, type, arguments)};
+}
+
 }  // namespace
 
 bool can_poll(const AttentionShape& shape) { return shape.head_dim <= kLargestWholeHead; }
+
+std::size_t matching_scratch_bytes(const AttentionShape& shape, int rows) {
+  if (!can_poll(shape)) return attention_scratch_bytes(shape, rows);
+  const std::size_t output = size_of(shape.type) * shape.heads * shape.head_dim;
+  return kScratchAlignment + rows * (ScratchLayout{cache_layout_of(shape)}.decode_bytes() + output);
+}
 
 std::vector<Task> attention_tasks(const Attention& description, const Links& links) {
   const CacheLayout layout = cache_layout_of(description.shape);
@@ -223,6 +265,14 @@ std::vector<Task> attention_tasks(const Attention& description, const Links& lin
                "Attention with heads above 256 has no hand-offs.");
   RareAttentionArguments arguments = arguments_of(description, layout, links);
   if (description.rows == 1) arguments.tree = {};
+  if (description.rows == 1 || description.separate_rows) arguments.both_ways = false;
+  RareAttentionArguments append{arguments.operands};
+  append.operands.cache = {};
+  append.operands.output = {};
+  if (links.only_appends) return {task_of(append_kind(), layout, type, append)};
+  if (links.matches_one_row && layout.is_sliced()) return row_after_row(description, layout);
+  if (links.matches_one_row) return matching_tasks(layout, type, arguments);
+
   const bool suits_a_warp = description.rows > kMostSharedRows && layout.head_dim <= kLargestSeparateHead;
   if (description.separate_rows && suits_a_warp && !links.polls_input && !links.hands_off) {
     arguments.tree = {};
@@ -233,9 +283,6 @@ std::vector<Task> attention_tasks(const Attention& description, const Links& lin
     return {task_of(decode_kind(description.rows == 1), layout, type, arguments)};
   }
 
-  RareAttentionArguments append{arguments.operands};
-  append.operands.cache = {};
-  append.operands.output = {};
   arguments.operands.appended = {};
   std::vector tasks{task_of(append_kind(), layout, type, append),
                     task_of(layout.is_sliced() ? sliced_kind() : prefill_kind(), layout, type, arguments)};
@@ -257,8 +304,7 @@ std::size_t attention_scratch_bytes(const AttentionShape& shape, int rows) {
     return detail::kScratchAlignment + layout.query(rows, 0, shape.heads) +
            sizeof(float) * detail::kMaxSlicedPartials * layout.column_floats();
   }
-  const std::size_t decode = ScratchLayout::kPartials + sizeof(float) * detail::kMaxPartials * layout.partial_floats();
-  return detail::kScratchAlignment + std::max(decode, rows > kMaxRows ? layout.query(rows, 0, shape.heads) : 0);
+  return detail::kScratchAlignment + std::max(layout.decode_bytes(), layout.query(rows, 0, shape.heads));
 }
 
 std::vector<Task> attention(const Attention& description) { return detail::attention_tasks(description, {}); }

@@ -150,7 +150,8 @@ class PagedAttention {
 #pragma unroll 1
     for (int row = item.row_of(first_column); row <= last_row; ++row) {
       const int position = item.first.position + row - item.first_row, depth = Plan::of_row(item.depth, row);
-      std::uint32_t rows = __ballot_sync(kAllLanes, plan.row().position <= position && item.depth > depth - window);
+      const bool is_early_enough = Variant::kBothWays || plan.row().position <= position;
+      std::uint32_t rows = __ballot_sync(kAllLanes, is_early_enough && item.depth > depth - window);
       if constexpr (Variant::kTree) rows &= Plan::of_row(item.shown, row);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {

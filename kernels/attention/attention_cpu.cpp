@@ -137,10 +137,19 @@ class KvHead {
     }
   }
 
+  [[nodiscard]] int end_seen_by(int row) const {
+    int last = operands_.rows[row].position;
+    for (std::size_t other = 0; arguments_.both_ways && other < operands_.rows.size(); ++other) {
+      const auto [position, first_page] = operands_.rows[other];
+      if (first_page == operands_.rows[row].first_page) last = std::max(last, position);
+    }
+    return last + 1;
+  }
+
   [[nodiscard]] Context gather(const Band& band) const {
     int least = band.first.position;
     for (int i = 0; i < band.rows; ++i) least = std::min(least, depth(band.first_row + i));
-    const int begin = std::max(0, least - operands_.window + 1), end = band.first.position + band.rows;
+    const int begin = std::max(0, least - operands_.window + 1), end = end_seen_by(band.first_row + band.rows - 1);
     const std::size_t tokens = end - begin, size = layout_.head_dim;
     Context context{begin, std::vector(tokens, -1), std::vector<float>(tokens * size),
                     std::vector<float>(tokens * size)};
@@ -169,7 +178,7 @@ class KvHead {
   [[nodiscard]] std::vector<int> seen_by(int row, const Context& context) const {
     std::vector<int> seen;
     const int oldest = depth(row) - operands_.window + 1;
-    for (int i = 0; context.begin + i <= operands_.rows[row].position; ++i) {
+    for (int i = 0, end = end_seen_by(row); context.begin + i < end; ++i) {
       const int other = context.rows[i];
       if (other < 0 ? context.begin + i >= oldest : depth(other) >= oldest && !is_hidden(other, row)) seen.push_back(i);
     }

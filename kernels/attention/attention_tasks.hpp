@@ -14,4 +14,7 @@ bool can_poll(const AttentionShape& shape);
 /// unused row is not awaited, and on the GPU hands off zeros.
 std::vector<Task> attention_tasks(const Attention& description, const Links& links);
 
+/// What those tasks need with Links::matches_one_row. Only such tasks of the same shape and rows may share it.
+std::size_t matching_scratch_bytes(const AttentionShape& shape, int rows);
+
 }  // namespace everkernel::detail

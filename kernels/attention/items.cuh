@@ -30,7 +30,7 @@ class DecodePlan {
     int first_row;
     int rows;
     AttentionRow first;
-    std::uint32_t fresh;  // The rows of this sequence up to the band's last. Their slots in the cache are stale.
+    std::uint32_t fresh;  // The rows of this sequence that the band may see. Their slots in the cache are stale.
     std::uint32_t shown;  // The rows that the tree lets this lane's row see.
     int depth;            // The position of this lane's row along its own branch.
     int first_partial;
@@ -77,7 +77,8 @@ class DecodePlan {
       item.first = {of_row(row_.position, row), of_row(row_.first_page, row)};
 
       const bool belongs = row_.position >= 0 && row_.first_page == item.first.first_page;
-      item.fresh = __ballot_sync(kAllLanes, belongs && row_.position < item.first.position + item.rows);
+      item.fresh =
+          __ballot_sync(kAllLanes, belongs && (Variant::kBothWays || row_.position < item.first.position + item.rows));
       if constexpr (Variant::kTree) {
         item.shown = tree_ | ~0U << lane_;
         item.depth -= __popc(__ballot_sync(kAllLanes, belongs) & ~item.shown);

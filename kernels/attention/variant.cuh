@@ -58,6 +58,7 @@ struct AttentionVariant {
   static constexpr bool kSinks = (kFeatures & kSinksFeature) != 0;
   static constexpr bool kCap = (kFeatures & kCapFeature) != 0;
   static constexpr bool kTree = (kFeatures & kTreeFeature) != 0;
+  static constexpr bool kBothWays = (kFeatures & kBothWaysFeature) != 0;
 
   using Arguments = Conditional<(kFeatures & kRareFeatures) != 0, RareAttentionArguments, AttentionArguments>;
   using Output = OutputType;

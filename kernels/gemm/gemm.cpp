@@ -92,7 +92,7 @@ GemmTypes types_of(const Gemm& gemm, bool only_logits = false) {
 
 template <class Weights>
 Task narrow(const Gemm& gemm, const Links& links) {
-  return narrow_type<Weights>(types_of(gemm), gemm.rows == 1, !gemm.norm.empty())(
+  return narrow_type<Weights>(types_of(gemm), gemm.rows == 1, !gemm.norm.empty(), links.matches_one_row)(
       {.weights = gemm.weights.data,
        .input = {gemm.input.data, links.polls_input},
        .norm = gemm.norm,

@@ -26,7 +26,7 @@ bool can_give_normed(const Gemm& gemm);
 
 std::size_t normed_bytes(int rows, int columns);
 
-/// As `gemm`.
+/// As `gemm`. With Links::matches_one_row, it must have no scratch.
 std::vector<Task> linked_gemm(const Gemm& gemm, const Links& links);
 
 }  // namespace everkernel::detail

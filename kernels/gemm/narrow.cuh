@@ -11,12 +11,12 @@ namespace everkernel::detail {
 
 /// A warp takes several stages into its registers and then multiplies them side by side. It unpacks the first of them
 /// while the input is still awaited, which leaves a small matrix little to do once that has come.
-template <class Weights, class Format, class Input, bool kOneRow, int kInputs, bool kNorm>
+template <class Weights, class Format, class Input, bool kOneRow, int kInputs, bool kNorm, bool kMatches = false>
 struct NarrowGemm {
   using Arguments = NarrowArguments<Weights>;
   static constexpr bool kCompiledApart = true;
   static constexpr int kUnits = ceil_div(kInputs, Format::kUnitSteps* kBlockSide);
-  using Slice = InputSlice<Format, Input, kOneRow, kInputs, kNorm>;
+  using Slice = InputSlice<Format, Input, kOneRow, kInputs, kNorm, kMatches>;
   using Stages = NarrowStages<Format, Slice, kUnits>;
   using Codes = typename Format::Codes;
   using Matrix = StoredMatrix<Weights>;
@@ -29,7 +29,7 @@ struct NarrowGemm {
   static constexpr int kStageRegisters = Format::kScaled ? 24 : 16;
   static constexpr bool kReadsEarly = kOneRow && kSlices == 1 && Slice::kRegisters + kStageRegisters <= kRegisters;
   static constexpr int kRoom = kReadsEarly ? (kRegisters - Slice::kRegisters) / kStageRegisters
-                               : EVERKERNEL_SM90A && !Format::kScaled ? 4
+                               : EVERKERNEL_SM90A && !Format::kScaled ? (kMatches ? 2 : 4)
                                                                       : 1;
   /// Never 5, since they are read in pairs, or 3 at once. A long strip is a steady stream, and needs no more than 4.
   static constexpr int kMostHeld = Format::kScaled                    ? smaller(kRoom, 2)
@@ -45,7 +45,8 @@ struct NarrowGemm {
   /// So many stages have no branch between them.
   static constexpr int kAtOnce = kHeldStages % 2 == 0 ? 2 : kHeldStages;
   using Held = Codes[kHeldStages * Stages::kWarpUnits];
-  using Sums = float4[kHeldStrips];
+  /// Several rows hold one strip at a time, and only they have several chains.
+  using Sums = float4[kHeldStrips * Slice::kChains];
   using Output = NarrowOutput<kOneRow, kHeldStrips>;
 
   struct Shared {
@@ -115,6 +116,7 @@ struct NarrowGemm {
             if (kReadsEarly && first == share.begin && part == 0) input.prepare(tile);
             multiply<0, kParts>(sums[0], held, input, slice, part);
           }
+          if constexpr (kMatches) Slice::end_slice(sums[0]);
           rotate(sums);
         }
       }
@@ -122,7 +124,12 @@ struct NarrowGemm {
       if (first == share.begin) input.end_first_pass();
 #pragma unroll 1
       for (int member = 0; member < members; ++member) {
-        output.finish(arguments, first + member, sums[0], tile, [&](int row) { return input.late_scale(row); });
+        const auto scale = [&](int row) { return input.late_scale(row); };
+        if constexpr (kMatches) {
+          output.finish(arguments, first + member, {Slice::total_of(sums[0])}, tile, scale);
+        } else {
+          output.finish(arguments, first + member, sums[0], tile, scale);
+        }
         rotate(sums);
       }
     }
@@ -131,10 +138,13 @@ struct NarrowGemm {
   /// Registers have no run-time index, so the members take turns at the front.
   template <int kGroup>
   static __device__ void rotate(Sums (&sums)[kGroup]) {
-    const float4 front = sums[0][0];
 #pragma unroll
-    for (int i = 1; i < kGroup; ++i) sums[i - 1][0] = sums[i][0];
-    sums[kGroup - 1][0] = front;
+    for (int chain = 0; chain < Slice::kChains; ++chain) {
+      const float4 front = sums[0][chain];
+#pragma unroll
+      for (int i = 1; i < kGroup; ++i) sums[i - 1][chain] = sums[i][chain];
+      sums[kGroup - 1][chain] = front;
+    }
   }
 
   static __device__ int stages_in(int slice, int part) {
@@ -196,7 +206,7 @@ struct NarrowGemm {
 #pragma unroll
         for (int at = 0; at < kHeldStrips * Stages::kWarpUnits; ++at) {
           const int strip = at / Stages::kWarpUnits, j = at % Stages::kWarpUnits;
-          input.accumulate(sums[strip], held[(strip * kPartStages + i) * Stages::kWarpUnits + j],
+          input.accumulate(sums + strip, held[(strip * kPartStages + i) * Stages::kWarpUnits + j],
                            (kFirst * kPartStages + i) * Slice::kStageSteps + j * Format::kUnitSteps);
         }
       }

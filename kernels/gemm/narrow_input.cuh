@@ -19,14 +19,18 @@ struct alignas(16) RowSquares {
 ///
 /// The 8 columns of B are 8 rows of input. A single row would leave 7 of them, and 28 lanes, idle, so it is folded: the
 /// warp's steps are cut into runs, column c holds every eighth run, and of a run's product only that column counts.
-template <class Format, class Input, bool kFolded, int kInputs, bool kNorm>
+///
+/// So a single row has a chain of sums for each pair of columns, and a chain of squares for each column. With
+/// kMatches, each of several rows has the same chains, and so gets the same bits.
+template <class Format, class Input, bool kFolded, int kInputs, bool kNorm, bool kMatches = false>
 class InputSlice {
   using Weight = typename Format::Number;
   using Four = Conditional<sizeof(Input) == 2, uint2, uint4>;
 
   // What must be converted takes more registers on its way.
   static constexpr bool kReady = !kNorm && kIsSame<Input, Weight>;
-  static constexpr int kMostColumns = (kFolded ? 8192 : 2048) * (kReady ? 2 : 1);
+  static constexpr int kMostFoldedColumns = 8192 * (kReady ? 2 : 1);
+  static constexpr int kMostColumns = kMostFoldedColumns / (kFolded ? 1 : 4);
 
  public:
   static constexpr int kStageSteps = 64 / Format::kCodeBits;
@@ -34,13 +38,20 @@ class InputSlice {
   static constexpr int kStages = ceil_div(kInputs, kStageColumns);
   static constexpr int kSliceStages = smaller(kStages, kMostColumns / kStageColumns);
   static constexpr int kSlices = ceil_div(kStages, kSliceStages);
+  static constexpr int kChains = kMatches ? 4 : 1;
+  /// If registers hold only a slice of the input, so many strips use it before the next is fetched.
+  static constexpr int kGroupStrips = kSlices == 1 ? 1 : kMatches && kReady ? 2 : 4;
 
  private:
   static constexpr int kSteps = kSliceStages * kStageSteps;
-  static constexpr int kRun = smaller(Format::kGroupSteps, !kFolded || kSteps > 32 ? 8
-                                                           : kSteps > 16           ? 4
-                                                           : kSteps > 8            ? 2
-                                                                                   : 1);
+  static constexpr int kFoldedSteps = smaller(kStages, kMostFoldedColumns / kStageColumns) * kStageSteps;
+  static constexpr int kRun = smaller(Format::kGroupSteps, !(kFolded || kMatches) || kFoldedSteps > 32 ? 8
+                                                           : kFoldedSteps > 16                         ? 4
+                                                           : kFoldedSteps > 8                          ? 2
+                                                                                                       : 1);
+  static constexpr int kSquareChains = kMatches ? 8 : 1;
+  /// Registers have no run-time index, so after each slice the chains move on by its runs.
+  static constexpr int kSliceRuns = kSlices > 1 ? kSteps / kRun : 0;
   static constexpr int kHeld = kFolded ? ceil_div(kSteps, 8 * kRun) * kRun : kSteps;
   static constexpr int kAtOnce = kReady || kHeld <= 8 ? kHeld : kHeld / 2;
   static constexpr bool kInOneGo = kSlices == 1 && kAtOnce == kHeld;
@@ -101,10 +112,19 @@ class InputSlice {
   /// What the sums of one of the tile's rows are still to be multiplied by.
   __device__ float late_scale(int row) const { return kScalesLate ? scale_of(row) : 1; }
 
+  /// For a strip's chains, after each slice.
+  static __device__ void end_slice(float4 (&chains)[kChains]) { shift<kSliceRuns / 2>(chains); }
+
+  static __device__ float4 total_of(const float4 (&chains)[kChains]) {
+    const auto at = [&](int chain) { return chains[unshifted<kChains>(chain, kSliceRuns / 2)]; };
+    const auto add = [](float4 a, float4 b) { return float4{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; };
+    return add(add(at(0), at(1)), add(at(2), at(3)));
+  }
+
   /// Adds the product of one unit, which starts at the warp's step `first` of this slice. A folded row's sums are the
   /// x and z of four lanes together.
   template <class Codes>
-  __device__ void accumulate(float4& sums, const Codes& codes, int first) const {
+  __device__ void accumulate(float4* chains, const Codes& codes, int first) const {
 #pragma unroll
     for (int begin = 0; begin < Format::kUnitSteps; begin += kRun) {
       float product[4] = {};
@@ -115,6 +135,7 @@ class InputSlice {
       }
       const float2 scales = codes.scales(begin);
       const int run = (first + begin) / kRun % 8;
+      float4& sums = chains[run / 2 % kChains];
       if constexpr (!kFolded) {
         sums.x += product[0] * scales.x, sums.y += product[1] * scales.x;
         sums.z += product[2] * scales.y, sums.w += product[3] * scales.y;
@@ -126,6 +147,21 @@ class InputSlice {
 
  private:
   static constexpr bool kScalesLate = kNorm && scales_late(kTypeOf<Weight>);
+
+  template <int kPlaces, class T, int kCount>
+  static __device__ void shift(T (&chains)[kCount]) {
+    T shifted[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) shifted[i] = chains[(i + kPlaces) % kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) chains[i] = shifted[i];
+  }
+
+  /// Where a chain is once all slices have shifted it.
+  template <int kCount>
+  static __device__ constexpr int unshifted(int chain, int places) {
+    return (chain + kCount - kSlices * places % kCount) % kCount;
+  }
 
   __device__ int column() const { return thread_ % 32 / 4; }
 
@@ -187,8 +223,10 @@ class InputSlice {
 #pragma unroll
     for (int i = 0; kNorm && i < kAtOnce; ++i) {
       const auto four = reinterpret_cast<const Several<Input, 4>&>(raw_[i]);
-      squares_ += four[0] * four[0] + four[1] * four[1] + (four[2] * four[2] + four[3] * four[3]);
+      squares_[(from + i) / kRun % kSquareChains] +=
+          four[0] * four[0] + four[1] * four[1] + (four[2] * four[2] + four[3] * four[3]);
     }
+    if (kMatches && from + kAtOnce == kHeld) shift<kSliceRuns>(squares_);
   }
 
   __device__ void convert(int from) {
@@ -208,8 +246,17 @@ class InputSlice {
 
   __device__ void publish_squares() {
     constexpr int kLanes = kFolded ? 32 : 4;
-    const float sum = sum_across_lanes<1, kLanes / 2>(squares_);
-    if (thread_ % kLanes == 0) shared_.of[thread_ % 32 / kLanes][thread_ / 32] = sum;
+    float sums[kSquareChains];
+#pragma unroll
+    for (int i = 0; i < kSquareChains; ++i) {
+      sums[i] = sum_across_lanes<1, kLanes / 2>(squares_[unshifted<kSquareChains>(i, kSliceRuns)]);
+    }
+#pragma unroll
+    for (int apart = 1; apart < kSquareChains; apart *= 2) {
+#pragma unroll
+      for (int i = 0; i < kSquareChains; i += 2 * apart) sums[i] += sums[i + apart];
+    }
+    if (thread_ % kLanes == 0) shared_.of[thread_ % 32 / kLanes][thread_ / 32] = sums[0];
   }
 
   __device__ float scale_of(int row) const {
@@ -225,7 +272,7 @@ class InputSlice {
   std::uint32_t polled_;
   RowSquares& shared_;
   float epsilon_;
-  float squares_ = 0;
+  float squares_[kSquareChains] = {};
   float early_scale_ = 1;
   Several<float, 4> gain_[kAtOnce];
   Four raw_[kAtOnce];

@@ -13,8 +13,7 @@ class NarrowStages {
   static constexpr int kWarpUnits = Slice::kStageSteps / Format::kUnitSteps;
   static constexpr int kStageUnits = kWarpUnits * kGemmWarps;
   static constexpr int kCapacity = kStageUnits * Format::kMostUnitBytes;
-  /// If registers hold only a slice of the input, so many strips use it before the next is fetched.
-  static constexpr int kGroupStrips = Slice::kSlices == 1 ? 1 : 4;
+  static constexpr int kGroupStrips = Slice::kGroupStrips;
 
   static __device__ int units_in(int stage) {
     return kUnits % (kStageUnits * Slice::kSliceStages) == 0 ? kStageUnits

@@ -30,11 +30,12 @@ inline int strip_tiles(const GemmShape& shape, int tile_rows, int sms) {
 }
 
 template <class Weights>
-TaskType<NarrowArguments<Weights>> narrow_type(const GemmTypes& types, bool one_row, bool norm) {
+TaskType<NarrowArguments<Weights>> narrow_type(const GemmTypes& types, bool one_row, bool norm, bool matches) {
   using Arguments = NarrowArguments<Weights>;
   std::vector<std::string> parameters = weight_parameters<Weights>(types);
   parameters.insert(parameters.end(),
                     {parameter(types.input), parameter(one_row), parameter(types.layout.columns), parameter(norm)});
+  if (matches) parameters.push_back(parameter(true));
   const auto tiles = [](const Arguments& given, int sms) {
     // If fewer tiles would be no longer, the SMs that they leave can get ready for the next task.
     const int most = strip_tiles(given.shape, kNarrowRows, sms), each = ceil_div(given.shape.strips, most);

@@ -92,7 +92,8 @@ Attention AttentionTrial::description(int rows) {
           .qk_norm = gains_.floats(),
           .norm_epsilon = AttentionReference::kEpsilon,
           .tree_mask = tree_buffer_.slice(0, setup_.tree && rows <= kMaxRows ? kMaxRows : 0),
-          .separate_rows = separate_};
+          .separate_rows = separate_,
+          .both_ways = both_ways_};
 }
 
 ::testing::AssertionResult AttentionTrial::step(const Rows& rows, const std::vector<int>& parents) {
@@ -138,6 +139,33 @@ Attention AttentionTrial::description(int rows) {
     }
   }
   return matches(alone.read(), expected) << " (" << setup_ << ")";
+}
+
+::testing::AssertionResult AttentionTrial::step_both_ways(const Rows& rows) {
+  both_ways_ = true;
+  ::testing::AssertionResult result = step(rows);
+  both_ways_ = false;
+  return result;
+}
+
+::testing::AssertionResult AttentionTrial::matches_single_rows(const Rows& rows) {
+  const auto count = static_cast<int>(rows.size());
+  matching_scratch_ = runtime_.allocate<std::byte>(detail::matching_scratch_bytes(setup_.shape, count));
+  ::testing::AssertionResult result = step(rows);
+  matching_scratch_ = {};
+  const std::size_t width = std::size_t{1} * setup_.shape.heads * setup_.shape.head_dim;
+  for (int row = 0; row < count && result; ++row) {
+    if (rows[row].position < 0) continue;
+    Attention single = description(1);
+    single.qkv = single.qkv.slice(row * qkv_width(setup_.shape));
+    single.sequences = single.sequences.slice(row);
+    submit(single);
+    const Span<std::uint16_t> among_others = output(count).bytes().as<std::uint16_t>().slice(row * width, width);
+    if (runtime_.download(single.output.as<std::uint16_t>()) != runtime_.download(among_others)) {
+      return ::testing::AssertionFailure() << "Position " << rows[row].position << " has other bits (" << setup_ << ")";
+    }
+  }
+  return result;
 }
 
 bool AttentionTrial::repeats() {
@@ -206,8 +234,14 @@ void AttentionTrial::append(const Rows& rows, const std::vector<int>& parents, i
 void AttentionTrial::submit(const Attention& description) {
   submitted_ = description;
   const bool handed = setup_.handed && description.rows <= kMaxRows;
-  const detail::Links links{.polls_input = handed, .hands_off = handed, .tiled_output = setup_.tiled};
-  for (const Task& task : detail::attention_tasks(description, links)) runtime_.submit(task);
+  const detail::Links links{.polls_input = handed,
+                            .hands_off = handed,
+                            .tiled_output = setup_.tiled,
+                            .matches_one_row = !matching_scratch_.empty()};
+  if (links.matches_one_row) submitted_.scratch = matching_scratch_;
+  const std::vector<Task> tasks = detail::attention_tasks(submitted_, links);
+  if (links.matches_one_row || both_ways_) runtime_.prepare(tasks);
+  for (const Task& task : tasks) runtime_.submit(task);
 }
 
 void AttentionTrial::give_page(int entry) {
@@ -248,6 +282,11 @@ std::vector<const AttentionReference::Token*> AttentionTrial::seen_by(int row, c
   for (; position >= 0 && seen.size() < most; --position)
     seen.push_back(&tokens_.at(slot({position, rows_[row].first_page})));
   seen.resize(std::min(seen.size(), most));
+  for (std::size_t other = 0; both_ways_ && other < rows_.size(); ++other) {
+    const bool is_later =
+        rows_[other].first_page == rows_[row].first_page && rows_[other].position > rows_[row].position;
+    if (is_later) seen.push_back(&inputs_[other].token);
+  }
   return seen;
 }
 

@@ -41,6 +41,12 @@ class AttentionTrial {
   /// Runs the rows of the last step again one at a time, and holds them to the same values as that step.
   ::testing::AssertionResult agrees_row_by_row();
 
+  /// Appends new tokens in up to 8 rows with Links::matches_one_row, and compares the bits with those of single rows.
+  ::testing::AssertionResult matches_single_rows(const Rows& rows);
+
+  /// A step in which each row sees all rows of its sequence.
+  ::testing::AssertionResult step_both_ways(const Rows& rows);
+
   /// Runs the last step again, and tells whether the bits are the same.
   bool repeats();
 
@@ -77,6 +83,8 @@ class AttentionTrial {
 
   // Of the last step.
   bool separate_ = false;
+  bool both_ways_ = false;
+  Buffer<std::byte> matching_scratch_;  // While a step is to match single rows.
   Rows rows_;
   std::vector<AttentionReference::Row> inputs_;
   std::vector<Expected> expected_;

@@ -59,6 +59,8 @@ struct Attention {
   /// A promise that no two rows are of one sequence, which makes many rows quicker. `qkv` and `output` are then aligned
   /// as beyond kMaxRows rows. From 9 rows on no context is then split among SMs.
   bool separate_rows = false;
+  /// For up to kMaxRows rows: each also sees the later rows of its sequence, which must follow without a gap.
+  bool both_ways = false;
 };
 
 /// The tasks to run in this order: one for up to kMaxRows rows, and up to two for more. Heads above 256 take two or
