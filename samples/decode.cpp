@@ -42,7 +42,7 @@ DecodeResult dump_logits(everkernel::Decoder& decoder, DecodeJob job, const std:
 Json number_or_null(std::optional<double> value) { return value ? Json(*value) : Json(); }
 
 void compile_ahead(const DecodeArguments& arguments) {
-  const everkernel::LoadOptions loading = load_options(arguments.loading);
+  const everkernel::LoadOptions loading = load_options(arguments);
   const DecodeJob job = make_job(arguments, everkernel::Model::inspect(arguments.model, loading));
   for (const int architecture : everkernel::parse_architectures(*arguments.compile_for)) {
     everkernel::RuntimeOptions options{.compile_for = architecture};
@@ -58,7 +58,7 @@ void compile_ahead(const DecodeArguments& arguments) {
 }
 
 Json run(const DecodeArguments& arguments) {
-  const everkernel::LoadOptions loading = load_options(arguments.loading);
+  const everkernel::LoadOptions loading = load_options(arguments);
   // All that can be checked quickly comes before the slow parts.
   const DecodeJob job = make_job(arguments, everkernel::Model::inspect(arguments.model, loading));
   const bool dumps = !arguments.dump_logits.empty();
@@ -118,6 +118,9 @@ Json run(const DecodeArguments& arguments) {
               {"first_token_us", result.first_token_us},
               {"median_us_per_token", number_or_null(median_us)},
               {"p99_us_per_token", number_or_null(result.gap_us(0.99))},
+              {"drafter", model.info().drafter},
+              {"cycle_us", number_or_null(result.cycle_us())},
+              {"tokens_per_cycle", number_or_null(result.tokens_per_cycle())},
               {"tokens_per_second", 1e6 * static_cast<double>(result.gaps_us.size() + job.batch) / result.total_us},
               {"read_gb_per_second", bytes_per_second / 1e9},
               {"floor_us", floor_us},
@@ -167,9 +170,11 @@ void print(const Json& report) {
   if (report.contains("experts")) {
     fmt::print("experts      a step read {:.1f} of each layer's {}\n", number("experts_read"), number("experts"));
   }
-  if (number("drafted") > 0) {
+  if (number("drafted") > 0 && tokens.size() > 1) {
     fmt::print("drafts       {} of {} tokens were right, so there were {} steps\n", number("accepted"),
                number("drafted"), number("steps"));
+    fmt::print("cycle        {:.1f} us at the median, and {:.2f} tokens\n", number("cycle_us"),
+               number("tokens_per_cycle"));
   }
   if (report.value("verify_steps", Json()).is_number()) {
     fmt::print("verifying    {:.1f} us at the median, or {:.2f} steps\n", number("verify_us"), number("verify_steps"));

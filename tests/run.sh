@@ -18,6 +18,7 @@ install_python_packages requires dependencies || fail "pip could not install the
 install_oracles() {
   install_python_packages dependencies server test
   tests/python/install_quantizers.sh .venv/bin/python build/quantizers
+  tests/python/install_drafters.sh .venv/bin/python build/drafters
 }
 install_oracles &
 oracle=$!

@@ -8,6 +8,8 @@
 #include <functional>
 #include <utility>
 
+#include "kernels/draft/cycle.hpp"
+
 namespace everkernel::detail {
 namespace {
 
@@ -48,7 +50,8 @@ std::exception_ptr keep_scores(Sequence& sequence, const RowRange& range, std::s
 
 }  // namespace
 
-Scheduler::Scheduler(const Sizes& sizes, bool share_prefixes) : sizes_(sizes), cache_(sizes, share_prefixes) {
+Scheduler::Scheduler(const Sizes& sizes, bool share_prefixes)
+    : sizes_(sizes), cache_(sizes, share_prefixes), drafts_(sizes_) {
   for (int slot = sizes.max_running; slot-- > 0;) free_slots_.push_back(slot);
   candidates_.reserve(sizes.max_running);
   for (int index = 0; index < kMaxPlans; ++index) {
@@ -91,7 +94,7 @@ void Scheduler::start(Sequence& sequence, const Items& input, CheckedOptions opt
   // Memory for all that follows, so that a lack of it changes nothing, and neither a token nor the end allocates.
   cache_.reserve(sequence, options.length_limit, input.has_embeddings());
   sequence.items.reserve(options.length_limit, input);
-  make_room_for_draft(sequence, turn, options.speculate);
+  make_room_for_draft(sequence, turn, std::max(options.speculate, sizes_.drafter ? sizes_.drafter->tokens : 0));
 
   finish(sequence, Finish::cancelled);
   leave_line(sequence);
@@ -105,6 +108,7 @@ void Scheduler::start(Sequence& sequence, const Items& input, CheckedOptions opt
   sequence.rank = sequence.seniority = ++last_rank_;
   sequence.priority = sequence.overtaken_by = sequence.options.priority;
   sequence.overtaken_steps = 0;
+  sequence.acceptance = drafts_.policy().expected();
   ++counts_.turns;
   counts_.prompt_tokens += sequence.items.size();
   move_to(sequence, SequenceStatus::waiting);
@@ -199,6 +203,8 @@ const StepPlan* Scheduler::plan() {
   if (queued_ == kMaxPlans) return nullptr;
   QueuedPlan& queued = plans_[(oldest_ + queued_) % kMaxPlans];
   StepPlan& plan = queued.plan;
+  plan.is_matched = plan.drafter_follows = false;
+  plan.catch_up = {};
   plan_samples(queued);
   plan.forward = plan.ranges.empty();
   plan.step = counts_.steps + (plan.forward ? 1 : 0);
@@ -231,15 +237,15 @@ bool Scheduler::may_plan_step() {
   if (queued_ > 0 && oldest()->step != counts_.steps) return false;
   // A turn that came now would wait for both chunks.
   if (queued_ > 0 && plans_[oldest_].holds_next) return false;
-  // Rows that verify a draft, and those after them, are planned from tokens that the host has seen. All sequences wait
-  // together, or this one would have only every other step. A step that is too wide for drafts waits for none.
-  const bool drafts = line(SequenceStatus::running).size() < kDraftingRows;
-  return std::ranges::none_of(line(SequenceStatus::running), [&](const auto& each) {
-    Sequence& sequence = *each.second;
-    if (sequence.verifier.queued_tokens() == 0) return false;
-    return sequence.verifier.has_drafted_rows() ||
-           (drafts && !sequence.verifier.draft(sequence.items.ids(), sequence.options.speculate).empty());
-  });
+  return drafts_.prepare(line(SequenceStatus::running), may_admit());
+}
+
+// It may err on the side of yes.
+bool Scheduler::may_admit() const {
+  if (arrivals_.empty()) return false;
+  const Sequence& first = *line(SequenceStatus::waiting).begin()->second;
+  return !free_slots_.empty() || arrivals_.begin()->second->overtaken_steps == kPatience ||
+         slot_victim(first, counts_.steps + 1) != nullptr;
 }
 
 void Scheduler::plan_step(QueuedPlan& queued) {
@@ -250,7 +256,7 @@ void Scheduler::plan_step(QueuedPlan& queued) {
   // The running sequences and those in line are each in order, and are served as one.
   const Line& waiting = line(SequenceStatus::waiting);
   auto next = candidates_.begin();
-  for (bool admits = true; next != candidates_.end() || (admits && !waiting.empty());) {
+  for (bool admits = !drafts_.is_matched(); next != candidates_.end() || (admits && !waiting.empty());) {
     if (admits && !waiting.empty() && (next == candidates_.end() || waiting.begin()->first < next->order)) {
       Sequence& first = *waiting.begin()->second;
       admits = (!step.closed_priority || first.priority > *step.closed_priority) && admit(step, first);
@@ -258,6 +264,13 @@ void Scheduler::plan_step(QueuedPlan& queued) {
       serve(step, *(next++)->sequence);
     }
   }
+
+  StepPlan& plan = queued.plan;
+  const auto has_drafters = [](const RowRange& range) { return range.drafter_tokens > 0; };
+  plan.is_matched = drafts_.is_matched();
+  plan.drafter_follows = sizes_.drafter && (!sizes_.drafter->may_lag || std::ranges::any_of(plan.ranges, has_drafters));
+  for (std::size_t i = 0; i < plan.ranges.size(); ++i)
+    drafts_.note_range(plan, *queued.members[i].sequence, plan.ranges[i]);
 
   count_overtaking(queued);
   const auto has_more = [](const RowRange& range) { return range.role == Role::none; };
@@ -366,7 +379,8 @@ Sequence* Scheduler::slot_victim(const Sequence& needy, std::uint64_t step) cons
 // Besides those that are owed.
 int Scheduler::rows_left(const Planning& step) const {
   const StepPlan& plan = step.queued.plan;
-  return plan.logit_rows + step.owed < sizes_.logit_rows ? step.budget.width() - plan.rows - step.owed : 0;
+  const int width = drafts_.is_matched() ? kMatchedRows : step.budget.width();
+  return plan.logit_rows + step.owed < sizes_.logit_rows ? width - plan.rows - step.owed : 0;
 }
 
 void Scheduler::serve(Planning& step, Sequence& sequence) {
@@ -378,6 +392,9 @@ void Scheduler::serve(Planning& step, Sequence& sequence) {
   if (step.out_of_memory && !(sequence.standing() < *step.out_of_memory)) return;
   const int left = rows_left(step);
   if (left <= 0 || !cache_.prepare(sequence, plan.step)) return;
+  // Rows can be chained only to drafts that have kept all their memory.
+  const int queued_drafts = sequence.verifier.queued_drafts();
+  if (queued_drafts > 0 && sequence.holdings.computed != sequence.items.size() + queued_drafts) return;
 
   Backlog backlog = backlog_of(sequence, sequence.holdings.computed);
   backlog.rows -= owed;
@@ -385,7 +402,8 @@ void Scheduler::serve(Planning& step, Sequence& sequence) {
   if (rows == 0) return;
   // A draft is only a guess, so it also leaves room for those in line.
   const auto in_line = static_cast<int>(std::min<std::size_t>(line(SequenceStatus::waiting).size(), kDraftingRows));
-  const int drafted = std::min(left, kDraftingRows - plan.logit_rows - step.owed) - 1 - in_line;
+  const int drafted =
+      std::min(left, kDraftingRows - plan.logit_rows - step.owed) - 1 - (drafts_.is_matched() ? 0 : in_line);
   sequence.is_stalled = !plan_range(step.queued, sequence, {.rows = rows, .drafted = std::max(drafted, 0)});
   if (sequence.is_stalled) {
     step.out_of_memory = sequence.standing();
@@ -402,7 +420,7 @@ bool Scheduler::plan_range(QueuedPlan& queued, Sequence& sequence, Room room) {
   StepPlan& plan = queued.plan;
   const int& computed = sequence.holdings.computed;
   const int start = computed;
-  const bool follows = start == sequence.items.size();
+  const bool follows = start >= sequence.items.size();
   const int end = follows ? start + 1 : std::min(sequence.items.size(), start + room.rows);
   bool had_memory = true;
   while (computed < end && had_memory)
@@ -414,10 +432,11 @@ bool Scheduler::plan_range(QueuedPlan& queued, Sequence& sequence, Room room) {
   counts_.cached_tokens += sequence.turn->note_rows(start, computed);
   plan_scores(sequence, range);
   if (follows) range.follows = sequence.verifier.logit_row();
+  range.earlier_drafts = sequence.verifier.queued_drafts();
   if (computed == sequence.planned_length() && !sequence.generates()) {
     range.role = Role::last;
-  } else if (computed == sequence.planned_length()) {
-    const std::span draft = plan_draft(plan, sequence, range.rows == 1 && !follows ? room.drafted : 0);
+  } else if (follows || computed == sequence.planned_length()) {
+    const std::span draft = plan_draft(plan, sequence, range, range.rows == 1 ? room.drafted : 0);
     range.rows += static_cast<int>(draft.size());
     sequence.verifier.plan_logits(plan, range, draft, sequence.options);
   }
@@ -429,15 +448,16 @@ bool Scheduler::plan_range(QueuedPlan& queued, Sequence& sequence, Room room) {
 }
 
 // A draft is only a guess, so it takes no memory from an unfinished sequence.
-std::span<const std::int32_t> Scheduler::plan_draft(StepPlan& plan, Sequence& sequence, int most) {
+std::span<const std::int32_t> Scheduler::plan_draft(StepPlan& plan, Sequence& sequence, RowRange& range, int most) {
   if (most == 0) return {};
-  const std::span draft = sequence.verifier.draft(sequence.items.ids(), sequence.options.speculate);
-  const int length = sequence.items.size();
+  const std::span draft = drafts_.draft_for(plan, sequence, range);
+  const int length = sequence.holdings.computed;
   const auto wanted = static_cast<int>(std::min<std::size_t>(draft.size(), most));
   const int end = std::min(length + wanted, sequence.options.length_limit - 1);
   while (sequence.holdings.computed < end && (cache_.advance(sequence, end, plan) || evict_cached())) continue;
   const int drafted = sequence.holdings.computed - length;
   counts_.drafted += drafted;
+  if (drafted > 0 && draft.front() < 0) range.drafter_tokens = drafted;
   return draft.first(drafted);
 }
 
@@ -496,7 +516,7 @@ bool Scheduler::complete(std::span<const RangeResult> results) {
   // All that can run out of memory comes first, and may be done again.
   for (std::size_t i = 0; i < members.size(); ++i) {
     if (!members[i].wants_result()) continue;
-    members[i].sequence->verifier.store(plan.ranges[i], results[i]);
+    members[i].sequence->verifier.store(plan, plan.ranges[i], results[i]);
     members[i].sequence->turn->make_room_for(plan.ranges[i].logit_rows);
     members[i].score_error = keep_scores(*members[i].sequence, plan.ranges[i], results[i].scores);
   }
@@ -512,9 +532,10 @@ bool Scheduler::complete(std::span<const RangeResult> results) {
     }
     const bool asks = sequence.options.lock_step != LockStep::off;
     Outcome* outcome = sequence.verifier.complete(plan, plan.ranges[i]);
-    drafts_itself |= outcome != nullptr && !asks && sequence.options.speculate > 0;
+    drafts_itself |= outcome != nullptr && !asks && (sequence.options.speculate > 0 || sizes_.drafter);
     // Behind each drafted token that was right, another sample is pending.
     for (; outcome != nullptr; outcome = asks ? nullptr : sequence.verifier.take_pending()) accept(sequence, *outcome);
+    sequence.verifier.move_on();
     if (plan.ranges[i].role == Role::last) finish(sequence, Finish::length);
     if (sequence.slot < 0) set_aside(sequence);
     if (sequence.waits_for_answer()) sequence.turn->tell_watchers();
@@ -535,14 +556,28 @@ void Scheduler::accept(Sequence& sequence, Outcome& outcome) {
   sequence.items.append(id);
   ++counts_.tokens;
 
-  const Verifier::Verdict verdict = sequence.verifier.follow(id);
-  if (verdict == Verifier::Verdict::right) ++counts_.accepted;
-  if (verdict == Verifier::Verdict::wrong) cache_.truncate(sequence, sequence.items.size() - 1);
+  check_draft(sequence);
 
   if (std::ranges::count(options.stop_ids, id) > 0) {
     finish(sequence, Finish::stop);
   } else if (sequence.items.size() == options.length_limit) {
     finish(sequence, Finish::length);
+  }
+}
+
+// Against the token that the sequence has just taken.
+void Scheduler::check_draft(Sequence& sequence) {
+  Verifier& verifier = sequence.verifier;
+  const int open = verifier.open_drafts();
+  const Verifier::Verdict verdict = verifier.follow(sequence.items.ids().back());
+  if (verdict == Verifier::Verdict::no_draft) return;
+  if (verifier.is_drafters()) drafts_.policy().record(sequence.acceptance, verdict == Verifier::Verdict::right);
+  if (verdict == Verifier::Verdict::right) {
+    ++counts_.accepted;
+  } else if (verifier.is_chained()) {
+    cache_.retract(sequence, sequence.items.size() - 1, open);
+  } else {
+    cache_.truncate(sequence, sequence.items.size() - 1);
   }
 }
 

@@ -10,6 +10,7 @@
 #include <span>
 #include <vector>
 
+#include "runtime/decode/draft_planner.hpp"
 #include "runtime/decode/state/state_cache.hpp"
 #include "runtime/decode/step_budget.hpp"
 
@@ -27,6 +28,8 @@ class Scheduler {
   static constexpr int kPatience = 8;
 
   Scheduler(const Sizes& sizes, bool share_prefixes);
+  Scheduler(const Scheduler&) = delete;
+  Scheduler& operator=(const Scheduler&) = delete;
 
   [[nodiscard]] DecoderStatistics statistics() const;
   /// Whether any sequence is in line, or runs and does not wait for an Answer.
@@ -107,6 +110,7 @@ class Scheduler {
 
   void plan_samples(QueuedPlan& queued);
   bool may_plan_step();
+  [[nodiscard]] bool may_admit() const;
   void plan_step(QueuedPlan& queued);
   void list_candidates(Planning& step);
   void serve_overdue(Planning& step);
@@ -121,17 +125,19 @@ class Scheduler {
   void serve(Planning& step, Sequence& sequence);
   /// Returns false if it ran out of memory.
   bool plan_range(QueuedPlan& queued, Sequence& sequence, Room room);
-  std::span<const std::int32_t> plan_draft(StepPlan& plan, Sequence& sequence, int most);
+  std::span<const std::int32_t> plan_draft(StepPlan& plan, Sequence& sequence, RowRange& range, int most);
   static RowRange& add_range(QueuedPlan& queued, Sequence& sequence, int position, int rows);
   bool evict_cached();
   bool evict_for(const Sequence& needy, std::uint64_t step);
   [[nodiscard]] bool gives_way(const Sequence& sequence) const;
 
   void accept(Sequence& sequence, Outcome& outcome);
+  void check_draft(Sequence& sequence);
   void pop_oldest();
 
   Sizes sizes_;
   StateCache cache_;
+  DraftPlanner drafts_;
   std::array<Line, static_cast<std::size_t>(SequenceStatus::idle)> lines_;
   Line holders_;   // The unfinished sequences that may have memory to give up, by their standing.
   Line arrivals_;  // The waiting ones again, by their rank.

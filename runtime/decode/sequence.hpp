@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "runtime/decode/checked_options.hpp"
+#include "runtime/decode/draft_policy.hpp"
 #include "runtime/decode/items.hpp"
 #include "runtime/decode/line.hpp"
 #include "runtime/decode/state/holdings.hpp"
@@ -23,7 +24,7 @@ enum class SequenceStatus : std::uint8_t {
   idle,     ///< Its turn has finished, and it holds nothing.
 };
 
-/// Only the Scheduler writes it, apart from `holdings`.
+/// Only the Scheduler and its parts write it.
 struct Sequence : std::enable_shared_from_this<Sequence> {
   [[nodiscard]] bool has_finished() const { return turn == nullptr; }
   [[nodiscard]] bool waits_for_answer() const {
@@ -58,6 +59,7 @@ struct Sequence : std::enable_shared_from_this<Sequence> {
   CheckedOptions options;
   TurnState* turn = nullptr;  ///< The one that it generates for.
   Verifier verifier;
+  Acceptance acceptance;  ///< Of the drafter's tokens in this turn.
   Holdings holdings;
   int next_scored = 0;  ///< The position of the first row whose score no step has been asked for.
 
@@ -77,6 +79,7 @@ struct Sequence : std::enable_shared_from_this<Sequence> {
 
   std::uint64_t planned_step = 0;  ///< The latest that has rows of it.
   bool is_owed = false;            ///< The step being planned keeps a row for it.
+  int draft_rows = 0;              ///< And so many more, if that step is matched.
   bool is_stalled = false;         ///< It found no memory when it last had its turn in a step.
 };
 

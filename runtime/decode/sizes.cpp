@@ -6,6 +6,7 @@
 #include <chrono>
 
 #include "kernels/built_in.hpp"
+#include "runtime/model/drafting.hpp"
 
 namespace everkernel::detail {
 namespace {
@@ -50,8 +51,29 @@ void choose_gap(Sizes& sizes, const DecoderOptions& options) {
   if (options.token_gap) sizes.gap_seconds = std::chrono::duration<double>(*options.token_gap).count();
 }
 
+std::optional<DrafterSizes> choose_drafter(const Model& model, const DecoderOptions& options) {
+  const std::optional<Model> drafter = drafter_of(model);
+  if (!drafter && options.draft_tokens.value_or(0) != 0) {
+    throw InvalidArgument(fmt::format("draft_tokens is {}, but {} has no drafter. Load it with a draft.",
+                                      *options.draft_tokens, model.info().name));
+  }
+  if (!drafter || options.draft_tokens == 0) return std::nullopt;
+  const family::Drafting& drafting = *config_of(*drafter).drafting;
+  require_range("draft_tokens", options.draft_tokens.value_or(0), 0, drafting.most_tokens);
+  return DrafterSizes{.tokens = options.draft_tokens.value_or(drafting.most_tokens),
+                      .is_fixed = options.draft_tokens.has_value(),
+                      .in_one_pass = drafting.mask_token.has_value(),
+                      .may_lag = drafting.target_states.empty() && drafter->info().state_bytes == 0,
+                      .cost = {drafter->info(), model.runtime().device()}};
+}
+
+/// Of the model and its drafter together.
+std::size_t one_state_bytes(const Sizes& sizes, const Model& model) {
+  return model.info().state_bytes + (sizes.drafter ? drafter_of(model)->info().state_bytes : 0);
+}
+
 std::size_t count_states(const Sizes& sizes, const Model& model, const DecoderOptions& options, std::size_t budget) {
-  const std::size_t each = model.info().state_bytes;
+  const std::size_t each = one_state_bytes(sizes, model);
   if (options.cache_states != 0) require_range("cache_states", options.cache_states, kStatesPerRequest, kMaxStates);
   if (each == 0) return 0;
   if (options.cache_states != 0) return options.cache_states;
@@ -66,13 +88,18 @@ std::size_t count_states(const Sizes& sizes, const Model& model, const DecoderOp
 void choose_pools(Sizes& sizes, const Model& model, const DecoderOptions& options, std::size_t budget) {
   const ModelInfo& info = model.info();
   const auto layers = static_cast<int>(info.windows.size());
-  const auto sliding = static_cast<int>(std::ranges::count_if(info.windows, [](int window) { return window > 0; }));
+  auto sliding = static_cast<int>(std::ranges::count_if(info.windows, [](int window) { return window > 0; }));
+  // A drafter needs a pool that gives up no pages.
+  if (sizes.drafter && sliding == layers) sliding = 0;
   const bool mixed = sliding > 0 && sliding < layers;
   const int window = sliding == 0 ? 0 : std::ranges::max(info.windows);
   const std::size_t window_pages = sliding == 0 ? 0 : sizes.pages_for(window - 1) + 1;
   const std::size_t enough = sizes.max_running * (window_pages + 1) + sizes.pages_for(sizes.chunk_rows);
 
-  const auto page_bytes = [&](CacheLayers kind) { return model.cache_bytes(1, options.cache_format, kind); };
+  const std::size_t drafters = sizes.drafter ? drafter_of(model)->cache_bytes(1, options.cache_format) : 0;
+  const auto page_bytes = [&](CacheLayers kind) {
+    return model.cache_bytes(1, options.cache_format, kind) + (kind == CacheLayers::windowed ? 0 : drafters);
+  };
   std::size_t affordable = budget / std::max<std::size_t>(page_bytes(CacheLayers::all), 1);
   if (mixed && affordable > enough) {
     affordable = (budget - enough * page_bytes(CacheLayers::windowed)) / page_bytes(CacheLayers::global);
@@ -107,11 +134,12 @@ Sizes choose_sizes(const Model& model, const DecoderOptions& options, std::size_
   static_cast<void>(model.cache_bytes(1, options.cache_format));
 
   Sizes sizes{.page_tokens = options.cache_format.page_tokens, .cost = {model.info(), model.runtime().device()}};
+  sizes.drafter = choose_drafter(model, options);
   choose_gap(sizes, options);
   choose_widths(sizes, options, model.runtime().device().kind == Device::gpu);
   const auto budget = static_cast<std::size_t>(static_cast<double>(free_bytes) * options.cache_share);
   sizes.states = count_states(sizes, model, options, budget);
-  choose_pools(sizes, model, options, budget - std::min(budget, sizes.states * model.info().state_bytes));
+  choose_pools(sizes, model, options, budget - std::min(budget, sizes.states * one_state_bytes(sizes, model)));
 
   // Every row of a step has a place in the cache, so a small cache needs less working memory.
   const auto cached_rows = static_cast<int>(sizes.pools.front().pages * sizes.page_tokens);

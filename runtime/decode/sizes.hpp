@@ -22,10 +22,21 @@ struct PoolShape {
   std::size_t pages;
 };
 
+struct DrafterSizes {
+  int tokens;             ///< The most that it drafts for one sequence.
+  bool is_fixed = false;  ///< It drafts them whether that pays or not.
+  bool in_one_pass = false;
+  /// It needs nothing but the tokens, so it can skip the steps without its drafts, and catch up later.
+  bool may_lag = false;
+  StepCost cost{};
+};
+
 struct Sizes {
   [[nodiscard]] std::size_t pages_for(std::size_t tokens) const { return (tokens + page_tokens - 1) / page_tokens; }
   /// The most that a step scores. Each batch of them takes two commands, and the queue must have room for all.
   [[nodiscard]] int scored_rows() const { return std::min(chunk_rows, 8 * logit_rows); }
+  /// The most that a drafter catches up on before one step, which others wait for.
+  [[nodiscard]] int catch_up_rows() const { return std::min(chunk_rows, 512); }
 
   int page_tokens = kPageTokens;
   /// One, or one for the layers that see everything and a second for those that have a window.
@@ -39,6 +50,7 @@ struct Sizes {
   int busy_chunk_rows = 0;  ///< 0 to let the gap decide.
   std::optional<double> gap_seconds{};
   StepCost cost{};
+  std::optional<DrafterSizes> drafter{};  ///< Its pages count among the first pool's.
 };
 
 /// Throws InvalidArgument.

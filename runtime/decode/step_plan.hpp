@@ -46,6 +46,16 @@ struct RowRange {
   Steering steering{};
   int first_scored = 0;  ///< From this position on, so many rows give the log-probability of the input after them.
   int scored_rows = 0;
+  int drafter_tokens = 0;  ///< Its drafted tokens, if they are the drafter's and so not known yet.
+  /// Those of the step that it `follows`. It is planned as if all were right, and the device moves it back.
+  int earlier_drafts = 0;
+};
+
+/// Positions that the model has computed and its drafter has not.
+struct CatchUp {
+  const Sequence* sequence = nullptr;
+  int position = 0;
+  int rows = 0;
 };
 
 struct PageCopy {
@@ -69,7 +79,10 @@ struct StepPlan {
   bool forward = true;     ///< If not, only the sampler runs, on the logits that `step` left.
   int rows = 0;            ///< Of a forward pass, like all below but `ranges`.
   int logit_rows = 0;
-  int scored_rows = 0;  ///< With any, the step's logits do not stay on the device.
+  int scored_rows = 0;      ///< With any, the step's logits do not stay on the device.
+  bool is_matched = false;  ///< Each row is to get the bits of a step of its own.
+  bool drafter_follows = false;
+  CatchUp catch_up{};  ///< Before the step.
   std::vector<RowRange> ranges;
   std::vector<PageCopy> page_copies;  ///< In this order, before the step.
   std::vector<TableUpdate> table_updates;
@@ -82,6 +95,7 @@ struct RangeResult {
   std::span<const float> logits{};           ///< [logit_rows][vocabulary], if the request reads them.
   std::span<const float> hidden{};           ///< [logit_rows][hidden], likewise.
   std::span<const SamplingResult> scores{};  ///< [scored_rows]. That of an embedding row is not written.
+  std::span<const std::int32_t> drafts{};    ///< [drafter_tokens]
 };
 
 }  // namespace everkernel::detail

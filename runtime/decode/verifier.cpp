@@ -40,6 +40,7 @@ std::size_t Verifier::reserve(std::size_t draft_tokens) {
 void Verifier::reset() {
   discard_pending();
   draft_.clear();
+  chained_.reset();
   taken_.reset();
   queued_tokens_ = 0;
   answer_.reset();
@@ -60,9 +61,14 @@ void Verifier::plan_logits(const StepPlan& plan, RowRange& range, std::span<cons
                            const CheckedOptions& options) {
   // A sample counts its token for the penalties, which could not be taken back if it were made in vain.
   const bool guesses = last_answer_was_empty_ && !options.sampling.use_counts;
-  rows_ = {.step = plan.step, .first = plan.logit_rows, .drafted = static_cast<int>(draft.size())};
-  rows_.all_sampled = guesses;
-  std::ranges::copy(draft, rows_.draft.begin());
+  const bool is_chained = queued_tokens_ > 0 && (has_drafted_rows() || !draft.empty());
+  LogitRows& rows = is_chained ? chained_.emplace(LogitRows{}) : rows_;
+  rows = {.step = plan.step,
+          .first = plan.logit_rows,
+          .drafted = static_cast<int>(draft.size()),
+          .all_sampled = guesses,
+          .is_drafters = range.drafter_tokens > 0};
+  std::ranges::copy(draft, rows.draft.begin());
 
   if (options.lock_step == LockStep::off || answer_) {
     plan_sample(range);
@@ -70,8 +76,8 @@ void Verifier::plan_logits(const StepPlan& plan, RowRange& range, std::span<cons
     range.role = Role::pending;
     pending_ = guesses ? Pending::sample : Pending::logits;
   }
-  range.first_logit_row = rows_.first;
-  range.logit_rows = 1 + rows_.drafted;
+  range.first_logit_row = rows.first;
+  range.logit_rows = 1 + rows.drafted;
   if (guesses) range.samples = range.logit_rows;
 }
 
@@ -125,10 +131,13 @@ Outcome* Verifier::take_pending() {
   return nullptr;
 }
 
-void Verifier::store(const RowRange& range, const RangeResult& result) {
+void Verifier::store(const StepPlan& plan, const RowRange& range, const RangeResult& result) {
+  const bool is_latest = plan.forward && rows_.step == plan.step;
+  if (is_latest) std::ranges::copy(result.drafts, rows_.draft.begin());
+  const int end = range.position + range.rows - (is_latest ? rows_.moved_back : 0);
   for (int row = 0; row < range.logit_rows; ++row) {
     Outcome& outcome = outcomes_[range.outcome + row];
-    const int position = range.position + range.rows - range.logit_rows + row + 1;
+    const int position = end - range.logit_rows + row + 1;
     if (row < range.samples) store_sample(result.samples[row], position, outcome);
     store_row(result.logits, row, range.logit_rows, outcome.token.logits);
     store_row(result.hidden, row, range.logit_rows, outcome.token.hidden);
@@ -149,12 +158,17 @@ Verifier::Verdict Verifier::follow(std::int32_t id) {
   draft_.follow(id);
   if (!has_drafted_rows()) return Verdict::no_draft;
   if (rows_.draft[rows_.accepted] != id) {
+    if (chained_) chained_->moved_back = open_drafts();
     discard_pending();
     return Verdict::wrong;
   }
   ++rows_.accepted;
   pending_ = rows_.all_sampled ? Pending::sample : Pending::logits;
   return Verdict::right;
+}
+
+void Verifier::move_on() {
+  if (chained_) rows_ = *std::exchange(chained_, std::nullopt);
 }
 
 }  // namespace everkernel::detail

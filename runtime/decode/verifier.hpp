@@ -35,11 +35,18 @@ class Verifier {
   [[nodiscard]] bool has_answer() const { return answer_.has_value(); }
   [[nodiscard]] bool waits_for_answer(LockStep mode) const;
 
-  // The latest step that has logits of the sequence.
+  // The latest step that has logits of the sequence, unless that is chained: then the one before.
   [[nodiscard]] std::uint64_t step() const { return rows_.step; }
   /// The one that serves the next token.
   [[nodiscard]] int logit_row() const { return rows_.first + rows_.accepted; }
   [[nodiscard]] bool has_drafted_rows() const { return rows_.accepted < rows_.drafted; }
+  /// Those of them that no token has been compared with yet.
+  [[nodiscard]] int open_drafts() const { return rows_.drafted - rows_.accepted; }
+  /// The same, while the token that the first is to be compared with is on its way.
+  [[nodiscard]] int queued_drafts() const { return queued_tokens_ > 0 ? open_drafts() : 0; }
+  [[nodiscard]] bool is_drafters() const { return rows_.is_drafters; }
+  /// Whether one more step has rows of it, which wait behind these.
+  [[nodiscard]] bool is_chained() const { return chained_.has_value(); }
   [[nodiscard]] std::span<const std::int32_t> drafted() const { return std::span(rows_.draft).first(rows_.drafted); }
   [[nodiscard]] std::span<const float> logits() const { return outcomes_[rows_.accepted].token.logits; }
   [[nodiscard]] std::span<const std::uint32_t> answer_mask() const { return answer_mask_; }
@@ -62,13 +69,15 @@ class Verifier {
   Outcome* take_pending();
 
   /// Keeps the result of a range. If it runs out of memory, call it again.
-  void store(const RowRange& range, const RangeResult& result);
+  void store(const StepPlan& plan, const RowRange& range, const RangeResult& result);
   /// After `store`.
   Outcome* complete(const StepPlan& plan, const RowRange& range);
 
   enum class Verdict : std::uint8_t { no_draft, right, wrong };
   /// The sequence has grown by `id`. Tells whether a drafted row had that token.
   Verdict follow(std::int32_t id);
+  /// After all tokens of a completed range: the chained rows, if any, are the next.
+  void move_on();
 
  private:
   enum class Pending : std::uint8_t {
@@ -85,6 +94,8 @@ class Verifier {
     int accepted = 0;
     bool completed = false;
     bool all_sampled = false;
+    bool is_drafters = false;
+    int moved_back = 0;  ///< From where they were planned.
     std::array<std::int32_t, kMaxDraftTokens> draft{};
   };
 
@@ -98,6 +109,7 @@ class Verifier {
 
   Draft draft_;
   LogitRows rows_;
+  std::optional<LogitRows> chained_;
   std::vector<Outcome> outcomes_;  // Of the logit rows that completed last.
   Outcome forced_;
   Pending pending_ = Pending::none;

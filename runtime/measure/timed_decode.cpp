@@ -47,10 +47,21 @@ std::optional<double> DecodeResult::gap_us(double share) const {
   return gaps_us[static_cast<std::size_t>(std::ceil(share * static_cast<double>(gaps_us.size()))) - 1];
 }
 
+std::optional<double> DecodeResult::cycle_us() const {
+  if (cycles_us.empty()) return std::nullopt;
+  return cycles_us[(cycles_us.size() - 1) / 2];
+}
+
+std::optional<double> DecodeResult::tokens_per_cycle() const {
+  if (cycles_us.empty()) return std::nullopt;
+  return static_cast<double>(gaps_us.size()) / static_cast<double>(cycles_us.size());
+}
+
 DecodeResult timed_decode(Decoder& decoder, const DecodeJob& job) {
   DecodeResult result{.tokens = std::vector<std::vector<std::int32_t>>(job.batch)};
   for (auto& tokens : result.tokens) tokens.reserve(*job.options.max_tokens);
   result.gaps_us.reserve(result.tokens.size() * *job.options.max_tokens);
+  result.cycles_us.reserve(result.gaps_us.capacity());
 
   const Clock::time_point start = Clock::now();
   std::vector<Clock::time_point> latest(job.batch);
@@ -70,6 +81,7 @@ DecodeResult timed_decode(Decoder& decoder, const DecodeJob& job) {
     for (std::size_t gap = 0; gap < gaps; ++gap) {
       result.gaps_us.push_back(microseconds(now - latest[i]) / static_cast<double>(gaps));
     }
+    if (gaps > 0) result.cycles_us.push_back(microseconds(now - latest[i]));
     latest[i] = now;
   };
   do {
@@ -85,6 +97,7 @@ DecodeResult timed_decode(Decoder& decoder, const DecodeJob& job) {
   for (Request& request : requests) request.wait();
   result.finish = *requests.front().finish();
   std::ranges::sort(result.gaps_us);
+  std::ranges::sort(result.cycles_us);
   return result;
 }
 

@@ -39,10 +39,15 @@ struct DecodeResult {
   double first_token_us;
   /// Between one request's tokens, for all requests, in ascending order. Those that come together share their gap.
   std::vector<double> gaps_us;
+  /// Between the steps that gave a request tokens, likewise.
+  std::vector<double> cycles_us;
   double total_us;
 
   /// The gap that `share` of all gaps do not exceed, unless there is none.
   [[nodiscard]] std::optional<double> gap_us(double share) const;
+  /// The median cycle, and how many tokens one gave on average.
+  [[nodiscard]] std::optional<double> cycle_us() const;
+  [[nodiscard]] std::optional<double> tokens_per_cycle() const;
 };
 
 /// Throws the error of a request that fails.

@@ -9,6 +9,7 @@
 
 #include "runtime/checkpoint/folder.hpp"
 #include "runtime/checkpoint/quantization_config.hpp"
+#include "runtime/model/drafters/drafters.hpp"
 #include "runtime/model/source.hpp"
 
 namespace everkernel::detail {
@@ -23,7 +24,9 @@ bool is_of_quantized_module(const std::string& tensor) {
 // `tensors` are those that an index names, if there is one.
 void check_settings(const fs::path& folder, const Field& file, const std::set<std::string>& tensors,
                     const LoadOptions& options) {
-  read_config(folder, options.families, [&](const std::string& name) { return tensors.contains(name); });
+  const auto has_tensor = [&](const std::string& name) { return tensors.contains(name); };
+  // A drafter can be checked only with its target.
+  if (!find_drafter_family(options, false, file, has_tensor)) read_config(folder, options.families, has_tensor);
   // A quantiser's own file may be left over beside plain weights, so it counts only once the tensors bear it out.
   if (std::ranges::any_of(tensors, is_of_quantized_module)) {
     read_quantization_config(file, folder);

@@ -79,7 +79,8 @@ Config describe_model(const Field& file, std::span<const Family> families, const
   const family::HasTensor has_none = [](const std::string&) { return false; };
   Config config{.architecture = family.describe(family::Setting(file), has_tensor ? has_tensor : has_none),
                 .model_type = family.model_type,
-                .dtype = file[file["dtype"] ? "dtype" : "torch_dtype"].text("")};
+                .dtype = file[file["dtype"] ? "dtype" : "torch_dtype"].text(""),
+                .file = file};
   declare_model(config);
   return config;
 }

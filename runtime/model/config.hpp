@@ -21,6 +21,8 @@ struct Config {
   std::string model_type{};
   std::string dtype{};  ///< As the checkpoint names it, such as "bfloat16". Empty if it does not.
   std::optional<Quantization> expert_format{};  ///< Of a preset whose namesake has quantised experts.
+  std::optional<Field> file{};                  ///< Its config.json.
+  std::optional<family::Drafting> drafting{};   ///< If it is a drafter.
 
   // What the architecture comes to, once it has been declared.
   Inventory inventory{};
@@ -29,6 +31,13 @@ struct Config {
   std::optional<family::Matrix> positions{};
   family::NormWeights final_norm{};
   family::Matrix head{};
+
+  std::optional<std::vector<int>> taps{};  ///< If it has a drafter: the states that this reads.
+  // Of a drafter.
+  int target_width = 0;  ///< Of all those states together.
+  family::Matrix markov_table{};
+  family::Matrix markov_head{};
+  std::vector<std::int32_t> token_places{};  ///< Each of the target's tokens among its own, or -1. Empty for the same.
 };
 
 /// Reads config.json and generation_config.json, through one of `families` or else a built-in one. The name, type and

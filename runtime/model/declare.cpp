@@ -45,7 +45,10 @@ family::Matrix declare_table(Config& config, const std::string& module, int rows
 
 void declare_parts(Config& config) {
   const family::Architecture& model = config.architecture;
-  config.embeddings = declare_table(config, model.embeddings, model.shape.vocabulary, MatrixRole::embeddings);
+  const auto is_own = [&](const std::string& module) { return !config.drafting || !module.empty(); };
+  if (is_own(model.embeddings)) {
+    config.embeddings = declare_table(config, model.embeddings, model.shape.vocabulary, MatrixRole::embeddings);
+  }
   if (!model.positions.empty()) {
     config.positions = declare_table(config, model.positions, model.shape.context, MatrixRole::table);
   }
@@ -57,7 +60,8 @@ void declare_parts(Config& config) {
   }
   config.final_norm = declarations.norm(model.final_norm, model.shape.hidden);
   config.head = config.embeddings;
-  if (!model.tied) untie_head(config);
+  require_rule(!model.tied || is_own(model.embeddings), "A drafter cannot tie its head to the target's embeddings.");
+  if (!model.tied && is_own(model.head)) untie_head(config);
 }
 
 std::string root_of(const std::string& module) { return module.substr(0, module.find('.')) + '.'; }

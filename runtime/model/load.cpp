@@ -277,9 +277,7 @@ void try_building(const ModelState& model) {
   }
 }
 
-}  // namespace
-
-std::shared_ptr<const ModelState> load_model(Runtime runtime, const ModelSource& source, const LoadOptions& options) {
+std::shared_ptr<ModelState> load_alone(Runtime& runtime, const ModelSource& source, const LoadOptions& options) {
   const Config& config = source.config;
   const Batches batches = plan_batches(config.inventory, config.info.type);
   const std::vector<Upload> uploads = plan_uploads(source, batches);
@@ -301,6 +299,16 @@ std::shared_ptr<const ModelState> load_model(Runtime runtime, const ModelSource&
   } catch (const OutOfMemory& error) {
     throw shortage(config.info, needed, error.what());
   }
+}
+
+}  // namespace
+
+std::shared_ptr<const ModelState> load_model(Runtime runtime, const ModelSource& source, const LoadOptions& options) {
+  const std::shared_ptr<ModelState> state = load_alone(runtime, source, options);
+  if (!source.drafter) return state;
+  state->drafter = load_alone(runtime, *source.drafter, {});
+  state->config.info.drafter_bytes = state->drafter->config.info.weight_bytes;
+  return state;
 }
 
 }  // namespace everkernel::detail

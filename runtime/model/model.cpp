@@ -9,6 +9,8 @@
 #include "kernels/built_in.hpp"
 #include "kernels/embedding/embedding.hpp"
 #include "runtime/graph/private.hpp"
+#include "runtime/model/drafters/drafters.hpp"
+#include "runtime/model/drafting.hpp"
 #include "runtime/model/head.hpp"
 #include "runtime/model/source.hpp"
 #include "runtime/model/state.hpp"
@@ -86,6 +88,12 @@ void add_head(const Model& model, Graph& graph, const ForwardStep& step) {
   add_flow(state, record_head_step(state, step), step, graph);
 }
 
+void add_forward(const Model& model, Graph& graph, const ForwardStep& step, const DraftingRole& role) {
+  const ModelState& state = *Private::state(model);
+  check_step(model, step);
+  add_flow(state, record_step(state, step, role), step, graph);
+}
+
 }  // namespace detail
 
 Model Model::load(const Runtime& runtime, const std::string& source, const LoadOptions& options) {
@@ -97,6 +105,8 @@ ModelInfo Model::inspect(const std::string& source, const LoadOptions& options) 
 }
 
 std::vector<std::string> Model::presets() { return detail::preset_names(); }
+
+std::vector<std::string> Model::drafter_presets() { return detail::drafter_preset_names(); }
 
 std::vector<std::string> Model::settings_files() {
   return {"config.json",       "generation_config.json",   "adapter_config.json",  "quantize_config.json",
@@ -140,9 +150,6 @@ void Model::embed(Graph& graph, Span<const std::int32_t> tokens, Span<float> hid
   graph.add(detail::embedding(table, tokens, hidden, config.architecture.embedding_scale));
 }
 
-void Model::forward(Graph& graph, const ForwardStep& step) const {
-  detail::check_step(*this, step);
-  detail::add_flow(*state_, detail::record_step(*state_, step), step, graph);
-}
+void Model::forward(Graph& graph, const ForwardStep& step) const { detail::add_forward(*this, graph, step, {}); }
 
 }  // namespace everkernel

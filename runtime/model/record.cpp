@@ -3,7 +3,9 @@
 #include <mutex>
 #include <tuple>
 #include <utility>
+#include <vector>
 
+#include "kernels/draft/types.hpp"
 #include "kernels/embedding/embedding.hpp"
 #include "kernels/scale/scale.hpp"
 #include "runtime/model/state.hpp"
@@ -55,16 +57,49 @@ void record_head(Recording& recording, const Config& config, family::Value hidde
   }
 }
 
-Dataflow record_with(const ModelState& model, const ForwardStep& step, std::initializer_list<HeadOutputs> heads) {
+/// Hands the drafter this state of the target, wherever it asks for it.
+void record_taps(Recording& recording, const Config& config, int state, family::Value value) {
+  const std::vector<int>& taps = *config.taps;
+  if (std::ranges::count(taps, state) == 0) return;
+  if (state == family::kFinalState) value = record_norm(recording, recording.all_rows(), value, {config.final_norm});
+  const auto tasks = [taps, state, width = value.width, output = *recording.role().taps,
+                      rows = recording.step().sequences.slice(0, recording.step().rows)](const NodeOperands& on) {
+    const Handed<float> input(on.inputs[0].data.as<float>(), on.inputs[0].link == Link::polled);
+    const auto count = static_cast<int>(taps.size());
+    std::vector<Task> copies;
+    for (int i = 0; i < count; ++i) {
+      if (taps[i] == state)
+        copies.push_back(copy_columns_type()({input, rows, output, width, count * width, i * width}));
+    }
+    return copies;
+  };
+  recording.add({.inputs = {{.value = value.index, .can_poll = true}}, .outputs = {}, .tasks = tasks});
+}
+
+void keep_target(Recording& recording, int width) {
+  const family::Value target = recording.new_value(recording.step().rows, width, DataType::fp32, recording.role().taps);
+  recording.add({.inputs = {}, .outputs = {{target.index}}, .tasks = [](const auto&) { return std::vector<Task>(); }});
+  recording.keep("target", target);
+}
+
+Dataflow record_with(const ModelState& model, const ForwardStep& step, const DraftingRole& role,
+                     std::initializer_list<HeadOutputs> heads) {
   const Config& config = model.config;
-  Recording recording(config.inventory, model.weights, step, config.info, config.architecture.norm_epsilon);
+  Recording recording(config.inventory, model.weights, step, config.info, config.architecture.norm_epsilon, role);
   family::StepBuilder builder(recording);
   family::Value hidden = recording.input();
   if (config.positions) hidden = record_positions(builder, *config.positions, hidden);
-  for (const family::Build& build : config.builds) {
-    hidden = build(builder, hidden);
+  if (role.taps && config.target_width > 0) keep_target(recording, config.target_width);
+  const bool has_taps = role.taps && config.taps;
+  const auto blocks = static_cast<int>(config.builds.size());
+  for (int done = 0;; ++done) {
+    const bool ends_layer = done * config.info.layers % blocks == 0;
+    if (has_taps && ends_layer) record_taps(recording, config, done * config.info.layers / blocks, hidden);
+    if (done == blocks) break;
+    hidden = config.builds[done](builder, hidden);
     recording.check("What a block returns", hidden, config.info.hidden, DataType::fp32);
   }
+  if (has_taps) record_taps(recording, config, family::kFinalState, hidden);
 
   for (const HeadOutputs& wanted : heads) record_head(recording, config, hidden, wanted);
   return std::move(recording).finish(hidden);
@@ -80,10 +115,20 @@ HeadOutputs head_outputs_of(const ForwardStep& step) {
   return wanted;
 }
 
+/// Those that a step of so many rows may have.
+std::vector<DraftingRole> roles_of(const Config& config, int rows) {
+  const DraftingRole tapped{Span<float>()};
+  if (config.drafting && rows <= kMatchedRows) return {tapped, {.is_drafting = true}};
+  if (config.drafting) return {tapped};
+  if (!config.taps) return {{}};
+  if (rows == kMatchedRows) return {{}, tapped, {.taps = tapped.taps, .matches_one_row = true}};
+  return {{}, tapped};
+}
+
 }  // namespace
 
-Dataflow record_step(const ModelState& model, const ForwardStep& step) {
-  Dataflow flow = record_with(model, step, {head_outputs_of(step)});
+Dataflow record_step(const ModelState& model, const ForwardStep& step, const DraftingRole& role) {
+  Dataflow flow = record_with(model, step, role, {head_outputs_of(step)});
   if (step.discards_hidden) prune_nodes(flow);
   return flow;
 }
@@ -96,12 +141,12 @@ Dataflow record_head_step(const ModelState& model, const ForwardStep& step) {
   return std::move(recording).finish(hidden);
 }
 
-Dataflow record_trial(const ModelState& model, int rows, const CacheFormat& format) {
+Dataflow record_trial(const ModelState& model, int rows, const CacheFormat& format, const DraftingRole& role) {
   const NodeRows most_picked{.count = std::max(rows, kMaxRows), .are_picked = true};
   // A head for all rows and one for picked rows each have values that the other lacks.
   const HeadOutputs of_all{{.count = rows}, Span<void>(), std::nullopt};
   const HeadOutputs of_picked{most_picked, Span<void>(), Span<void>()};
-  return record_with(model, {.rows = rows, .cache_format = format}, {of_all, of_picked});
+  return record_with(model, {.rows = rows, .cache_format = format}, role, {of_all, of_picked});
 }
 
 TrialSizes trial_sizes(const ModelState& model, const CacheFormat& format) {
@@ -112,7 +157,10 @@ TrialSizes trial_sizes(const ModelState& model, const CacheFormat& format) {
     if (const auto known = trials.sizes.find(key); known != trials.sizes.end()) return known->second;
     // A user's block may wait for another thread, as one in Python does.
     lock.unlock();
-    StepSizes sizes = measure_step(record_trial(model, rows, format));
+    StepSizes sizes;
+    for (const DraftingRole& role : roles_of(model.config, rows)) {
+      cover(sizes, measure_step(record_trial(model, rows, format, role)));
+    }
     lock.lock();
     return trials.sizes.try_emplace(key, std::move(sizes)).first->second;
   };

@@ -10,6 +10,7 @@
 #include "kernels/gemm/layout.hpp"
 #include "runtime/checkpoint/files.hpp"
 #include "runtime/model/batches.hpp"
+#include "runtime/model/drafters/drafters.hpp"
 #include "runtime/model/formats.hpp"
 #include "runtime/model/step_reads.hpp"
 
@@ -66,33 +67,6 @@ MatrixSource read_part(TensorReader& reader, Adapter* adapter, const DeclaredMat
           adapter != nullptr ? adapter->take_update(part.name, part.rows, matrix.columns) : std::nullopt};
 }
 
-std::vector<std::vector<MatrixSource>> read_tensors(const fs::path& folder, const Field& file, const Config& config,
-                                                    const MappedTensors& mapped, Adapter* adapter) {
-  const Inventory& inventory = config.inventory;
-  // A quantiser's own file says nothing about plain weights that were saved over its output.
-  TensorReader reader(folder, mapped.tensors,
-                      has_plain_weights(mapped.tensors, inventory) ? parse_quantization_config(file, std::nullopt)
-                                                                   : read_quantization_config(file, folder));
-  std::vector<std::vector<MatrixSource>> matrices;
-  for (const DeclaredMatrix& matrix : inventory.matrices) {
-    std::vector<MatrixSource>& parts = matrices.emplace_back();
-    for (const MatrixPart& part : matrix.parts) parts.push_back(read_part(reader, adapter, matrix, part));
-  }
-  for (const DeclaredVector& vector : inventory.vectors) {
-    for (const family::StoredVector& part : vector.parts) reader.vector(part.tensor, part.shape);
-  }
-
-  // A bias, norm, scale or layer that the config is silent about would be left out of the sums without a word.
-  for (const auto& [name, tensor] : mapped.tensors) {
-    if (reader.has_used(name) || mapped.unlisted.contains(name) || !belongs_to_model(config, name)) continue;
-    refuse(folder, fmt::format("tensor {} has no place in the model that config.json describes. Check that they "
-                               "belong together.",
-                               quote(name)));
-  }
-  if (adapter != nullptr) adapter->refuse_unused(config.architecture.ignored_tensors);
-  return matrices;
-}
-
 // A base model's class saves its tensors without the prefix, and transformers adds that when it loads them.
 void add_missing_prefix(const family::Architecture& model, Tensors& tensors) {
   const std::string prefix = model.embeddings.substr(0, model.embeddings.find('.') + 1);
@@ -105,19 +79,13 @@ void add_missing_prefix(const family::Architecture& model, Tensors& tensors) {
   tensors = std::move(renamed);
 }
 
-ModelSource open_folder(const fs::path& folder, const std::string& given_adapter, std::span<const Family> families) {
-  const Names files = file_names_in(folder);
-  const Field file = read_config_file(folder, files);
-  const std::optional<std::string> weights = choose_weights(folder, file, files);
-  if (!weights) refuse_lack_of_weights(folder, files);
-  auto mapped = std::make_unique<MappedTensors>(map_tensors(folder, *weights));
+ModelSource open_folder(const fs::path& folder, const std::string& given_adapter, const LoadOptions& options) {
+  const auto [file, mapped] = map_folder(folder);
   Tensors& tensors = mapped->tensors;
-
-  Config config = read_config(folder, families, [&](const std::string& name) {
-    constexpr std::string_view kWeight = ".weight";
-    return tensors.contains(name) ||
-           (name.ends_with(kWeight) && is_quantized(tensors, name.substr(0, name.size() - kWeight.size())));
-  });
+  if (find_drafter_family(options, false, file, tensor_test(*mapped))) {
+    refuse(folder, "this is a drafter, which cannot run by itself. Load its target, and give this as the draft.");
+  }
+  Config config = read_config(folder, options.families, tensor_test(*mapped));
   config.info.name = name_of(folder);
   if (config.dtype.empty()) config.dtype = mapped->dtype;
   add_missing_prefix(config.architecture, tensors);
@@ -129,13 +97,13 @@ ModelSource open_folder(const fs::path& folder, const std::string& given_adapter
     config.info.name = name_of(*chosen);
   }
   auto matrices = read_tensors(folder, file, config, *mapped, adapter.get());
-  return {std::move(config), std::move(mapped), std::move(adapter), std::move(matrices)};
+  return {std::move(config), mapped, std::move(adapter), std::move(matrices), folder};
 }
 
 ModelSource open_model_or_adapter(const fs::path& folder, const LoadOptions& options) {
-  if (!holds_only_adapter(folder)) return open_folder(folder, options.adapter, options.families);
+  if (!holds_only_adapter(folder)) return open_folder(folder, options.adapter, options);
   const fs::path adapter = choose_adapter(folder, options.adapter).value_or(folder);
-  return open_folder(find_base_model(read_adapter_config(adapter)), adapter.string(), options.families);
+  return open_folder(find_base_model(read_adapter_config(adapter)), adapter.string(), options);
 }
 
 std::size_t count_parameters(const Inventory& inventory) {
@@ -168,22 +136,74 @@ void count_bytes(Config& config) {
   }
 }
 
+ModelSource blank_source(Config config, const LoadOptions& options) {
+  if (!options.adapter.empty()) throw InvalidArgument("A preset has random weights, so it takes no adapter.");
+  MatrixSources matrices = blank_matrices(config.inventory);
+  return {std::move(config), nullptr, nullptr, std::move(matrices)};
+}
+
+}  // namespace
+
+MappedFolder map_folder(const fs::path& folder) {
+  const Names files = file_names_in(folder);
+  const Field file = read_config_file(folder, files);
+  const std::optional<std::string> weights = choose_weights(folder, file, files);
+  if (!weights) refuse_lack_of_weights(folder, files);
+  return {file, std::make_shared<MappedTensors>(map_tensors(folder, *weights))};
+}
+
+family::HasTensor tensor_test(const MappedTensors& mapped) {
+  return [&tensors = mapped.tensors](const std::string& name) {
+    constexpr std::string_view kWeight = ".weight";
+    return tensors.contains(name) ||
+           (name.ends_with(kWeight) && is_quantized(tensors, name.substr(0, name.size() - kWeight.size())));
+  };
+}
+
+MatrixSources read_tensors(const fs::path& folder, const Field& file, const Config& config, const MappedTensors& mapped,
+                           Adapter* adapter) {
+  const Inventory& inventory = config.inventory;
+  // A quantiser's own file says nothing about plain weights that were saved over its output.
+  TensorReader reader(folder, mapped.tensors,
+                      has_plain_weights(mapped.tensors, inventory) ? parse_quantization_config(file, std::nullopt)
+                                                                   : read_quantization_config(file, folder));
+  MatrixSources matrices;
+  for (const DeclaredMatrix& matrix : inventory.matrices) {
+    std::vector<MatrixSource>& parts = matrices.emplace_back();
+    for (const MatrixPart& part : matrix.parts) parts.push_back(read_part(reader, adapter, matrix, part));
+  }
+  for (const DeclaredVector& vector : inventory.vectors) {
+    for (const family::StoredVector& part : vector.parts) reader.vector(part.tensor, part.shape);
+  }
+
+  // A bias, norm, scale or layer that the config is silent about would be left out of the sums without a word.
+  for (const auto& [name, tensor] : mapped.tensors) {
+    if (reader.has_used(name) || mapped.unlisted.contains(name) || !belongs_to_model(config, name)) continue;
+    refuse(folder, fmt::format("tensor {} has no place in the model that config.json describes. Check that they "
+                               "belong together.",
+                               quote(name)));
+  }
+  if (adapter != nullptr) adapter->refuse_unused(config.architecture.ignored_tensors);
+  return matrices;
+}
+
+MatrixSources blank_matrices(const Inventory& inventory) {
+  MatrixSources matrices;
+  for (const DeclaredMatrix& matrix : inventory.matrices) {
+    std::vector<MatrixSource>& parts = matrices.emplace_back();
+    for (const MatrixPart& part : matrix.parts) parts.push_back({{.rows = part.rows, .columns = matrix.columns}});
+  }
+  return matrices;
+}
+
 ModelSource with_formats(ModelSource source, const LoadOptions& options) {
   choose_formats(source, options);
   count_bytes(source.config);
   return source;
 }
 
-}  // namespace
-
 ModelSource open_preset(Config config, const LoadOptions& options) {
-  if (!options.adapter.empty()) throw InvalidArgument("A preset has random weights, so it takes no adapter.");
-  std::vector<std::vector<MatrixSource>> matrices;
-  for (const DeclaredMatrix& matrix : config.inventory.matrices) {
-    std::vector<MatrixSource>& parts = matrices.emplace_back();
-    for (const MatrixPart& part : matrix.parts) parts.push_back({{.rows = part.rows, .columns = matrix.columns}});
-  }
-  return with_formats({std::move(config), nullptr, nullptr, std::move(matrices)}, options);
+  return with_formats(blank_source(std::move(config), options), options);
 }
 
 ModelSource open_source(const std::string& source, const LoadOptions& options) {
@@ -191,10 +211,16 @@ ModelSource open_source(const std::string& source, const LoadOptions& options) {
   if (options.dtype && options.dtype != DataType::bf16 && options.dtype != DataType::fp16) {
     throw InvalidArgument("LoadOptions::dtype must be bf16 or fp16.");
   }
+  ModelSource model = with_formats(open_model(source, options), options);
+  attach_drafter(model, options);
+  return model;
+}
+
+ModelSource open_model(const std::string& source, const LoadOptions& options) {
   std::error_code error;
   const fs::file_status status = fs::status(source, error);
-  if (fs::is_directory(status)) return with_formats(open_model_or_adapter(find_snapshot(source), options), options);
-  if (std::optional<Config> preset = find_preset(source)) return open_preset(*std::move(preset), options);
+  if (fs::is_directory(status)) return open_model_or_adapter(find_snapshot(source), options);
+  if (std::optional<Config> preset = find_preset(source)) return blank_source(*std::move(preset), options);
   if (fs::exists(status)) refuse_lone_file(source);
   if (!fs::status_known(status)) refuse(source, fmt::format("the folder cannot be read ({}).", error.message()));
   throw CheckpointError(fmt::format("There is no folder or preset named \"{}\". The presets are {}.", source,

@@ -6,7 +6,7 @@ namespace everkernel::detail {
 namespace {
 
 /// `shape` lacks only the addresses of its values and its scratch.
-std::vector<Task> linear_tasks(const Gemm& shape, bool has_own_format, const NodeOperands& on) {
+std::vector<Task> linear_tasks(const Gemm& shape, const Links& fixed, const NodeOperands& on) {
   const NodeOperand& input = on.inputs.front();
   const NodeOperand& output = on.outputs.front();
   const NodeOperand residual = on.inputs.size() > 1 ? on.inputs[1] : NodeOperand{};
@@ -24,10 +24,11 @@ std::vector<Task> linear_tasks(const Gemm& shape, bool has_own_format, const Nod
                             .tiled_output = output.link == Link::tiled,
                             .next_norm = output.companion_gains,
                             .normed = output.companion,
-                            .has_own_format = has_own_format});
+                            .has_own_format = fixed.has_own_format,
+                            .matches_one_row = fixed.matches_one_row});
 }
 
-StepNode linear_node(const Gemm& gemm, bool has_own_format, family::Value input, std::optional<family::Value> residual,
+StepNode linear_node(const Gemm& gemm, const Links& fixed, family::Value input, std::optional<family::Value> residual,
                      family::Value output) {
   const bool polls = can_poll(gemm);
   StepNode node{
@@ -37,7 +38,7 @@ StepNode linear_node(const Gemm& gemm, bool has_own_format, family::Value input,
                    .can_tile = !residual && can_give_tiled(gemm),
                    .can_write_companion = can_give_normed(gemm)}},
       .scratch = {kGemmScratch, gemm.scratch.bytes()},
-      .tasks = [gemm, has_own_format](const NodeOperands& on) { return linear_tasks(gemm, has_own_format, on); },
+      .tasks = [gemm, fixed](const NodeOperands& on) { return linear_tasks(gemm, fixed, on); },
       .only_writes_outputs = true};
   if (can_take_normed(gemm)) node.inputs.front().companion = {normed_bytes(gemm.rows, gemm.weights.columns), gemm.norm};
   if (residual) {
@@ -67,6 +68,8 @@ family::Value record_linear(Recording& recording, const NodeRows& rows, family::
   }
 
   const Span<const float> biases = recording.placed(recording.declared(matrix).bias);
+  const Links fixed{.has_own_format = recording.has_own_format(matrix),
+                    .matches_one_row = recording.role().matches_one_row};
   const Gemm gemm{.weights = weights,
                   .rows = rows.count,
                   .input = {{}, input.type},
@@ -77,9 +80,9 @@ family::Value record_linear(Recording& recording, const NodeRows& rows, family::
                   .live_rows = rows.live,
                   .constant_weights = true,
                   .activation = options.activation,
-                  .scratch = {nullptr, gemm_scratch_bytes(rows.count, weights.columns)}};
+                  .scratch = {nullptr, fixed.matches_one_row ? 0 : gemm_scratch_bytes(rows.count, weights.columns)}};
   const family::Value output = recording.new_value(rows.count, outputs, options.type, given);
-  recording.add(linear_node(gemm, recording.has_own_format(matrix), input, options.residual, output));
+  recording.add(linear_node(gemm, fixed, input, options.residual, output));
   return output;
 }
 

@@ -30,10 +30,11 @@ AttentionShape attention_shape(const family::PagedKv& kv, int heads, DataType ty
 }
 
 Recording::Recording(const Inventory& inventory, const Weights& weights, const ForwardStep& step, const ModelInfo& info,
-                     float norm_epsilon)
+                     float norm_epsilon, const DraftingRole& role)
     : inventory_(inventory),
       weights_(weights),
       step_(step),
+      role_(role),
       type_(info.type),
       state_bytes_(info.state_bytes),
       norm_epsilon_(norm_epsilon) {
@@ -50,6 +51,10 @@ const DeclaredMatrix& Recording::declared(family::Matrix matrix) const {
 
 const family::PagedKv& Recording::declared(family::Pages pages) const {
   return at_handle("Pages", inventory_.pages, pages.index);
+}
+
+std::size_t Recording::declared(family::State state) const {
+  return at_handle("State", inventory_.states, state.index);
 }
 
 const PlacedMatrix& Recording::placed(family::Matrix matrix) const {
@@ -82,7 +87,7 @@ LayerCache Recording::placed(family::Pages pages) const {
 
 // The states are [block][state].
 Span<void> Recording::placed(family::State state) const {
-  const std::size_t bytes = at_handle("State", inventory_.states, state.index);
+  const std::size_t bytes = declared(state);
   std::size_t before = 0;
   for (int index = 0; index < state.index; ++index) before += padded_state_bytes(inventory_.states[index]);
   const std::size_t count = step_.states.bytes() / state_bytes_;

@@ -31,6 +31,14 @@ struct LayerCache {
   Span<const std::int32_t> page_table;
 };
 
+/// What a step is for, if its model has a drafter or is one.
+struct DraftingRole {
+  /// [rows][Config::target_width]. A target's step writes them, and a pass that follows it reads them.
+  std::optional<Span<float>> taps{};
+  bool matches_one_row = false;  ///< As in Links.
+  bool is_drafting = false;
+};
+
 AttentionShape attention_shape(const family::PagedKv& kv, int heads, DataType type, const CacheFormat& format);
 
 /// The handles that it is given come from a family, so each is checked. Everything throws InvalidArgument.
@@ -38,9 +46,10 @@ class Recording {
  public:
   /// In a step that is only measured, all spans of `step` are empty.
   Recording(const Inventory& inventory, const Weights& weights, const ForwardStep& step, const ModelInfo& info,
-            float norm_epsilon);
+            float norm_epsilon, const DraftingRole& role = {});
 
   [[nodiscard]] const ForwardStep& step() const { return step_; }
+  [[nodiscard]] const DraftingRole& role() const { return role_; }
   [[nodiscard]] DataType type() const { return type_; }
   [[nodiscard]] float norm_epsilon() const { return norm_epsilon_; }
   [[nodiscard]] NodeRows all_rows() const { return {step_.rows, step_.live_rows}; }
@@ -48,6 +57,7 @@ class Recording {
 
   [[nodiscard]] const DeclaredMatrix& declared(family::Matrix matrix) const;
   [[nodiscard]] const family::PagedKv& declared(family::Pages pages) const;
+  [[nodiscard]] std::size_t declared(family::State state) const;
   [[nodiscard]] const PlacedMatrix& placed(family::Matrix matrix) const;
   /// Empty for a Vector that stands for none.
   [[nodiscard]] Span<const float> placed(family::Vector vector) const;
@@ -76,6 +86,7 @@ class Recording {
   const Inventory& inventory_;
   const Weights& weights_;
   const ForwardStep& step_;
+  DraftingRole role_;
   DataType type_;
   std::size_t state_bytes_;
   float norm_epsilon_;
@@ -89,6 +100,9 @@ family::Value record_linear(Recording& recording, const NodeRows& rows, family::
 
 family::Value record_attention(Recording& recording, family::Pages pages, family::Value qkv,
                                const family::AttentionOptions& options);
+
+void record_append(Recording& recording, family::Pages pages, family::Value qkv,
+                   const family::AttentionOptions& options);
 
 family::Value record_embedding(Recording& recording, family::Matrix table, float scale, int fallback);
 

@@ -67,12 +67,20 @@ DataType StepBuilder::type() const { return recording_.type(); }
 
 float StepBuilder::norm_epsilon() const { return recording_.norm_epsilon(); }
 
+bool StepBuilder::is_drafting() const { return recording_.role().is_drafting; }
+
+std::size_t StepBuilder::bytes_of(State state) const { return recording_.declared(state); }
+
 Value StepBuilder::linear(Matrix matrix, Value input, const LinearOptions& options) {
   return record_linear(recording_, recording_.all_rows(), matrix, input, options);
 }
 
 Value StepBuilder::attention(Pages pages, Value qkv, const AttentionOptions& options) {
   return record_attention(recording_, pages, qkv, options);
+}
+
+void StepBuilder::append(Pages pages, Value qkv, const AttentionOptions& options) {
+  record_append(recording_, pages, qkv, options);
 }
 
 Value StepBuilder::norm(const NormWeights& weights, Value input, std::optional<Value> residual) {

@@ -71,6 +71,11 @@ StepSizes measure_step(const Dataflow& flow) {
   return sizes;
 }
 
+void cover(StepSizes& sizes, const StepSizes& other) {
+  cover_scratches(sizes, other);
+  cover_values(sizes, other);
+}
+
 std::size_t workspace_bytes(const TrialSizes& trial, int rows) {
   StepSizes narrow = narrow_part(trial, rows);
   if (rows <= kMaxRows) {

@@ -19,6 +19,9 @@ struct StepSizes {
 /// For a linked flow.
 StepSizes measure_step(const Dataflow& flow);
 
+/// Makes `sizes` enough for `other` too.
+void cover(StepSizes& sizes, const StepSizes& other);
+
 /// Of the step that needs most memory among those of this many rows.
 using TrialSizes = std::function<StepSizes(int rows)>;
 

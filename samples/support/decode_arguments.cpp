@@ -50,6 +50,13 @@ void declare(CLI::App& app, DecodeArguments& to) {
   app.add_option("--page-size", to.page_size, "The tokens in a page of the KV cache")
       ->check(CLI::IsMember({16, 32, 48, 64, 80, 96, 112, 128}));
   app.add_option("--chunk-size", to.chunk_size, "The most prompt tokens in a step; 0 for the device's default");
+  app.add_option("--draft", to.draft,
+                 fmt::format("A drafter's folder, a preset, or {}. By default the checkpoint's own, if any",
+                             fmt::join(everkernel::Model::drafter_presets(), ", ")));
+  app.add_option("--draft-tokens", to.draft_tokens, "So many from the drafter in each step; by default as many as pay")
+      ->check(CLI::Range(0, everkernel::kMaxDrafterTokens));
+  app.add_option("--draft-quantize", to.draft_quantize, "The format of the drafter's weights")
+      ->check(CLI::IsMember(kQuantizations));
   const CLI::Range draft(0, everkernel::kMaxDraftTokens);
   auto* speculate = app.add_option("--speculate", to.speculate, "Drafts so many tokens from the context")->check(draft);
   app.add_option("--time-draft", to.time_draft, "Also times steps that verify a wrong draft of so many tokens")
@@ -116,6 +123,13 @@ std::optional<int> parse(int argc, char** argv, DecodeArguments& to) {
   return std::nullopt;
 }
 
+everkernel::LoadOptions load_options(const DecodeArguments& arguments) {
+  everkernel::LoadOptions options = load_options(arguments.loading);
+  if (arguments.draft_tokens != 0) options.draft = arguments.draft;
+  options.draft_quantize = quantization_named(arguments.draft_quantize);
+  return options;
+}
+
 DecodeJob make_job(const DecodeArguments& arguments, const everkernel::ModelInfo& model) {
   const everkernel::SamplingParameters& sampling = arguments.sampling;
   DecodeJob job{.prompt = make_prompt(arguments, model),
@@ -154,7 +168,8 @@ everkernel::DecoderOptions decoder_options(const DecodeArguments& arguments, con
           .cache_states = static_cast<int>(3 * running) + everkernel::kMaxDraftTokens + 1,
           .share_prefixes = false,
           .cache_format = cache_format(arguments),
-          .chunk_tokens = arguments.chunk_size};
+          .chunk_tokens = arguments.chunk_size,
+          .draft_tokens = arguments.draft_tokens};
 }
 
 std::vector<std::int32_t> wrong_draft(const DecodeArguments& arguments, const everkernel::ModelInfo& model) {

@@ -26,6 +26,9 @@ struct DecodeArguments {
   std::string kv_dtype = "auto";
   int page_size = everkernel::kPageTokens;
   int chunk_size = 0;
+  std::optional<std::string> draft;
+  std::optional<int> draft_tokens;
+  std::string draft_quantize = "fp8";
   int speculate = 0;
   int time_draft = 0;
   std::string dump_logits;
@@ -37,6 +40,8 @@ struct DecodeArguments {
 
 /// Returns the exit status if the program is to end, after its help or an error message.
 std::optional<int> parse(int argc, char** argv, DecodeArguments& to);
+
+everkernel::LoadOptions load_options(const DecodeArguments& arguments);
 
 /// Throws InvalidArgument.
 everkernel::detail::DecodeJob make_job(const DecodeArguments& arguments, const everkernel::ModelInfo& model);

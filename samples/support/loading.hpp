@@ -19,11 +19,15 @@ struct LoadArguments {
   bool operator==(const LoadArguments&) const = default;
 };
 
-/// Progress is shown on a terminal only.
+inline everkernel::Quantization quantization_named(const std::string& name) {
+  return static_cast<everkernel::Quantization>(std::ranges::find(kQuantizations, name) - kQuantizations.begin());
+}
+
+/// Without a drafter. Progress is shown on a terminal only.
 inline everkernel::LoadOptions load_options(const LoadArguments& given) {
   everkernel::LoadOptions options{.dtype = kDtypes.at(given.dtype), .compress = kCompressions.at(given.compress)};
-  options.quantize =
-      static_cast<everkernel::Quantization>(std::ranges::find(kQuantizations, given.quantize) - kQuantizations.begin());
+  options.quantize = quantization_named(given.quantize);
+  options.draft = "";
   if (isatty(STDERR_FILENO) != 0) {
     options.progress = [](std::size_t done, std::size_t total) {
       fmt::print(stderr, "\r{:12}\r", done < total ? fmt::format("loading {}%", 100 * done / total) : "");

@@ -26,6 +26,7 @@
 #include "tests/jit/toolkits.hpp"
 #include "tests/jit/warp_task.hpp"
 #include "tests/support/checkpoint.hpp"
+#include "tests/support/draft_checkpoint.hpp"
 #include "tests/support/executors.hpp"
 #include "tests/support/expert_checkpoint.hpp"
 #include "tests/support/wrapped_cpu.hpp"
@@ -235,6 +236,12 @@ void add_delta_net_and_experts(const Runtime& runtime, Quantization weights) {
   const Decoder decoder(Model::load(runtime, checkpoint.folder(), {.quantize = weights}), {.cache_tokens = 256});
 }
 
+void add_drafters(const Runtime& runtime) {
+  for (const DrafterKind kind : {DrafterKind::dspark, DrafterKind::mtp}) {
+    const Decoder decoder(DraftingPair(kind).load(runtime), {.cache_tokens = 256});
+  }
+}
+
 /// A variant of each built-in type, as a Runtime on the CPU comes to know them.
 std::vector<detail::Variant> one_of_each_type(Quantization weights) {
   std::vector<detail::Variant> variants;
@@ -251,6 +258,7 @@ std::vector<detail::Variant> one_of_each_type(Quantization weights) {
   add_primitives(runtime);
   add_large_heads(runtime);
   add_delta_net_and_experts(runtime, weights);
+  add_drafters(runtime);
 
   const auto numbers = runtime.allocate<float>(128);
   const auto scratch = runtime.allocate<std::byte>(sort_scratch_bytes<float>(numbers.size()));

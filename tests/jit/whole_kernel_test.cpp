@@ -72,6 +72,10 @@ TEST(PlainPresetKernel, HasNoSpillsAndNoSerialisedWgmma) {
   expect_clean_kernel("qwen3-8b", {.compress = Compression::off});
 }
 
+TEST(DraftingPresetKernel, HasNoSpillsAndNoSerialisedWgmma) {
+  expect_clean_kernel("qwen3-8b", {.draft = "qwen3-8b-dflash"});
+}
+
 TEST(Int4PresetKernel, HasNoSpillsAndNoSerialisedWgmma) {
   expect_clean_kernel("llama-3.1-8b", {.quantize = Quantization::int4});
 }

@@ -45,6 +45,10 @@ LoadOptions load_options(const EverkernelLoadOptions& from) {
     options.dtype = dtype == EVERKERNEL_DTYPE_BF16 ? DataType::bf16 : DataType::fp16;
   }
   if (from.adapter != nullptr) options.adapter = from.adapter;
+  if (from.draft != nullptr) options.draft = from.draft;
+  if (from.has_draft_quantize != 0 || from.draft_quantize != 0) {
+    options.draft_quantize = choice(from.draft_quantize, last_format, "draft_quantize");
+  }
   if (from.progress != nullptr) {
     options.progress = [from](std::size_t done, std::size_t total) { from.progress(from.user, done, total); };
   }
@@ -74,6 +78,7 @@ DecoderOptions decoder_options(const EverkernelDecoderOptions& from) {
   if (from.cache_share != 0) options.cache_share = from.cache_share;
   if (from.page_tokens != 0) options.cache_format.page_tokens = from.page_tokens;
   if (from.token_gap_us != 0) options.token_gap = std::chrono::microseconds(from.token_gap_us);
+  if (from.has_draft_tokens != 0 || from.draft_tokens != 0) options.draft_tokens = from.draft_tokens;
   if (from.before_sampling != nullptr) {
     options.before_sampling = [from](Graph& graph, const StepLogits& step) { add_before_sampling(from, graph, step); };
   }

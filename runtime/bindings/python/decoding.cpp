@@ -1,4 +1,5 @@
 // Decoder, and the measurements of `everkernel bench`.
+#include <functional>
 #include <utility>
 
 #include "runtime/bindings/python/module.hpp"
@@ -13,17 +14,22 @@ namespace {
 
 using OwnedDecoder = Owned<Decoder>;
 
-OwnedDecoder make_decoder(const Owned<Model>& model, nb::handle given, nb::handle before_sampling) {
+std::function<void(Graph&, const StepLogits&)> logits_hook(nb::handle given) {
+  if (given.is_none()) return {};
+  return [function = shared_reference(given)](Graph& graph, const StepLogits& step) {
+    const GilHeld gil;
+    // Python may keep the object, which is then left with an empty Graph.
+    const nb::object lent = nb::cast(Owned(std::move(graph)));
+    nb::handle(function.get())(lent, to_python(step));
+    graph = std::move(*nb::cast<Owned<Graph>&>(lent));
+  };
+}
+
+OwnedDecoder make_decoder(const Owned<Model>& model, nb::handle given, nb::handle before_sampling,
+                          nb::handle before_drafting) {
   auto options = from_python<DecoderOptions>("the options", given);
-  if (!before_sampling.is_none()) {
-    options.before_sampling = [function = shared_reference(before_sampling)](Graph& graph, const StepLogits& step) {
-      const GilHeld gil;
-      // Python may keep the object, which is then left with an empty Graph.
-      const nb::object lent = nb::cast(Owned(std::move(graph)));
-      nb::handle(function.get())(lent, to_python(step));
-      graph = std::move(*nb::cast<Owned<Graph>&>(lent));
-    };
-  }
+  options.before_sampling = logits_hook(before_sampling);
+  options.before_drafting = logits_hook(before_drafting);
   return Owned(without_gil([&] { return Decoder(*model, options); }));
 }
 
@@ -44,6 +50,8 @@ Fields time_decoding(const OwnedDecoder& decoder, const nb::list& prompt, nb::ha
   times("first_token_us", result.first_token_us);
   times("median_us", result.gap_us(0.5));
   times("p99_us", result.gap_us(0.99));
+  times("cycle_us", result.cycle_us());
+  times("tokens_per_cycle", result.tokens_per_cycle());
   times("step_bytes", step_bytes(*decoder, job, result, model.cache_bytes(1, format) / format.page_tokens));
   return times.written;
 }
@@ -51,7 +59,7 @@ Fields time_decoding(const OwnedDecoder& decoder, const nb::list& prompt, nb::ha
 }  // namespace
 
 void bind_decoding(nb::module_& module) {
-  module.def("make_decoder", &make_decoder, nb::arg(), nb::arg(), nb::arg().none());
+  module.def("make_decoder", &make_decoder, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
   nb::class_<OwnedDecoder>(module, "Decoder")
       .def("generate",
            [](const OwnedDecoder& self, const nb::list& parts, nb::handle options, const nb::tuple& listener) {

@@ -37,11 +37,11 @@ EVERKERNEL_FIELDS(Gemm, weights, rows, input, output, norm, norm_epsilon, bias, 
                   activation, scratch)
 EVERKERNEL_FIELDS(AttentionShape, heads, kv_heads, head_dim, type, page_tokens, kv_type)
 EVERKERNEL_FIELDS(Attention, shape, rows, qkv, sequences, page_table, cache, output, scratch, rope_frequencies, scale,
-                  window, soft_cap, sinks, qk_norm, norm_epsilon, tree_mask, separate_rows)
+                  window, soft_cap, sinks, qk_norm, norm_epsilon, tree_mask, separate_rows, both_ways)
 EVERKERNEL_FIELDS(Sampling, rows, vocabulary, logits, requests, results, scratch, counts, bias, masks, results_copy)
 EVERKERNEL_FIELDS(ModelInfo, name, random_weights, type, hidden, layers, heads, kv_heads, head_dim, ffn, vocabulary,
                   context, eos_ids, step_weight_bytes, kv_bytes_per_token, windows, quantization, weight_bytes,
-                  state_bytes, parameters, experts, expert_choices, expert_parameters)
+                  state_bytes, parameters, experts, expert_choices, expert_parameters, drafter, drafter_bytes)
 EVERKERNEL_FIELDS(ExpertReads, steps, experts, step_weight_bytes)
 EVERKERNEL_FIELDS(Router, score, normalizes, epsilon, scale)
 EVERKERNEL_FIELDS(family::Shape, hidden, layers, heads, kv_heads, head_dim, ffn, vocabulary, context)
@@ -64,7 +64,7 @@ EVERKERNEL_FIELDS(family::Operands, rows, sequences, live_rows, state_rows, inpu
                   scratch)
 EVERKERNEL_FIELDS(family::Operation, inputs, outputs, vectors, matrices, states, scratch, tasks)
 EVERKERNEL_FIELDS(family::LinearOptions, norm, activation, residual, type)
-EVERKERNEL_FIELDS(family::AttentionOptions, rope_frequencies, scale, soft_cap, sinks, qk_norm)
+EVERKERNEL_FIELDS(family::AttentionOptions, rope_frequencies, scale, soft_cap, sinks, qk_norm, both_ways)
 EVERKERNEL_FIELDS(family::Rope, frequencies, gain)
 EVERKERNEL_FIELDS(family::QueryGrowth, rate, period)
 EVERKERNEL_FIELDS(family::AttentionBlock, norm, qkv, query_norm, key_norm, norms_span_heads, rope, query_growth, scale,
@@ -77,14 +77,14 @@ EVERKERNEL_FIELDS(family::ExpertsBlock, norm, experts, choices, ffn, logits, rou
 EVERKERNEL_FIELDS(family::Architecture, shape, norm_epsilon, embeddings, embedding_scale, positions, blocks, final_norm,
                   head, tied, logit_scale, logit_cap, ignored_tensors, prefers_fp16)
 EVERKERNEL_FIELDS(Family, model_type, architectures, describe, reads_layer_settings)
-EVERKERNEL_FIELDS(LoadOptions, dtype, adapter, quantize, compress, families, progress)
+EVERKERNEL_FIELDS(LoadOptions, dtype, adapter, quantize, compress, families, progress, draft, draft_quantize)
 EVERKERNEL_FIELDS(CacheFormat, page_tokens, type)
 EVERKERNEL_FIELDS(ForwardStep, rows, hidden, sequences, page_table, cache, workspace, live_rows, logits, final_hidden,
                   cache_format, window_cache, window_page_table, logit_rows, live_logit_rows, states, state_rows,
                   separate_rows, discards_hidden, tokens)
 EVERKERNEL_FIELDS(StepLogits, rows, logits, hidden)
 EVERKERNEL_FIELDS(DecoderOptions, max_running, cache_tokens, cache_states, cache_share, share_prefixes, final_hidden,
-                  cache_format, chunk_tokens, busy_chunk_tokens, token_gap)
+                  cache_format, chunk_tokens, busy_chunk_tokens, token_gap, draft_tokens)
 EVERKERNEL_FIELDS(DecoderStatistics, steps, rows, drafted, accepted, pages_taken, requests, pages, free_pages, states,
                   free_states, waiting, running, turns, tokens, prompt_tokens, cached_tokens, evicted_pages,
                   preemptions)

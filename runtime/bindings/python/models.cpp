@@ -70,6 +70,7 @@ void bind_models(nb::module_& module) {
   bind_families(module);
   using OwnedModel = Owned<Model>;
   module.def("presets", [] { return to_python(Model::presets()); });
+  module.def("drafter_presets", [] { return to_python(Model::drafter_presets()); });
   module.def("load_model", [](const Owned<Runtime>& runtime, nb::handle from, nb::handle given) {
     const auto source = from_python<std::filesystem::path>("source", from);
     auto options = from_python<LoadOptions>("the options", given);

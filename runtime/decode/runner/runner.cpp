@@ -21,10 +21,15 @@ bool touch_same_page(const PageCopy& one, const PageCopy& other) {
 }  // namespace
 
 Runner::Runner(const Model& model, const DecoderOptions& options, const Sizes& sizes)
+    : Runner(model, options, sizes, {}) {}
+
+Runner::Runner(const Model& model, const DecoderOptions& options, const Sizes& sizes, ProgramBatch batch)
     : sizes_(sizes),
       model_(model),
       memory_(model, options, sizes),
-      programs_(model, options, sizes, memory_),
+      drafter_(sizes.drafter ? std::make_unique<DrafterRunner>(model, options, sizes, memory_, batch) : nullptr),
+      programs_(model, options, sizes, memory_,
+                drafter_ ? std::optional<Span<float>>(drafter_->memory().taps) : std::nullopt, batch),
       scorer_(model, options, sizes, memory_),
       uploader_(model.runtime(), programs_.transfer(), programs_.transfer_task(), largest_upload(memory_, sizes)),
       has_options_mask_(sizes.max_running),
@@ -56,13 +61,15 @@ const StepProgram& Runner::program_for(const StepPlan& plan) const {
   return programs_.find({.rows = plan.rows,
                          .logit_rows = std::max(plan.logit_rows, plan.scored_rows > 0 ? 1 : 0),
                          .continues = plan.rows == 1 && follows >= 0 && places_[follows] == 0,
-                         .separate = plan.forward && std::ranges::all_of(plan.ranges, is_apart)});
+                         .separate = plan.forward && std::ranges::all_of(plan.ranges, is_apart),
+                         .matched = plan.is_matched && (plan.rows > 1 || plan.ranges.front().earlier_drafts > 0)});
 }
 
 void Runner::submit(const StepPlan& plan) {
   if (std::exchange(workspaces_in_doubt_, false)) {
     uploader_.copy(memory_.workspace, {});
     uploader_.copy(memory_.sampling_scratch, {});
+    if (drafter_) uploader_.copy(drafter_->memory().workspace, {});
   }
   copy_pages(plan.page_copies);
 
@@ -73,17 +80,21 @@ void Runner::submit(const StepPlan& plan) {
   const Span<StateRow> state_rows = rows_of(memory_.manifest_states, kMaxPlans, plan.index);
   std::ranges::copy(plan.state_rows, state_rows.data());
   begin.manifest_states = state_rows;
+  if (plan.catch_up.rows > 0) drafter_->catch_up(plan, begin, uploader_);
+  if (step.shape.matched) drafter_->draft(plan, begin, uploader_);
 
   // The fewer rows the sampler has, the more SMs share each.
   SamplingArguments sampling = step.sampling;
   sampling.rows = std::max(begin.live_logit_rows, 1);
   sampling.results_copy = rows_of(memory_.host_results, kMaxPlans, plan.index);
-  // A step without a sampler leaves out the second Change.
-  const std::array arguments{Change(step.begin, begin), Change(step.sampler.value_or(step.begin), sampling)};
-  uploader_.submit(step.program, std::span(arguments).first(step.sampler ? 2 : 1));
+  // A Program may lack either task, and its Change is then left out.
+  const std::array arguments{Change(step.begin ? *step.begin : *step.sampler, begin),
+                             Change(step.sampler ? *step.sampler : *step.begin, sampling)};
+  uploader_.submit(step.program, std::span(arguments).first(step.sampler ? 2 : 1).subspan(step.begin ? 0 : 1));
 
   fetch_results(plan);
   if (plan.scored_rows > 0) scorer_.submit(plan, uploader_, submitted_[plan.index].results);
+  if (plan.drafter_follows) drafter_->follow(step.shape.rows, uploader_);
   uploader_.take_tickets(submitted_[plan.index].tickets);
 }
 
@@ -91,12 +102,13 @@ void Runner::copy_pages(std::span<const PageCopy> copies) {
   for (std::size_t i = 0; i < copies.size(); ++i) {
     const PageCopy& copy = copies[i];
     const PoolShape& pool = sizes_.pools[copy.pool];
-    if (pool.layers == 0) continue;
     // The copies of one command run in any order.
     const std::span recent = copies.first(i).last(std::min<std::size_t>(i, kMaxCopies));
     if (std::ranges::any_of(recent, [&](const PageCopy& other) { return touch_same_page(copy, other); })) {
       uploader_.flush();
     }
+    if (drafter_ && copy.pool == 0) drafter_->copy_page(copy, uploader_);
+    if (pool.layers == 0) continue;
     const Span<std::byte> cache = memory_.caches[copy.pool];
     const std::size_t bytes = cache.size() / pool.layers / pool.pages;
     uploader_.copy(cache.slice(copy.to * bytes, bytes), cache.slice(copy.from * bytes, bytes), pool.layers,
@@ -235,6 +247,7 @@ void Runner::fetch_results(const StepPlan& plan) {
     const int place = places_[range.first_logit_row];
     result.samples = std::span(samples + place, range.samples);
     if (!plan.forward) continue;
+    if (drafter_) result.drafts = drafter_->drafts(plan, range);
     const auto fetch = [&](const std::array<Buffer<float>, 2>& copies, const Buffer<float>& from) {
       const Span<float> to = rows_of(copies[plan.step % 2], sizes_.logit_rows, place, range.logit_rows);
       uploader_.copy(to, rows_of(from, sizes_.logit_rows, place, range.logit_rows));

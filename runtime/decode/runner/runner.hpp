@@ -2,10 +2,12 @@
 #pragma once
 
 #include <array>
+#include <memory>
 #include <span>
 #include <vector>
 
 #include "runtime/decode/checked_options.hpp"
+#include "runtime/decode/runner/drafter_runner.hpp"
 #include "runtime/decode/runner/scorer.hpp"
 #include "runtime/decode/runner/step_programs.hpp"
 #include "runtime/decode/runner/uploader.hpp"
@@ -38,6 +40,8 @@ class Runner {
     std::vector<RangeResult> results;
   };
 
+  Runner(const Model& model, const DecoderOptions& options, const Sizes& sizes, ProgramBatch batch);
+
   [[nodiscard]] const StepProgram& program_for(const StepPlan& plan) const;
   void copy_pages(std::span<const PageCopy> copies);
   void send_ranges(const StepPlan& plan, const StepShape& shape, BeginStepArguments& begin);
@@ -50,6 +54,7 @@ class Runner {
   Sizes sizes_;
   Model model_;
   StepMemory memory_;
+  std::unique_ptr<DrafterRunner> drafter_;  // Null without one.
   StepPrograms programs_;
   Scorer scorer_;
   Uploader uploader_;

@@ -3,36 +3,37 @@
 #include <everkernel/sampling.hpp>
 
 #include <algorithm>
-#include <map>
+#include <utility>
 
 #include "kernels/step/types.hpp"
-#include "runtime/graph/private.hpp"
+#include "runtime/decode/runner/users_tasks.hpp"
+#include "runtime/model/drafting.hpp"
 
 namespace everkernel::detail {
 namespace {
 
-void append(Graph& graph, const Graph& more) {
-  if (!Private::state(more)) return;
-  if (!Private::state(more)->segments.branches().empty()) {
-    throw InvalidArgument("`before_sampling` cannot add a loop or a condition to a step.");
-  }
-  std::vector<TaskId> added;
-  for (const GraphState::Node& node : Private::state(more)->nodes) {
-    const TaskId task = added.emplace_back(graph.add(node.task));
-    for (const std::uint32_t earlier : node.after) task.after(added[earlier]);
-  }
-}
-
 class ProgramBuilder {
  public:
-  ProgramBuilder(const Model& model, const DecoderOptions& options, const Sizes& sizes, const StepMemory& memory)
-      : model_(model), options_(options), sizes_(sizes), memory_(memory) {}
+  ProgramBuilder(const Model& model, const DecoderOptions& options, const Sizes& sizes, const StepMemory& memory,
+                 std::optional<Span<float>> taps)
+      : model_(model),
+        options_(options),
+        sizes_(sizes),
+        memory_(memory),
+        taps_(taps),
+        users_tasks_("before_sampling", options.before_sampling) {}
 
   StepProgram build(Graph& graph, const StepShape& shape) {
-    StepProgram step{shape, graph.add(begin_step_type(), memory_.begin_arguments(shape.rows, shape.logit_rows))};
+    StepProgram step{shape};
+    if (!shape.matched)
+      step.begin = graph.add(begin_step_type(), memory_.begin_arguments(shape.rows, shape.logit_rows));
     if (shape.rows > 0) add_model(graph, shape);
     if (shape.logit_rows == 0) return step;
-    if (shape.rows > 0 && options_.before_sampling) append(graph, users_tasks(shape.logit_rows));
+    if (shape.rows > 0) {
+      users_tasks_.add_to(graph, {Span(descriptor().logits, shape.logit_rows),
+                                  rows_of(memory_.logits, sizes_.logit_rows, 0, shape.logit_rows),
+                                  rows_of(memory_.final_hidden, sizes_.logit_rows, 0, shape.logit_rows)});
+    }
 
     step.sampling = sampling_arguments({.rows = shape.logit_rows,
                                         .vocabulary = model_.info().vocabulary,
@@ -84,47 +85,42 @@ class ProgramBuilder {
       step.logit_rows = Span(descriptor().source_rows, shape.logit_rows);
       step.live_logit_rows = Span(&descriptor().live_logit_rows, 1);
     }
-    model_.forward(graph, step);
-  }
-
-  /// The user is asked once for each number of logit rows, however many Programs have it.
-  const Graph& users_tasks(int logit_rows) {
-    const auto [entry, is_new] = users_tasks_.try_emplace(logit_rows);
-    if (is_new) {
-      options_.before_sampling(entry->second, {Span(descriptor().logits, logit_rows),
-                                               rows_of(memory_.logits, sizes_.logit_rows, 0, logit_rows),
-                                               rows_of(memory_.final_hidden, sizes_.logit_rows, 0, logit_rows)});
-    }
-    return entry->second;
+    DraftingRole role{.matches_one_row = shape.matched};
+    if (taps_) role.taps = rows_of(*taps_, memory_.rows.size(), 0, shape.rows);
+    add_forward(model_, graph, step, role);
   }
 
   const Model& model_;
   const DecoderOptions& options_;
   const Sizes& sizes_;
   const StepMemory& memory_;
-  std::map<int, Graph> users_tasks_;
+  std::optional<Span<float>> taps_;
+  UsersTasks users_tasks_;
 };
 
 }  // namespace
 
 StepPrograms::StepPrograms(const Model& model, const DecoderOptions& options, const Sizes& sizes,
-                           const StepMemory& memory) {
-  ProgramBuilder builder(model, options, sizes, memory);
-  std::vector<Graph> graphs;
-  for (const StepShape& shape : step_shapes(sizes)) {
-    steps_.push_back(builder.build(graphs.emplace_back(), shape));
+                           const StepMemory& memory, std::optional<Span<float>> taps, ProgramBatch& batch) {
+  ProgramBuilder builder(model, options, sizes, memory, taps);
+  const std::vector<StepShape> shapes = step_shapes(sizes);
+  steps_.reserve(shapes.size());  // The batch keeps the Programs' addresses.
+  for (const StepShape& shape : shapes) {
+    Graph graph;
+    Program& program = steps_.emplace_back(builder.build(graph, shape)).program;
+    batch.add(std::move(graph), program);
   }
-  transfer_task_ = graphs.emplace_back().add(transfer_type(), {});
-
-  const std::vector<Program> programs = model.runtime().compile(graphs);
-  for (std::size_t i = 0; i < steps_.size(); ++i) steps_[i].program = programs[i];
-  transfer_ = programs.back();
+  Graph transfer;
+  transfer_task_ = transfer.add(transfer_type(), {});
+  batch.add(std::move(transfer), transfer_);
+  batch.compile(model.runtime());
 }
 
 const StepProgram& StepPrograms::find(const StepShape& step) const {
   return *std::ranges::find_if(steps_, [&](const StepProgram& each) {
     return each.shape.rows >= step.rows && each.shape.logit_rows >= step.logit_rows &&
-           (step.continues || !each.shape.continues) && (step.separate || !each.shape.separate);
+           (step.continues || !each.shape.continues) && (step.separate || !each.shape.separate) &&
+           step.matched == each.shape.matched;
   });
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/sampling/arguments.hpp"
+#include "runtime/decode/runner/program_batch.hpp"
 #include "runtime/decode/runner/step_memory.hpp"
 #include "runtime/decode/runner/step_shapes.hpp"
 
@@ -9,7 +10,7 @@ namespace everkernel::detail {
 
 struct StepProgram {
   StepShape shape;
-  TaskId begin;
+  std::optional<TaskId> begin{};
   std::optional<TaskId> sampler{};
   SamplingArguments sampling{};
   Program program{};
@@ -17,8 +18,9 @@ struct StepProgram {
 
 class StepPrograms {
  public:
-  /// Compiles them all in one run of the compiler.
-  StepPrograms(const Model& model, const DecoderOptions& options, const Sizes& sizes, const StepMemory& memory);
+  /// Compiles them, and all that `batch` has already. The steps write the `taps` that a drafter reads.
+  StepPrograms(const Model& model, const DecoderOptions& options, const Sizes& sizes, const StepMemory& memory,
+               std::optional<Span<float>> taps, ProgramBatch& batch);
 
   /// The smallest that takes such a step.
   [[nodiscard]] const StepProgram& find(const StepShape& step) const;

@@ -5,6 +5,7 @@
 #include <array>
 #include <vector>
 
+#include "kernels/draft/cycle.hpp"
 #include "runtime/decode/sizes.hpp"
 
 namespace everkernel::detail {
@@ -22,20 +23,29 @@ struct StepShape {
   bool continues = false;
   /// Each row is of another sequence, and nothing is lost by not splitting a context among SMs.
   bool separate = false;
+  /// Each row gets the bits that it has in a step of its own. A drafter's command has begun the step already.
+  bool matched = false;
 };
+
+inline std::vector<int> step_widths(const Sizes& sizes) {
+  std::vector<int> widths;
+  for (const int width : kStepWidths) {
+    if (widths.emplace_back(std::min(width, sizes.chunk_rows)) == sizes.chunk_rows) break;
+  }
+  return widths;
+}
 
 /// The quickest first.
 inline std::vector<StepShape> step_shapes(const Sizes& sizes) {
   std::vector<StepShape> shapes{{0, sizes.logit_rows}, {1, 1, true}};
-  for (const int width : kStepWidths) {
-    const int rows = std::min(width, sizes.chunk_rows);
+  if (sizes.drafter) shapes.push_back({.rows = kMatchedRows, .logit_rows = kMatchedRows, .matched = true});
+  for (const int rows : step_widths(sizes)) {
     const int most = std::min(rows, sizes.logit_rows);
     if (rows > kFewLogitRows[1] && most == rows) shapes.push_back({.rows = rows, .logit_rows = rows, .separate = true});
     for (const int few : kFewLogitRows) {
       if (rows >= kFewLogitRows.back() && few < most) shapes.push_back({rows, few});
     }
     shapes.push_back({rows, most});
-    if (rows == sizes.chunk_rows) break;
   }
   return shapes;
 }

@@ -29,7 +29,8 @@ struct Snapshot {
 };
 
 struct Holdings {
-  int computed = 0;  ///< The positions that are there, or will be after the queued steps.
+  int computed = 0;          ///< The positions that are there, or will be after the queued steps.
+  int drafter_computed = 0;  ///< Those of them that the drafter is known to have computed too.
   // Sequences share prefixes only if they agree in these two.
   ScopeName scope;
   std::uint64_t root = 0;  ///< The name of the empty prefix. Without `share_prefixes`, only forks have the same.

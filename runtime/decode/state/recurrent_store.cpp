@@ -110,6 +110,15 @@ void RecurrentStore::truncate(Holdings& holdings) {
   }
 }
 
+void RecurrentStore::retract(Holdings& holdings, int first, int count) {
+  const auto is_void = [&](const Snapshot& each) { return each.positions > first && each.positions <= first + count; };
+  for (const Snapshot& snapshot : holdings.snapshots) {
+    if (is_void(snapshot)) pool().release(snapshot.state);
+  }
+  std::erase_if(holdings.snapshots, is_void);
+  for (Snapshot& snapshot : holdings.snapshots) snapshot.positions -= snapshot.positions > first ? count : 0;
+}
+
 void RecurrentStore::share(const Holdings& copy) {
   for (const Snapshot& snapshot : copy.snapshots) pool().hold(snapshot.state);
 }

@@ -29,6 +29,7 @@ class RecurrentStore final : public StateStore {
   void publish(const Sequence& sequence, int page, std::uint64_t step) override;
   void slide(Holdings& holdings, int position) override;
   void truncate(Holdings& holdings) override;
+  void retract(Holdings& holdings, int first, int count) override;
   void share(const Holdings& copy) override;
 
  private:

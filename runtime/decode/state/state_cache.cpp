@@ -138,8 +138,16 @@ void StateCache::truncate(Sequence& sequence, int positions) {
   positions = std::max(positions, 0);
   if (positions >= holdings.computed) return;
   holdings.computed = positions;
+  holdings.drafter_computed = std::min(holdings.drafter_computed, positions);
   holdings.prefixes.resize(std::min<std::size_t>(holdings.prefixes.size(), positions / page_tokens_));
   for (const auto& store : stores_) store->truncate(holdings);
+}
+
+void StateCache::retract(Sequence& sequence, int first, int count) {
+  Holdings& holdings = sequence.holdings;
+  for (const auto& store : stores_) store->retract(holdings, first, count);
+  if (holdings.drafter_computed > first) holdings.drafter_computed = std::max(holdings.drafter_computed - count, first);
+  truncate(sequence, holdings.computed - count);
 }
 
 void StateCache::drop_last_page(Sequence& sequence) {

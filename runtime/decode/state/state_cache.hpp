@@ -41,6 +41,8 @@ class StateCache {
 
   /// Keeps at most `positions`.
   void truncate(Sequence& sequence, int positions);
+  /// So many positions from `first` on are of wrong drafts. The rows that were planned behind them take their place.
+  void retract(Sequence& sequence, int first, int count);
   void drop_last_page(Sequence& sequence);
 
   /// Lets `copy`, which holds nothing, hold the first `positions` of `original` too.

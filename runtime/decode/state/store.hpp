@@ -45,6 +45,8 @@ class StateStore {
   virtual void slide(Holdings& holdings, int position) = 0;
   /// Releases what lies beyond the computed positions.
   virtual void truncate(Holdings& holdings) = 0;
+  /// So many positions from `first` on were computed in vain, and the later ones move back. `truncate` follows.
+  virtual void retract(Holdings& /*holdings*/, int /*first*/, int /*count*/) {}
   /// Counts one more holder of all that a copy of some Holdings lists.
   virtual void share(const Holdings& copy) = 0;
 

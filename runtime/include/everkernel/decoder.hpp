@@ -48,6 +48,11 @@ struct DecoderOptions {
   /// While any request is generating, prompts get only so many rows that a step takes about this long. The time is
   /// estimated from the model and the device. By default 3 ms, or 1.5 times a step with 64 such rows if that is more.
   std::optional<std::chrono::microseconds> token_gap{};
+  /// How many tokens the model's drafter drafts for a request, up to kMaxDrafterTokens, as far as a step has room.
+  /// 0 leaves the drafter unused. By default as many as their acceptance pays for.
+  std::optional<int> draft_tokens{};
+  /// Like `before_sampling`, for the drafter's logits. There is no `hidden`.
+  std::function<void(Graph& graph, const StepLogits& step)> before_drafting{};
 };
 
 struct DecoderStatistics {

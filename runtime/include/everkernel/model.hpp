@@ -2,6 +2,7 @@
 #pragma once
 
 #include <everkernel/attention_row.hpp>
+#include <everkernel/drafter.hpp>
 #include <everkernel/family.hpp>
 #include <everkernel/gemm_kinds.hpp>
 #include <everkernel/numbers.hpp>
@@ -43,6 +44,8 @@ struct ModelInfo {
   int experts = 0;                    ///< In a layer that has any.
   int expert_choices = 0;             ///< How many of them a row uses.
   std::size_t expert_parameters = 0;  ///< The part of `parameters` that is in the experts' matrices.
+  std::string drafter{};              ///< Its name, if the model has one. Nothing above counts it.
+  std::size_t drafter_bytes = 0;      ///< What its weights take.
 };
 
 /// What the steps with one number of rows in use have read, on average.
@@ -66,6 +69,13 @@ struct LoadOptions {
   std::vector<Family> families{};
   /// Told how many bytes of weights are loaded. An exception from it ends the load.
   std::function<void(std::size_t done, std::size_t total)> progress{};
+  /// The drafter: a folder, or one of `presets()` or `drafter_presets()`. Empty for none. By default the one that lies
+  /// in the checkpoint, if any.
+  std::optional<std::string> draft{};
+  /// As `quantize`, for the drafter and its copy of the head. It changes no token.
+  Quantization draft_quantize = Quantization::fp8;
+  /// Kinds of drafter of your own, which are asked first.
+  std::vector<DrafterFamily> drafters{};
 };
 
 /// What Model::check_files found.
@@ -145,6 +155,8 @@ class Model {
                                      const LoadOptions& options = {});
 
   static std::vector<std::string> presets();
+  /// Those that can only draft.
+  static std::vector<std::string> drafter_presets();
 
   [[nodiscard]] const ModelInfo& info() const;
   [[nodiscard]] Runtime runtime() const;

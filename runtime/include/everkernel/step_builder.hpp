@@ -107,6 +107,7 @@ struct AttentionOptions {
   float soft_cap = 0;
   Vector sinks{};
   Vector qk_norm{};
+  bool both_ways = false;
 };
 
 /// Given to each block in turn, for each step that is planned. It works only during that call.
@@ -119,11 +120,18 @@ class StepBuilder {
   /// Of the model's matrices: bf16 or fp16.
   [[nodiscard]] DataType type() const;
   [[nodiscard]] float norm_epsilon() const;
+  /// For a drafter's block: whether this pass drafts. Otherwise it follows the target.
+  [[nodiscard]] bool is_drafting() const;
+  /// As it was declared.
+  [[nodiscard]] std::size_t bytes_of(State state) const;
 
   Value linear(Matrix matrix, Value input, const LinearOptions& options = {});
 
   /// `qkv` is fp32: any number of query heads, then the keys, then the values. The result has `type()`.
   Value attention(Pages pages, Value qkv, const AttentionOptions& options = {});
+
+  /// Only puts the keys and values into the pages.
+  void append(Pages pages, Value qkv, const AttentionOptions& options = {});
 
   /// residual + norm(input), as fp32.
   Value norm(const NormWeights& weights, Value input, std::optional<Value> residual = {});

@@ -38,6 +38,10 @@ void set_qwen_windows(const family::Setting& config, family::Architecture& model
 /// Like read_rope, for a family that applies `partial_rotary_factor` to every kind of RoPE.
 family::Rope read_partial_rope(const family::Setting& config, const family::Shape& shape, double usual_part);
 
+/// A Qwen3.5 in which every layer has attention.
+family::Architecture describe_qwen3_5_attention(const family::Setting& text, const std::string& prefix,
+                                                bool has_experts, const family::HasTensor& has_tensor);
+
 /// As "model.layers.3.".
 std::string layer_prefix(std::size_t layer, const std::string& prefix = "model.");
 

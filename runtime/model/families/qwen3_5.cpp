@@ -66,35 +66,41 @@ template <bool kMultimodal, bool kExperts>
 Architecture describe_qwen3_5(const Setting& config, const HasTensor& has_tensor) {
   const Setting text = kMultimodal ? config["text_config"] : config;
   const std::string prefix = has_tensor("model.language_model.norm.weight") ? "model.language_model." : "model.";
-  constexpr Shape kSizes =
-      kExperts ? Shape{2048, 40, 16, 2, 256, 512, 248320, 32768} : Shape{4096, 32, 16, 4, 256, 12288, 248320, 32768};
-  Architecture model = detail::describe_unbiased_llama(text, {.shape = kSizes, .has_rope = false}, prefix);
-  detail::read_attention_bias(text, model);
+  Architecture model = detail::describe_qwen3_5_attention(text, prefix, kExperts, has_tensor);
   model.tied = config["tie_word_embeddings"].flag(model.tied);
   model.ignored_tensors.insert(model.ignored_tensors.end(), {".visual.", "mtp."});
-  model.final_norm.kind = NormKind::rms_plus_one;
-  for (FeedForwardBlock* block : model.all<FeedForwardBlock>()) block->norm.kind = NormKind::rms_plus_one;
-  if (kExperts) add_qwen3_5_experts(text, prefix, has_tensor, model);
-
-  const Rope rope = detail::read_partial_rope(text, model.shape, 0.25);
   const std::vector<bool> is_delta = read_delta_layers(text, model.shape.layers);
   for (std::size_t i = 0; i < is_delta.size(); ++i) {
-    const std::string layer = detail::layer_prefix(i, prefix);
-    AttentionBlock& attention = *model.blocks[2 * i].target<AttentionBlock>();
-    attention.norm.kind = NormKind::rms_plus_one;
-    attention.query_norm = {layer + "self_attn.q_norm", NormKind::rms_plus_one};
-    attention.key_norm = {layer + "self_attn.k_norm", NormKind::rms_plus_one};
-    attention.rope = rope;
-    attention.gated = true;
     if (!is_delta[i]) continue;
-    model.blocks[2 * i] = detail::GatedDeltaBlock{
-        .norm = attention.norm, .module = layer + "linear_attn.", .shape = read_delta_shape(text)};
+    model.blocks[2 * i] = detail::GatedDeltaBlock{.norm = model.blocks[2 * i].target<AttentionBlock>()->norm,
+                                                  .module = detail::layer_prefix(i, prefix) + "linear_attn.",
+                                                  .shape = read_delta_shape(text)};
   }
   return model;
 }
 
 }  // namespace
 }  // namespace family
+
+family::Architecture detail::describe_qwen3_5_attention(const family::Setting& text, const std::string& prefix,
+                                                        bool has_experts, const family::HasTensor& has_tensor) {
+  constexpr family::NormKind kNorms = family::NormKind::rms_plus_one;
+  const family::Shape sizes = has_experts ? family::Shape{2048, 40, 16, 2, 256, 512, 248320, 32768}
+                                          : family::Shape{4096, 32, 16, 4, 256, 12288, 248320, 32768};
+  family::Architecture model = describe_unbiased_llama(text, {.shape = sizes, .has_rope = false}, prefix);
+  add_qwen3_attention(text, model, prefix);
+  model.final_norm.kind = kNorms;
+  for (family::FeedForwardBlock* block : model.all<family::FeedForwardBlock>()) block->norm.kind = kNorms;
+  if (has_experts) family::add_qwen3_5_experts(text, prefix, has_tensor, model);
+
+  const family::Rope rope = read_partial_rope(text, model.shape, 0.25);
+  for (family::AttentionBlock* attention : model.all<family::AttentionBlock>()) {
+    attention->norm.kind = attention->query_norm.kind = attention->key_norm.kind = kNorms;
+    attention->rope = rope;
+    attention->gated = true;
+  }
+  return model;
+}
 
 std::vector<Family> detail::qwen3_5_families() {
   return {{"qwen3_5", {"Qwen3_5ForConditionalGeneration"}, family::describe_qwen3_5<true, false>},

@@ -4,6 +4,7 @@
 #include <random>
 
 #include "tests/runtime/decode/fixture.hpp"
+#include "tests/support/draft_checkpoint.hpp"
 #include "tests/support/expert_checkpoint.hpp"
 
 namespace everkernel::test {
@@ -98,7 +99,8 @@ class Simulation : public DecoderTest {
 
   RequestOptions draw_options() {
     RequestOptions options{.max_tokens = below(kMostTokens + 1), .seed = random_()};
-    if (one_in(2)) options.temperature = 1;
+    // The hotter, the more often a drafter with random weights is right.
+    if (one_in(2)) options.temperature = model->info().drafter.empty() ? 1 : 4;
     if (one_in(4)) options.top_p = 0.8F;
     if (one_in(5)) options.repetition_penalty = options.frequency_penalty = 1.5F;
     if (one_in(3)) options.stop_ids = random_ids(below(20), random_());
@@ -256,6 +258,21 @@ TEST_P(Simulation, SoItIsWithADeltaNetAndExperts) {
   run({.cache_tokens = 7 * kPageTokens, .cache_states = 3}, 4, 15);
   run({.cache_tokens = 20 * kPageTokens, .chunk_tokens = 32}, 16, 40);
   expect_all_events(5);
+}
+
+TEST_P(Simulation, SoItIsWithEachKindOfDrafter) {
+  CheckpointShape target = shape();
+  if (on_gpu()) target.type = DataType::fp16;
+  for (const DrafterKind kind : kDrafterKinds) {
+    SCOPED_TRACE(name_of(kind));
+    model = DraftingPair(kind, target).load(model->runtime());
+    const int accepted = count_of("accepted");
+    run({.cache_tokens = 7 * kPageTokens, .cache_states = 12, .draft_tokens = 3}, 3, 10);
+    run({.max_running = 2, .cache_tokens = 20 * kPageTokens, .chunk_tokens = 32, .draft_tokens = 7}, 4, 10);
+    run({.cache_tokens = 20 * kPageTokens}, 10, 10);
+    EXPECT_GT(count_of("accepted"), accepted + 20);
+  }
+  expect_all_events(10);
 }
 
 TEST_P(Simulation, SoItIsWith200RequestsAtOnce) {

@@ -41,6 +41,7 @@ class Attention(TypedDict, total=False):
     norm_epsilon: float
     tree_mask: Array | None
     separate_rows: bool
+    both_ways: bool
 
 
 def page_bytes(shape: AttentionShape) -> int:

@@ -19,7 +19,7 @@ _ROUNDS, _ENOUGH_US = 3, 2e6
 def _measure(arguments: Namespace) -> dict[str, Any]:
     setup = Setup(arguments)
     source = arguments.model if is_preset(arguments.model) else setup.fetch()
-    info = Model.inspect(source)
+    info = Model.inspect(source, draft="")
     length = arguments.prompt_length + arguments.new_tokens
     if length > info.context:
         raise UserError(
@@ -58,6 +58,9 @@ def _measure(arguments: Namespace) -> dict[str, Any]:
         "first_token_us": times["first_token_us"],
         "median_us_per_token": times["median_us"],
         "p99_us_per_token": times["p99_us"],
+        "cycle_us": times["cycle_us"],
+        "tokens_per_cycle": times["tokens_per_cycle"],
+        "drafter": decoder.model.info.drafter,
         "read_gb_per_second": bytes_per_second / 1e9,
         "floor_us": floor_us,
         "efficiency": floor_us / times["median_us"],
@@ -82,4 +85,6 @@ def bench(arguments: Namespace) -> int:
         note = " (random weights)" if report["random_weights"] else ""
         scaled = {"gigabytes": report["weight_bytes"] / 1e9, "first_token_ms": report["first_token_us"] / 1000}
         print(_REPORT.format(**report, **scaled, note=note))
+        if report["drafter"]:
+            print("drafts       {tokens_per_cycle:.2f} tokens in a cycle of {cycle_us:.1f} us".format(**report))
     return 0

@@ -152,6 +152,7 @@ class AttentionOptions(TypedDict, total=False):
     soft_cap: float
     sinks: Vector
     qk_norm: Vector
+    both_ways: bool
 
 
 _Native = TypeVar("_Native")

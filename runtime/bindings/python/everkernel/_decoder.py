@@ -4,6 +4,7 @@ import contextlib
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypedDict
 
 import numpy as np
@@ -40,6 +41,8 @@ class DecoderOptions(TypedDict, total=False):
     chunk_tokens: int
     busy_chunk_tokens: int
     token_gap: float | None  # In seconds.
+    draft_tokens: int | None
+    before_drafting: Callable[[Graph, StepLogits], None] | None
 
 
 @dataclass(frozen=True)
@@ -77,11 +80,11 @@ class Decoder:
         require_type("model", model, Model)
         self.model = model
         self._kept: dict[int, object] = {}  # The requests that have callbacks, until their turns end.
-        add_tasks, place = options.pop("before_sampling", None), model.runtime._place
-        used = [model._uses]
+        place, used = model.runtime._place, [model._uses]
 
-        def before_sampling(handle: _native.Graph, spans: dict[str, tuple[int, int]]) -> None:
-            assert add_tasks is not None
+        def lend(
+            add_tasks: Callable[[Graph, StepLogits], None], handle: _native.Graph, spans: dict[str, tuple[int, int]]
+        ) -> None:
             graph = Graph()
             graph._handle = handle
             rows, hidden = borrowed(spans["rows"], LOGITS_ROW, place), borrowed(spans["hidden"], "f4", place)
@@ -90,8 +93,9 @@ class Decoder:
                 uses.require_reachable(place)
             used.extend(graph._uses)
 
+        hooks = [options.pop("before_sampling", None), options.pop("before_drafting", None)]
         model.runtime._handle.drain()
-        self._handle = _native.make_decoder(model._handle, options, add_tasks and before_sampling)
+        self._handle = _native.make_decoder(model._handle, options, *(hook and partial(lend, hook) for hook in hooks))
         # Steps may still be queued when the Decoder goes.
         weakref.finalize(self, model.runtime._in_flight.hold, used)
         # Later finalisers run first: no step may follow that one, nor the Runtime's at exit.

@@ -43,6 +43,8 @@ class ModelInfo:
     experts: int
     expert_choices: int
     expert_parameters: int
+    drafter: str
+    drafter_bytes: int
 
 
 class ExpertReads(TypedDict):
@@ -58,6 +60,8 @@ class LoadOptions(TypedDict, total=False):
     compress: Compression | None
     families: Sequence[Family]
     progress: Callable[[int, int], None] | None
+    draft: PathLike | None
+    draft_quantize: Quantization | None
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,12 @@ class CheckpointFiles:
 
 def _native_options(options: LoadOptions, device: tuple[int, int], used: list[Uses]) -> dict[str, object]:
     families = [native_family(family, device, used) for family in options.get("families") or ()]
-    return {**options, "adapter": os.fsdecode(options.get("adapter") or ""), "families": families}
+    draft = options.get("draft")
+    paths = {
+        "adapter": os.fsdecode(options.get("adapter") or ""),
+        "draft": None if draft is None else os.fsdecode(draft),
+    }
+    return {**options, **paths, "families": families}
 
 
 class CacheFormat(TypedDict, total=False):
@@ -139,6 +148,11 @@ class Model:
     @staticmethod
     def presets() -> list[str]:
         return _native.presets()
+
+    @staticmethod
+    def drafter_presets() -> list[str]:
+        """Those that can only draft."""
+        return _native.drafter_presets()
 
     def cache_bytes(
         self, pages: int, cache_format: CacheFormat | None = None, layers: Literal["all", "global", "windowed"] = "all"

@@ -13,6 +13,7 @@ from typing_extensions import Unpack
 from everkernel import _native
 from everkernel._checkpoint import Checkpoint
 from everkernel._decoder import Decoder, DecoderOptions
+from everkernel._draft_source import DraftSource
 from everkernel._errors import Error, UserError
 from everkernel._model import CacheFormat, Model
 from everkernel._runtime import Runtime, with_wheels
@@ -45,6 +46,7 @@ class Setup:
             if compile_for != 0:
                 raise
             raise UserError(f"{error}\n`--device cpu` runs without a GPU.") from error
+        self._draft = DraftSource(arguments.draft, arguments.draft_tokens)
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -57,7 +59,7 @@ class Setup:
         return self.checkpoint.model_folder
 
     def load(self, source: PathLike, **options: Unpack[DecoderOptions]) -> Decoder:
-        arguments = self._arguments
+        arguments, draft = self._arguments, self._draft.fetch()
         tell(f"Loading {arguments.model} on {self.runtime.device.name}")
         with tqdm(desc="Weights", unit="B", unit_scale=True, leave=False, disable=None) as bar:
 
@@ -76,9 +78,12 @@ class Setup:
                 dtype=arguments.dtype,
                 quantize=arguments.quantize,
                 compress=arguments.compress,
+                draft=draft,
+                draft_quantize=arguments.draft_quantize,
             )
             self.load_seconds = time.perf_counter() - start
             options["cache_format"] = self.cache_format
+            options["draft_tokens"] = arguments.draft_tokens
             return Decoder(model, **options)
 
     def read_bandwidth(self) -> float:

@@ -22,7 +22,18 @@ from everkernel._replicas.environment import DRAIN_SECONDS, LOOPBACK, deployment
 from everkernel._replicas.placement import place_replicas
 from everkernel._streams import tell
 
-_WORKER_OPTIONS = ("device", "dtype", "quantize", "compress", "kv_dtype", "page_size", "cache_tokens")
+_WORKER_OPTIONS = (
+    "device",
+    "dtype",
+    "quantize",
+    "compress",
+    "draft",
+    "draft_tokens",
+    "draft_quantize",
+    "kv_dtype",
+    "page_size",
+    "cache_tokens",
+)
 _DISCOVERY_SECONDS = 60
 
 

@@ -13,6 +13,7 @@ from typing_extensions import Unpack
 
 from everkernel._checkpoint import Checkpoint
 from everkernel._decoder import Decoder, DecoderOptions
+from everkernel._draft_source import DraftSource
 from everkernel._errors import Error, InvalidArgument
 from everkernel._gemm import Compression, Quantization
 from everkernel._model import Model
@@ -70,15 +71,27 @@ class Engine:
         dtype: Literal["bf16", "fp16"] | None = None,
         quantize: Quantization | None = None,
         compress: Compression | None = None,
+        draft: PathLike | None = None,
+        draft_quantize: Quantization | None = None,
         **options: Unpack[DecoderOptions],
     ) -> "Engine":
-        """`model` is a folder or a Hugging Face id. An unsupported one is refused before its weights are fetched."""
+        """`model` and `draft` are folders or Hugging Face ids. An unsupported model is refused before its download."""
         runtime = Runtime() if runtime is None else runtime
         checkpoint = Checkpoint(os.fsdecode(model))
         tokenizer = Tokenizer(checkpoint.tokenizer_folder)
+        drafter = DraftSource(draft, options.get("draft_tokens"))
         checkpoint.fetch_weights()
         folder, adapter = checkpoint.model_folder, checkpoint.folder if checkpoint.base else None
-        weights = Model.load(runtime, folder, adapter=adapter, dtype=dtype, quantize=quantize, compress=compress)
+        weights = Model.load(
+            runtime,
+            folder,
+            adapter=adapter,
+            dtype=dtype,
+            quantize=quantize,
+            compress=compress,
+            draft=drafter.fetch(),
+            draft_quantize=draft_quantize,
+        )
         return Engine(Decoder(weights, **options), tokenizer, settings=folder)
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:

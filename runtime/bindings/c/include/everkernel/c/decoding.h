@@ -27,10 +27,13 @@ typedef struct EverkernelLoadOptions {
   size_t size;
   void (*progress)(void* user, size_t done, size_t total);
   void* user;
-  int64_t quantize;    /* EVERKERNEL_QUANTIZE_... */
-  int64_t dtype;       /* EVERKERNEL_DTYPE_... */
-  const char* adapter; /* The folder of a LoRA adapter, or null. */
-  int64_t compress;    /* EVERKERNEL_COMPRESS_... */
+  int64_t quantize;           /* EVERKERNEL_QUANTIZE_... */
+  int64_t dtype;              /* EVERKERNEL_DTYPE_... */
+  const char* adapter;        /* The folder of a LoRA adapter, or null. */
+  int64_t compress;           /* EVERKERNEL_COMPRESS_... */
+  const char* draft;          /* The drafter's folder or preset, "" for none, or null for the checkpoint's own. */
+  int32_t has_draft_quantize; /* 0 for the default, FP8. */
+  int32_t draft_quantize;     /* EVERKERNEL_QUANTIZE_... */
 } EverkernelLoadOptions;
 
 /* The pointers live as long as the Model's handle. */
@@ -87,6 +90,8 @@ typedef struct EverkernelDecoderOptions {
   int32_t cache_states;
   double cache_share;
   int64_t token_gap_us;
+  int32_t has_draft_tokens; /* Needed only for a `draft_tokens` of 0. */
+  int32_t draft_tokens;
 } EverkernelDecoderOptions;
 
 EverkernelStatus everkernel_decoder_create(EverkernelModel* model, const EverkernelDecoderOptions* options,
