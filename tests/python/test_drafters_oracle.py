@@ -3,6 +3,7 @@
 import copy
 import random
 
+import everkernel as ek
 import numpy as np
 import pytest
 import torch
@@ -11,8 +12,6 @@ from makers_drafters import DRAFTS, PACKAGES, Dflash, Mtp, Speculator, in_type
 from random_families import save
 from random_llama import random_model
 from transformers import Qwen3Config
-
-import everkernel as ek
 
 VOCABULARY = 120
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 12}
@@ -29,7 +28,6 @@ KEEP = """
 #include <everkernel/logits_row.hpp>
 using namespace everkernel;
 struct Keep {
-  struct Arguments { In<LogitsRow> rows; In<float> logits; InOut<int> count; InOut<LogitsRow> all_rows; InOut<float> all; };
   static __device__ void run(const Arguments& on, Tile) {
     const int width = on.logits.size() / on.rows.size();
     for (int row = 0; threadIdx.x == 0 && row < on.rows.size(); ++row) {
