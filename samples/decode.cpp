@@ -92,6 +92,7 @@ Json run(const DecodeArguments& arguments) {
   }
 
   const std::optional<double> median_us = result.gap_us(0.5);
+  const std::optional<double> step_us = model.info().drafter.empty() ? median_us : result.cycle_us();
   const std::size_t kv_bytes = kv_bytes_per_token(arguments, model);
   const double floor_us = 1e6 * step_bytes(decoder, job, result, kv_bytes) / bytes_per_second;
   Json report{{"model", model.info().name},
@@ -124,7 +125,7 @@ Json run(const DecodeArguments& arguments) {
               {"tokens_per_second", 1e6 * static_cast<double>(result.gaps_us.size() + job.batch) / result.total_us},
               {"read_gb_per_second", bytes_per_second / 1e9},
               {"floor_us", floor_us},
-              {"efficiency", median_us ? Json(floor_us / *median_us) : Json()},
+              {"efficiency", step_us ? Json(floor_us / *step_us) : Json()},
               {"kernel_launches", runtime.statistics().launches - launches}};
   if (model.info().experts > 0) {
     report["experts"] = model.info().experts;

@@ -23,6 +23,7 @@ class RowwiseAttention {
   };
 
   static __device__ void load(const Arguments& arguments, LoadingTile& tile) {
+    tile.rereads = true;
     for_each_job(arguments, tile, tile.lane, [&](int row) { Single::load(of_row(arguments, row), tile); });
   }
 

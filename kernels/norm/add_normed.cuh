@@ -50,14 +50,16 @@ struct AddNormed {
 
   static __device__ void run(const Arguments& on, StreamingTile& tile, Shared& shared) {
     const int rows = on.rows.size(), thread = tile.thread;
-    const bool alone = rows <= tile.count;
+    // Up to 8 rows must have the sums of a single one, however few the SMs.
+    const bool alone = rows <= tile.count || rows <= kComputeWarps;
     Team team = alone ? Team{static_cast<int>(tile.index), thread, kStreamingThreads}
                       : Team{static_cast<int>(thread / 32 * tile.count + tile.index), thread % 32, 32};
     // They come from DRAM, and can be on their way while the row is measured.
     prefetch_to_l2(&on.gains[min(32 * thread, on.width - 1)]);
     const float scale = on.scale.empty() ? 1 : on.scale[0];
 #pragma unroll 1
-    for (; team.row < rows; team.row += tile.count * kComputeWarps) {
+    for (; team.row < rows; team.row += tile.count * (alone ? 1 : kComputeWarps)) {
+      if (alone && team.row >= tile.count) tile.sync();
       if (on.rows[team.row].position >= 0) {
         write(on, team, measure(on, team, tile, shared), scale, tile);
         continue;
@@ -103,7 +105,6 @@ struct AddNormed {
     return {first, 0};
   }
 
-  /// A tile that is one team has one row, so `shared` is written once.
   static __device__ void add_up(float (&sums)[kSums], const Team& team, StreamingTile& tile, Shared& shared) {
 #pragma unroll
     for (int i = 0; i < kSums; ++i) sums[i] = sum_across_lanes<1, 16>(sums[i]);

@@ -60,7 +60,8 @@ double DraftPolicy::seconds(std::span<const DraftWish> wishes) const {
   StepLoad pass;
   int longest = 0;
   for (const DraftWish& wish : wishes) {
-    step = sizes_.cost.with(step, wish.position, wish.rows + wish.tokens);
+    // Each matched row reads the context, and stores a state, for itself.
+    for (int row = 0; row < wish.rows + wish.tokens; ++row) step = sizes_.cost.with(step, wish.position + row, 1);
     if (wish.tokens > 0) pass = drafter.cost.with(pass, wish.position, drafter.in_one_pass ? wish.tokens + 1 : 1);
     longest = std::max(longest, wish.tokens);
   }

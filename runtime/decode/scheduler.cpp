@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <climits>
 #include <functional>
 #include <utility>
 
@@ -237,15 +238,22 @@ bool Scheduler::may_plan_step() {
   if (queued_ > 0 && oldest()->step != counts_.steps) return false;
   // A turn that came now would wait for both chunks.
   if (queued_ > 0 && plans_[oldest_].holds_next) return false;
-  return drafts_.prepare(line(SequenceStatus::running), may_admit());
+  const Line& running = line(SequenceStatus::running);
+  if (!drafts_.prepare(running, may_admit())) return false;
+  // Wrong drafts are about to give their memory back, so nobody must lose any for want of it.
+  const auto verifies = [](const auto& each) { return each.second->verifier.queued_drafts() > 0; };
+  const auto needs_rows = [](const auto& each) { return each.second->needs_rows(); };
+  return std::ranges::none_of(running, verifies) ||
+         frees_units(static_cast<int>(std::ranges::count_if(running, needs_rows)));
 }
 
 // It may err on the side of yes.
 bool Scheduler::may_admit() const {
   if (arrivals_.empty()) return false;
   const Sequence& first = *line(SequenceStatus::waiting).begin()->second;
-  return !free_slots_.empty() || arrivals_.begin()->second->overtaken_steps == kPatience ||
-         slot_victim(first, counts_.steps + 1) != nullptr;
+  const Sequence& oldest = *arrivals_.begin()->second;
+  const int priority = std::max(first.priority, oldest.overtaken_steps == kPatience ? oldest.overtaken_by : INT_MIN);
+  return !free_slots_.empty() || slot_victim(priority, counts_.steps + 1) != nullptr;
 }
 
 void Scheduler::plan_step(QueuedPlan& queued) {
@@ -267,7 +275,8 @@ void Scheduler::plan_step(QueuedPlan& queued) {
 
   StepPlan& plan = queued.plan;
   const auto has_drafters = [](const RowRange& range) { return range.drafter_tokens > 0; };
-  plan.is_matched = drafts_.is_matched();
+  const bool has_no_prompt = plan.rows == std::ssize(plan.ranges);
+  plan.is_matched = drafts_.is_matched() || (sizes_.drafter && has_no_prompt && plan.rows <= kMatchedRows);
   plan.drafter_follows = sizes_.drafter && (!sizes_.drafter->may_lag || std::ranges::any_of(plan.ranges, has_drafters));
   for (std::size_t i = 0; i < plan.ranges.size(); ++i)
     drafts_.note_range(plan, *queued.members[i].sequence, plan.ranges[i]);
@@ -343,7 +352,7 @@ void Scheduler::count_overtaking(const QueuedPlan& queued) {
 bool Scheduler::admit(Planning& step, Sequence& sequence) {
   // A new slot is set up from the tokens that the host has seen.
   if (sequence.verifier.queued_tokens() > 0) return false;
-  Sequence* victim = free_slots_.empty() ? slot_victim(sequence, step.queued.plan.step) : nullptr;
+  Sequence* victim = free_slots_.empty() ? slot_victim(sequence.priority, step.queued.plan.step) : nullptr;
   if (free_slots_.empty() && victim == nullptr) return false;
   const bool frees_row = victim != nullptr && victim->is_owed;
   if (!frees_row && rows_left(step) <= 0) return false;
@@ -366,11 +375,11 @@ bool Scheduler::admit(Planning& step, Sequence& sequence) {
 }
 
 // One that waits for an Answer, or else the last in standing if its priority is lower. It keeps its memory.
-Sequence* Scheduler::slot_victim(const Sequence& needy, std::uint64_t step) const {
+Sequence* Scheduler::slot_victim(int priority, std::uint64_t step) const {
   Sequence* last = nullptr;
   for (const auto& [order, each] : line(SequenceStatus::running)) {
     if (gives_way(*each)) return each.get();
-    if (each->priority >= needy.priority || each->planned_step == step || each->verifier.has_pending()) continue;
+    if (each->priority >= priority || each->planned_step == step || each->verifier.has_pending()) continue;
     if (last == nullptr || last->standing() < each->standing()) last = each.get();
   }
   return last;
@@ -404,7 +413,8 @@ void Scheduler::serve(Planning& step, Sequence& sequence) {
   const auto in_line = static_cast<int>(std::min<std::size_t>(line(SequenceStatus::waiting).size(), kDraftingRows));
   const int drafted =
       std::min(left, kDraftingRows - plan.logit_rows - step.owed) - 1 - (drafts_.is_matched() ? 0 : in_line);
-  sequence.is_stalled = !plan_range(step.queued, sequence, {.rows = rows, .drafted = std::max(drafted, 0)});
+  sequence.is_stalled =
+      !plan_range(step.queued, sequence, {.rows = rows, .drafted = std::max(drafted, 0), .owed = step.owed});
   if (sequence.is_stalled) {
     step.out_of_memory = sequence.standing();
     step.close_line_to(sequence.priority);
@@ -436,7 +446,7 @@ bool Scheduler::plan_range(QueuedPlan& queued, Sequence& sequence, Room room) {
   if (computed == sequence.planned_length() && !sequence.generates()) {
     range.role = Role::last;
   } else if (follows || computed == sequence.planned_length()) {
-    const std::span draft = plan_draft(plan, sequence, range, range.rows == 1 ? room.drafted : 0);
+    const std::span draft = plan_draft(plan, sequence, range, room);
     range.rows += static_cast<int>(draft.size());
     sequence.verifier.plan_logits(plan, range, draft, sequence.options);
   }
@@ -448,13 +458,15 @@ bool Scheduler::plan_range(QueuedPlan& queued, Sequence& sequence, Room room) {
 }
 
 // A draft is only a guess, so it takes no memory from an unfinished sequence.
-std::span<const std::int32_t> Scheduler::plan_draft(StepPlan& plan, Sequence& sequence, RowRange& range, int most) {
-  if (most == 0) return {};
+std::span<const std::int32_t> Scheduler::plan_draft(StepPlan& plan, Sequence& sequence, RowRange& range, Room room) {
+  if (room.drafted == 0 || range.rows > 1) return {};
   const std::span draft = drafts_.draft_for(plan, sequence, range);
   const int length = sequence.holdings.computed;
-  const auto wanted = static_cast<int>(std::min<std::size_t>(draft.size(), most));
+  const auto wanted = static_cast<int>(std::min<std::size_t>(draft.size(), room.drafted));
   const int end = std::min(length + wanted, sequence.options.length_limit - 1);
-  while (sequence.holdings.computed < end && (cache_.advance(sequence, end, plan) || evict_cached())) continue;
+  const auto leaves_enough = [&] { return room.owed == 0 || frees_units(room.owed + 1); };
+  while (sequence.holdings.computed < end && leaves_enough() && (cache_.advance(sequence, end, plan) || evict_cached()))
+    continue;
   const int drafted = sequence.holdings.computed - length;
   counts_.drafted += drafted;
   if (drafted > 0 && draft.front() < 0) range.drafter_tokens = drafted;
@@ -477,6 +489,13 @@ bool Scheduler::evict_cached() {
   Sequence& victim = *line(SequenceStatus::cached).begin()->second;
   cache_.drop_last_page(victim);
   if (victim.holdings.computed == 0) leave_line(victim);
+  return true;
+}
+
+bool Scheduler::frees_units(int rows) {
+  while (cache_.fewest_free_units() < static_cast<std::size_t>(rows)) {
+    if (!evict_cached()) return false;
+  }
   return true;
 }
 

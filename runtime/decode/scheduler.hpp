@@ -97,6 +97,7 @@ class Scheduler {
   struct Room {
     int rows;
     int drafted;
+    int owed;  ///< To the sequences after it.
   };
 
   [[nodiscard]] Line& line(SequenceStatus status) { return lines_[static_cast<std::size_t>(status)]; }
@@ -120,14 +121,16 @@ class Scheduler {
   Sequence* oldest_that(Condition holds) const;
   /// Returns false if there is no slot or no room for it.
   bool admit(Planning& step, Sequence& sequence);
-  [[nodiscard]] Sequence* slot_victim(const Sequence& needy, std::uint64_t step) const;
+  [[nodiscard]] Sequence* slot_victim(int priority, std::uint64_t step) const;
   [[nodiscard]] int rows_left(const Planning& step) const;
   void serve(Planning& step, Sequence& sequence);
   /// Returns false if it ran out of memory.
   bool plan_range(QueuedPlan& queued, Sequence& sequence, Room room);
-  std::span<const std::int32_t> plan_draft(StepPlan& plan, Sequence& sequence, RowRange& range, int most);
+  std::span<const std::int32_t> plan_draft(StepPlan& plan, Sequence& sequence, RowRange& range, Room room);
   static RowRange& add_range(QueuedPlan& queued, Sequence& sequence, int position, int rows);
   bool evict_cached();
+  /// Whether each store has a free unit for so many rows, if need be from cached sequences.
+  bool frees_units(int rows);
   bool evict_for(const Sequence& needy, std::uint64_t step);
   [[nodiscard]] bool gives_way(const Sequence& sequence) const;
 

@@ -16,6 +16,7 @@
 #include "runtime/executor/engine.hpp"
 #include "runtime/model/batches.hpp"
 #include "runtime/model/compression.hpp"
+#include "runtime/model/drafters/drafters.hpp"
 #include "runtime/model/source.hpp"
 #include "runtime/model/state.hpp"
 #include "runtime/model/step_reads.hpp"
@@ -301,12 +302,32 @@ std::shared_ptr<ModelState> load_alone(Runtime& runtime, const ModelSource& sour
   }
 }
 
+std::size_t upload_bytes(const ModelSource& source) {
+  std::size_t bytes = 0;
+  for (const Upload& upload : plan_uploads(source, plan_batches(source.config.inventory, source.config.info.type))) {
+    bytes += upload.chunk.bytes();
+  }
+  return bytes;
+}
+
+/// For a part of the load that has so many bytes before and after it.
+LoadOptions progress_between(std::size_t before, std::size_t after, const LoadOptions& options) {
+  if (!options.progress) return {};
+  return {.progress = [=, &options](std::size_t done, std::size_t total) {
+    options.progress(before + done, before + total + after);
+  }};
+}
+
 }  // namespace
 
 std::shared_ptr<const ModelState> load_model(Runtime runtime, const ModelSource& source, const LoadOptions& options) {
-  const std::shared_ptr<ModelState> state = load_alone(runtime, source, options);
-  if (!source.drafter) return state;
-  state->drafter = load_alone(runtime, *source.drafter, {});
+  if (!source.drafter) return load_alone(runtime, source, options);
+  auto state = load_alone(runtime, source, progress_between(0, upload_bytes(*source.drafter), options));
+  try {
+    state->drafter = load_alone(runtime, *source.drafter, progress_between(upload_bytes(source), 0, options));
+  } catch (const OutOfMemory& error) {
+    throw OutOfMemory(fmt::format("{} {}", error.what(), kAdviceWithoutDrafter));
+  }
   state->config.info.drafter_bytes = state->drafter->config.info.weight_bytes;
   return state;
 }

@@ -61,7 +61,9 @@ void declare(CLI::App& app, DecodeArguments& to) {
   auto* speculate = app.add_option("--speculate", to.speculate, "Drafts so many tokens from the context")->check(draft);
   app.add_option("--time-draft", to.time_draft, "Also times steps that verify a wrong draft of so many tokens")
       ->check(draft)
-      ->excludes(speculate);
+      ->excludes(speculate)
+      ->excludes("--draft")
+      ->excludes("--draft-tokens");
   app.add_option("--dump-logits", to.dump_logits, "Writes the model's logits here: float32, one row per new token");
   auto* trace =
       app.add_option("--trace", to.trace, "Writes a Perfetto timeline of the last steps here, and sums it up");
@@ -125,7 +127,7 @@ std::optional<int> parse(int argc, char** argv, DecodeArguments& to) {
 
 everkernel::LoadOptions load_options(const DecodeArguments& arguments) {
   everkernel::LoadOptions options = load_options(arguments.loading);
-  if (arguments.draft_tokens != 0) options.draft = arguments.draft;
+  if (arguments.draft_tokens != 0 && arguments.time_draft == 0) options.draft = arguments.draft;
   options.draft_quantize = quantization_named(arguments.draft_quantize);
   return options;
 }

@@ -2,11 +2,13 @@
 
 import copy
 import random
+import re
 
 import everkernel as ek
 import numpy as np
 import pytest
 import torch
+from everkernel.text import Engine
 from logit_errors import assert_within_twice, reference_model
 from makers_drafters import DRAFTS, PACKAGES, Dflash, Mtp, Speculator, in_type
 from random_families import save
@@ -110,6 +112,33 @@ def test_logits_agree_in_every_cycle_and_after_a_fork(name, runtime, tmp_path):
                 theirs.append(rounded.logits(*given).float().numpy())
     assert len(ours) >= 8
     assert_within_twice(np.stack(ours), np.stack(theirs), np.stack(truth))
+
+
+def test_the_command_and_the_engine_draft_and_give_the_same_text(command, saved_tiny_model, device):
+    words = [
+        "generate",
+        "--model",
+        saved_tiny_model,
+        "--device",
+        device,
+        "--max-tokens",
+        20,
+        "--seed",
+        1,
+        "--temperature",
+        1,
+    ]
+    plain, _ = command.run(*words, "Hello")
+    drafted, report = command.run(*words, "--draft", saved_tiny_model, "--draft-tokens", 3, "Hello")
+    assert drafted == plain
+    assert re.search(r"[1-9]\d* of \d+ draft", report), report
+    assert "vocab" in command.refusal(*words, "--draft", "qwen3-8b-dflash", "Hello")
+
+    with Engine.load(
+        saved_tiny_model, runtime=ek.Runtime(device=device), draft=saved_tiny_model, draft_tokens=3
+    ) as engine:
+        assert engine.generate("Hello", max_tokens=20, seed=1, temperature=1).result().text == plain.removesuffix("\n")
+        assert engine.decoder.statistics().accepted > 0
 
 
 def fit(drafter, texts):

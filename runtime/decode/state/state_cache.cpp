@@ -26,6 +26,12 @@ void StateCache::count(DecoderStatistics& statistics) const {
   }
 }
 
+std::size_t StateCache::fewest_free_units() const {
+  std::size_t fewest = naming_pool().free_pages();
+  for (const auto& store : stores_) fewest = std::min(fewest, store->pool().free_pages());
+  return fewest;
+}
+
 void StateCache::reserve(Sequence& sequence, int length, bool embeddings) {
   for (const auto& store : stores_) {
     store->reserve(sequence.holdings, length);

@@ -20,6 +20,8 @@ class StateCache {
   /// Fills in the sizes of the pools, what is free of them, and their evictions.
   void count(DecoderStatistics& statistics) const;
 
+  [[nodiscard]] std::size_t fewest_free_units() const;
+
   /// Makes room for a sequence of `length` positions, which may have embeddings among them.
   void reserve(Sequence& sequence, int length, bool embeddings);
 

@@ -49,6 +49,8 @@ struct AttentionBlock {
   /// In `qkv`, each head's queries are followed by as many gates, whose sigmoids multiply that head's output.
   bool gated = false;
   std::string sinks{};  ///< Optional: a tensor with a score for each head, which takes part in its softmax.
+  /// For a drafter's last attention: in a pass that follows the target, it only fills its pages.
+  bool only_appends_when_following = false;
 
   Build operator()(Declarations& declare) const;
 };

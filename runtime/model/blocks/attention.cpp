@@ -120,9 +120,13 @@ Build AttentionBlock::operator()(Declarations& declare) const {
 
   const Pages pages = declare.pages({shape.kv_heads, shape.head_dim, window});
   const detail::ResidualProjection add_back(declare, output, queries, output_norm);
-  return [=, gated = gated](StepBuilder& step, Value hidden) {
+  return [=, gated = gated, may_skip = only_appends_when_following](StepBuilder& step, Value hidden) {
     const Value projected = step.linear(to_qkv, hidden, {.norm = input_norm});
     const Value heads = prepares ? prepare_heads(step, projected, qk_norm, settings, each_alone) : projected;
+    if (may_skip && !step.is_drafting()) {
+      step.append(pages, heads, options);
+      return hidden;
+    }
     const Value attended = step.attention(pages, heads, options);
     return add_back(step, gated ? gate_heads(step, attended, projected, settings) : attended, hidden);
   };

@@ -66,6 +66,8 @@ void declare_drafting(Config& config, const family::Shape& target) {
   require_range("Drafting::most_tokens", drafting.most_tokens, 1, kMaxDrafterTokens);
   require_range("Drafting::mask_token", drafting.mask_token.value_or(0), 0, target.vocabulary - 1);
   require_rule(drafting.mask_token || drafting.markov.rank == 0, "Drafting::markov needs a mask_token.");
+  require_rule(drafting.token_offsets.empty() || !config.architecture.head.empty(),
+               "Drafting::token_offsets needs a head of the drafter's own.");
   if (drafting.markov.rank == 0) return;
   family::Declarations declare(shape, config.inventory);
   config.markov_table = declare.table(drafting.markov.table, target.vocabulary, drafting.markov.rank);
@@ -147,10 +149,7 @@ std::optional<ModelSource> open_own(const ModelSource& target, const LoadOptions
   try {
     return open_described(*family, files, target);
   } catch (const CheckpointError& error) {
-    throw CheckpointError(
-        fmt::format("{} That concerns only its drafter. An empty `draft`, or --draft-tokens 0, "
-                    "loads the model without.",
-                    error.what()));
+    throw CheckpointError(fmt::format("{} {}", error.what(), kAdviceWithoutDrafter));
   }
 }
 

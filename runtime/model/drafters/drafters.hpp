@@ -11,6 +11,9 @@
 
 namespace everkernel::detail {
 
+inline constexpr const char* kAdviceWithoutDrafter =
+    "That concerns only the drafter. An empty `draft`, or --draft-tokens 0, loads the model without.";
+
 DrafterFamily dflash_family();
 DrafterFamily qwen3_5_mtp_family();
 

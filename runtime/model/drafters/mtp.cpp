@@ -40,6 +40,7 @@ Drafter describe_mtp(const Setting& config, const HasTensor& has_tensor, const S
   const Setting text = config["text_config"] ? config["text_config"] : config;
   const bool has_experts = config["model_type"].text().starts_with("qwen3_5_moe");
   Architecture model = detail::describe_qwen3_5_attention(text, "mtp.", has_experts, has_tensor);
+  model.all<AttentionBlock>().front()->only_appends_when_following = true;
   model.blocks = {MtpLayer{model.blocks[0], model.blocks[1], model.final_norm}};
   model.shape.layers = 1;
   model.embeddings.clear();

@@ -1,6 +1,6 @@
 // A Decoder whose model has a drafter. The drafters' own numbers are checked against their makers' in Python.
+#include <algorithm>
 #include <string>
-#include <tuple>
 #include <vector>
 
 #include "tests/runtime/decode/allocations.hpp"
@@ -36,7 +36,8 @@ std::vector<RequestOptions> every_kind_of_request() {
 
 /// Each prompt is computed alone, and then so many requests decode together.
 Answers answer_all(Decoder decoder, std::size_t together) {
-  const std::vector<RequestOptions> options = every_kind_of_request();
+  std::vector<RequestOptions> options = every_kind_of_request();
+  if (decoder.model().info().drafter.empty()) options.back().speculate = 0;
   Answers answers;
   while (answers.size() < options.size()) {
     std::vector<Request> requests;
@@ -112,6 +113,22 @@ TEST_P(Drafters, TheNextCycleIsQueuedBeforeTheHostHasSeenTheLastAndNoneAllocates
   }
 }
 
+TEST_P(Drafters, TheyTakeNoMemoryFromOthersAndGoOnWhileTheLineIsStuck) {
+  const Model model = DraftingPair(DrafterKind::mtp).load(make_runtime());
+  const RequestOptions options{.max_tokens = 30, .temperature = kHot, .seed = 1};
+  for (const int states : {6, 9, 40}) {
+    Decoder decoder(
+        model, {.max_running = 2, .cache_tokens = 1024, .cache_states = states, .chunk_tokens = 32, .draft_tokens = 3});
+    // The first is overtaken for so long that it is overdue, but finds no slot.
+    const std::vector requests{decoder.generate(random_ids(220), {.max_tokens = 1}),
+                               decoder.generate(random_ids(200, 2), options),
+                               decoder.generate(random_ids(200, 3), options)};
+    while (decoder.step()) continue;
+    EXPECT_EQ(decoder.statistics().pages_taken, 0) << states;
+    EXPECT_GT(decoder.statistics().drafted, states == 6 ? 0 : 30) << states;
+  }
+}
+
 TEST_P(Drafters, AFamilyOfYourOwnMayReadTheTargetsStates) {
   const DraftingPair pair(DrafterKind::itself);
   // It has the target's weights, but for one more block that only looks at what it is given.
@@ -166,6 +183,13 @@ TEST(DrafterFit, ACheckpointsOwnHeadIsTheDefaultAndThePresetsHaveTheirs) {
   DraftingPair pair(DrafterKind::mtp);
   EXPECT_GT(Model::inspect(pair.target.folder()).drafter_bytes, 0);
   EXPECT_EQ(Model::inspect(pair.target.folder(), {.draft = ""}).drafter, "");
+  std::vector<double> shares;
+  Model::load(Runtime({.device = Device::cpu, .sms = 1}), pair.target.folder(),
+              {.progress = [&](std::size_t done, std::size_t total) {
+                shares.push_back(static_cast<double>(done) / static_cast<double>(total));
+              }});
+  EXPECT_TRUE(std::ranges::is_sorted(shares));
+  EXPECT_EQ(std::ranges::count(shares, 1.0), 1);
   pair.target.tensors.erase("mtp.norm.weight");
   pair.target.write_tensors();
   EXPECT_THAT([&] { Model::inspect(pair.target.folder()); }, refuses<CheckpointError>("--draft-tokens 0"));

@@ -63,7 +63,7 @@ def _measure(arguments: Namespace) -> dict[str, Any]:
         "drafter": decoder.model.info.drafter,
         "read_gb_per_second": bytes_per_second / 1e9,
         "floor_us": floor_us,
-        "efficiency": floor_us / times["median_us"],
+        "efficiency": floor_us / times["cycle_us"],
     }
 
 
