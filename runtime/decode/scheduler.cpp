@@ -1,15 +1,12 @@
 #include "runtime/decode/scheduler.hpp"
 
-#include <everkernel/sampling.hpp>
-
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <climits>
 #include <functional>
 #include <utility>
 
 #include "kernels/draft/cycle.hpp"
+#include "runtime/decode/prompt_scores.hpp"
 
 namespace everkernel::detail {
 namespace {
@@ -20,33 +17,6 @@ void make_room_for_draft(Sequence& sequence, TurnState& turn, std::size_t tokens
 
 Backlog backlog_of(const Sequence& sequence, int computed) {
   return {computed, sequence.rows_after(computed), sequence.scores()};
-}
-
-/// Asks for the scores of the range's rows that have had none. Rows that are computed again have.
-void plan_scores(Sequence& sequence, RowRange& range) {
-  if (!sequence.scores()) return;
-  range.first_scored = sequence.next_scored;
-  const int end = std::min(range.position + range.rows, sequence.options.prompt_length - 1);
-  range.scored_rows = std::max(end - range.first_scored, 0);
-  sequence.next_scored += range.scored_rows;
-}
-
-/// Returns the error of the first row that has no score.
-std::exception_ptr keep_scores(Sequence& sequence, const RowRange& range, std::span<const SamplingResult> scores) {
-  for (int row = 0; row < range.scored_rows; ++row) {
-    const int position = range.first_scored + row + 1;
-    const SamplingResult& score = scores[row];
-    if (sequence.items.ids()[position] < 0) {
-      sequence.turn->score_at(position) = {.id = -1};
-    } else if (score.error == SamplingError::none) {
-      sequence.turn->score_at(position) = {
-          score.token, score.log_probability, {score.top, score.top + score.top_count}};
-    } else {
-      return std::make_exception_ptr(
-          Error(fmt::format("Position {} cannot be scored. {}", position, describe(score.error))));
-    }
-  }
-  return nullptr;
 }
 
 }  // namespace
@@ -281,7 +251,7 @@ void Scheduler::plan_step(QueuedPlan& queued) {
   for (std::size_t i = 0; i < plan.ranges.size(); ++i)
     drafts_.note_range(plan, *queued.members[i].sequence, plan.ranges[i]);
 
-  count_overtaking(queued);
+  count_overtaking(plan, line(SequenceStatus::running), arrivals_);
   const auto has_more = [](const RowRange& range) { return range.role == Role::none; };
   queued.holds_next = step.budget.is_long() && std::ranges::any_of(queued.plan.ranges, has_more);
 }
@@ -303,20 +273,9 @@ void Scheduler::list_candidates(Planning& step) {
   std::ranges::sort(candidates_, std::less(), &Candidate::order);
 }
 
-template <class Condition>
-Sequence* Scheduler::oldest_that(Condition holds) const {
-  Sequence* found = nullptr;
-  const auto consider = [&](Sequence& each) {
-    if (each.needs_rows() && holds(each) && (found == nullptr || each.rank < found->rank)) found = &each;
-  };
-  for (const auto& [order, sequence] : line(SequenceStatus::running)) consider(*sequence);
-  if (!arrivals_.empty()) consider(*arrivals_.begin()->second);
-  return found;
-}
-
 // It also rises to the priority of those that overtook it, or they could take its slot and its memory again.
 void Scheduler::serve_overdue(Planning& step) {
-  Sequence* overdue = oldest_that([](const Sequence& each) { return each.overtaken_steps == kPatience; });
+  Sequence* overdue = find_overdue(line(SequenceStatus::running), arrivals_);
   if (overdue == nullptr) return;
   if (overdue->priority < overdue->overtaken_by) {
     overdue->priority = overdue->overtaken_by;
@@ -329,24 +288,6 @@ void Scheduler::serve_overdue(Planning& step) {
     serve(step, *overdue);
   }
   if (overdue->planned_step == step.queued.plan.step) overdue->overtaken_steps = 0;
-}
-
-// One prompt of a higher priority counts once, however many steps it takes: only new turns can starve anyone.
-void Scheduler::count_overtaking(const QueuedPlan& queued) {
-  const StepPlan& plan = queued.plan;
-  Sequence* behind = oldest_that([&](const Sequence& each) {
-    return each.planned_step != plan.step || each.holdings.computed < each.items.size();
-  });
-  if (behind == nullptr) return;
-  bool was_overtaken = false;
-  for (const RowRange& range : plan.ranges) {
-    const Sequence& other = *range.sequence;
-    const bool has_input = range.rows > std::max(range.logit_rows, 1);
-    if (other.rank <= behind->rank || !(range.new_slot || (has_input && other.priority <= behind->priority))) continue;
-    was_overtaken = true;
-    behind->overtaken_by = std::max(behind->overtaken_by, other.priority);
-  }
-  if (was_overtaken) behind->overtaken_steps = std::min(behind->overtaken_steps + 1, kPatience);
 }
 
 bool Scheduler::admit(Planning& step, Sequence& sequence) {

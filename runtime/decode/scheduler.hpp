@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "runtime/decode/draft_planner.hpp"
+#include "runtime/decode/overtaking.hpp"
 #include "runtime/decode/state/state_cache.hpp"
 #include "runtime/decode/step_budget.hpp"
 
@@ -24,9 +25,6 @@ namespace everkernel::detail {
 /// Keep a sequence until you have rewound it to nothing.
 class Scheduler {
  public:
-  /// In so many steps a sequence may be overtaken, before it goes first in one.
-  static constexpr int kPatience = 8;
-
   Scheduler(const Sizes& sizes, bool share_prefixes);
   Scheduler(const Scheduler&) = delete;
   Scheduler& operator=(const Scheduler&) = delete;
@@ -115,10 +113,6 @@ class Scheduler {
   void plan_step(QueuedPlan& queued);
   void list_candidates(Planning& step);
   void serve_overdue(Planning& step);
-  void count_overtaking(const QueuedPlan& queued);
-  /// The oldest of the running sequences that meet a condition, and of the first in line if it does.
-  template <class Condition>
-  Sequence* oldest_that(Condition holds) const;
   /// Returns false if there is no slot or no room for it.
   bool admit(Planning& step, Sequence& sequence);
   [[nodiscard]] Sequence* slot_victim(int priority, std::uint64_t step) const;

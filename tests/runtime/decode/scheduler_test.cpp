@@ -366,7 +366,7 @@ TEST_F(Policy, AHigherPriorityTakesTheSlotAndThePagesOfTheLastInStanding) {
 TEST_F(Policy, NoLongPromptStarvesAmongShortOnes) {
   make({.pages = 200, .max_running = 8});
   // Each of its 10 chunks comes after it has been overtaken so often.
-  const int most = 10 * (detail::Scheduler::kPatience + 1) + 2;
+  const int most = 10 * (detail::kPatience + 1) + 2;
   EXPECT_LE(steps_among(generate(some_tokens(640, 1), {.max_tokens = 1}), 20, 16, {.max_tokens = 1}), most);
 }
 
