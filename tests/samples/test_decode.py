@@ -100,6 +100,16 @@ def test_speculation_saves_steps_and_leaves_the_tokens_as_they_are(report, devic
         assert result["tokens"] == report(*arguments)["tokens"]
 
 
+def test_a_drafter_gives_the_same_tokens_in_fewer_cycles(report, checkpoint):
+    arguments = (*PROMPT, "--new-tokens", 41, "--ignore-eos", "--temperature", 1, "--draft", checkpoint)
+    plain, drafted = report(*arguments, "--draft-tokens", 0), report(*arguments, "--draft-tokens", 3)
+    assert drafted["tokens"] == plain["tokens"]
+    assert (plain["drafter"], plain["tokens_per_cycle"], plain["cycle_us"]) == ("", 1, plain["median_us_per_token"])
+    assert drafted["drafter"] == checkpoint.name
+    assert drafted["tokens_per_cycle"] == pytest.approx(40 / (40 - drafted["accepted"]))
+    assert drafted["tokens_per_cycle"] > 2
+
+
 def test_a_verifying_step_is_timed_against_a_plain_one(report):
     result = report(*PROMPT, "--new-tokens", 20, "--ignore-eos", "--time-draft", 4)
     assert result["verify_steps"] == pytest.approx(result["verify_us"] / result["median_us_per_token"])
@@ -183,6 +193,9 @@ def assert_refused(result, cause):
         (("--compress", "on"), "--compress: on not in {auto,off}"),
         (("--page-size", 24), "--page-size"),
         (("--speculate", 32), "--speculate"),
+        (("--draft-tokens", 8), "--draft-tokens"),
+        (("--draft-tokens", 2), "has no drafter"),
+        (("--draft", "smollm2-135m"), "cannot draft for"),
         (("--device", "tpu"), "--device"),
         (("--lock-step", "sideways"), "--lock-step"),
     ],

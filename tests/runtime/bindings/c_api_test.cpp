@@ -375,6 +375,26 @@ TEST(CApiDecoding, WeightsAreCompressedUnlessThatIsTurnedOff) {
   EXPECT_EQ(bytes_with(options), by_default);
 }
 
+TEST(CApiDecoding, ADrafterDraftsUnlessZeroTokensAreMeant) {
+  const TinyCheckpoint checkpoint;
+  const std::string folder = checkpoint.folder();
+  CClient c;
+  const EverkernelLoadOptions loading{.size = sizeof(loading), .draft = folder.c_str(), .has_draft_quantize = 1};
+  auto* model = c.make<EverkernelModel>(everkernel_model_load, c.runtime, folder.c_str(), &loading);
+  const auto accepted = [&](int draft_tokens) {
+    const EverkernelDecoderOptions options{
+        .size = sizeof(options), .cache_tokens = 64, .has_draft_tokens = 1, .draft_tokens = draft_tokens};
+    auto* decoder = c.make<EverkernelDecoder>(everkernel_decoder_create, model, &options);
+    const EverkernelRequestOptions nine{.size = sizeof(nine), .max_tokens = 9};
+    read_to_end(c.make<EverkernelRequest>(everkernel_decoder_generate, decoder, kCPrompt.data(), 3, &nine));
+    EverkernelDecoderStatistics statistics{.size = sizeof(statistics)};
+    succeed(everkernel_decoder_statistics, decoder, &statistics);
+    return statistics.accepted;
+  };
+  EXPECT_EQ(accepted(3), 6);
+  EXPECT_EQ(accepted(0), 0);
+}
+
 TEST(CApiDecoding, ZeroGivesANewSeedAndLetsAFilterSampleUnlessItIsMeant) {
   const TinyCheckpoint checkpoint;
   CClient c;
