@@ -36,6 +36,7 @@ TEST_P(MatchingGemm, GivesEachRowTheBitsThatItHasAlone) {
       {.rows = 8, .inputs = 2880, .outputs = 48, .weights = kFp16, .norm = true, .gated = true},
       {.rows = 8, .inputs = 4096, .outputs = 176, .norm = true},
       {.rows = 5, .inputs = 5120, .outputs = 40, .norm = true, .quantization = Quantization::fp8},
+      {.rows = 8, .inputs = 4608, .outputs = 24, .norm = true, .quantization = Quantization::nvfp4},
       {.rows = 8, .inputs = 8704, .outputs = 24, .norm = true},
       {.rows = 8, .inputs = 12288, .outputs = 80, .input = kBf16, .residual = true},
       {.rows = 8, .inputs = 6144, .outputs = 40, .input = kBf16, .quantization = Quantization::int4, .group = 32}};
