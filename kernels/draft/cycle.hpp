@@ -12,8 +12,8 @@ inline constexpr int kMatchedRows = 8;
 /// A row of a range that was planned as if all drafts of the step before were right.
 struct ChainedRow {
   std::int16_t slot = 0;
-  std::int8_t follows = 0;         ///< The first row of its sequence in that step.
-  std::int8_t earlier_drafts = 0;  ///< 0 for any other row.
+  std::uint8_t follows = 0;         ///< The first row of its sequence in that step.
+  std::uint8_t earlier_drafts = 0;  ///< 0 for any other row.
   bool is_first = false;
 };
 

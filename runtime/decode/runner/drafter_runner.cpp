@@ -84,8 +84,8 @@ void DrafterRunner::begin(const StepPlan& plan, const BeginStepArguments& step, 
     for (int row = 0; range.earlier_drafts > 0 && row < range.rows; ++row) {
       accept.chained[first_row_of(plan, range) + row] = {
           static_cast<std::int16_t>(range.slot),
-          static_cast<std::int8_t>(step.ranges[&range - plan.ranges.data()].follows),
-          static_cast<std::int8_t>(range.earlier_drafts), row == 0};
+          static_cast<std::uint8_t>(step.ranges[&range - plan.ranges.data()].follows),
+          static_cast<std::uint8_t>(range.earlier_drafts), row == 0};
     }
   }
   const std::array changes{Change(*programs_.begin_step, step), Change(*programs_.begin.task, accept)};
