@@ -405,7 +405,8 @@ std::span<const std::int32_t> Scheduler::plan_draft(StepPlan& plan, Sequence& se
   const int length = sequence.holdings.computed;
   const auto wanted = static_cast<int>(std::min<std::size_t>(draft.size(), room.drafted));
   const int end = std::min(length + wanted, sequence.options.length_limit - 1);
-  const auto leaves_enough = [&] { return room.owed == 0 || frees_units(room.owed + 1); };
+  // A drafter asks in every step, so the rows after this one would find no memory time and again.
+  const auto leaves_enough = [&] { return !sizes_.drafter || room.owed == 0 || frees_units(room.owed + 1); };
   while (sequence.holdings.computed < end && leaves_enough() && (cache_.advance(sequence, end, plan) || evict_cached()))
     continue;
   const int drafted = sequence.holdings.computed - length;
