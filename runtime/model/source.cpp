@@ -202,10 +202,6 @@ ModelSource with_formats(ModelSource source, const LoadOptions& options) {
   return source;
 }
 
-ModelSource open_preset(Config config, const LoadOptions& options) {
-  return with_formats(blank_source(std::move(config), options), options);
-}
-
 ModelSource open_source(const std::string& source, const LoadOptions& options) {
   require_format("LoadOptions::quantize", options.quantize);
   if (options.dtype && options.dtype != DataType::bf16 && options.dtype != DataType::fp16) {

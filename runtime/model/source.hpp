@@ -52,9 +52,6 @@ MatrixSources read_tensors(const std::filesystem::path& folder, const Field& fil
 /// For random weights.
 MatrixSources blank_matrices(const Inventory& inventory);
 
-/// With random weights.
-ModelSource open_preset(Config config, const LoadOptions& options);
-
 /// As Model::check_files.
 CheckpointFiles check_checkpoint_files(const std::string& given, const std::optional<std::vector<std::string>>& listing,
                                        const LoadOptions& options);

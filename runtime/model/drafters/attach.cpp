@@ -34,6 +34,11 @@ struct DrafterFiles {
   std::shared_ptr<const MappedTensors> mapped;
 };
 
+/// A preset makes any tensor that the drafter in it asks for. A drafter's own preset has no optional ones.
+family::HasTensor tensor_test_of(const DrafterFiles& files, bool in_target) {
+  return files.mapped ? tensor_test(*files.mapped) : [in_target](const std::string&) { return in_target; };
+}
+
 [[noreturn]] void refuse_fit(const Config& drafter, const Config& target, std::string_view reason) {
   throw CheckpointError(fmt::format("{} cannot draft for {}: {}", drafter.info.name, target.info.name, reason));
 }
@@ -112,8 +117,7 @@ void copy_head(ModelSource& drafter, const ModelSource& target) {
 ModelSource open_described(const DrafterFamily& family, const DrafterFiles& files, const ModelSource& target) {
   const family::Shape& shape = target.config.architecture.shape;
   if (!family.describe) throw InvalidArgument("A DrafterFamily has no `describe`.");
-  const family::HasTensor has_tensor =
-      files.mapped ? tensor_test(*files.mapped) : [&](const std::string&) { return family.lies_in_target; };
+  const family::HasTensor has_tensor = tensor_test_of(files, family.lies_in_target);
   family::Drafter drafter = family.describe(family::Setting(files.config), has_tensor, shape);
   // transformers' name for the type is the target's, or it is left to the tensors.
   Config config{.architecture = std::move(drafter.model),
@@ -142,8 +146,7 @@ std::optional<ModelSource> open_own(const ModelSource& target, const LoadOptions
   if (!target.config.file) return std::nullopt;
   const DrafterFiles files{"the drafter in " + target.config.info.name, target.folder, *target.config.file,
                            target.mapped};
-  // A preset makes any tensor that it is asked for.
-  const family::HasTensor has_tensor = files.mapped ? tensor_test(*files.mapped) : [](const auto&) { return true; };
+  const family::HasTensor has_tensor = tensor_test_of(files, true);
   const std::optional<DrafterFamily> family = find_drafter_family(options, true, files.config, has_tensor);
   if (!family) return std::nullopt;
   try {

@@ -127,7 +127,9 @@ double spread_of(const std::string& members) {
   const Runtime runtime({.device = Device::cpu, .sms = 1});
   const LoadOptions options{.compress = Compression::off};
   Model model = Model::load(runtime, TinyCheckpoint().folder());
-  detail::Private::state(model) = load_model(runtime, open_preset(config, options), options);
+  detail::Private::state(model) = load_model(
+      runtime, detail::with_formats({config, nullptr, nullptr, detail::blank_matrices(config.inventory)}, options),
+      options);
   Decoder decoder(model, {.max_running = 8, .cache_tokens = 512});
   detail::DecodeJob job{.prompt = std::vector<std::int32_t>(12), .options = {.max_tokens = 6}, .batch = 8};
   job.own_prompts = true;
