@@ -18,10 +18,12 @@ import everkernel
 import httpx
 import pytest
 from deployment import LONG, joined, sockets, text_of, wait_until, worker_of
+from dynamo._core import Context
 from everkernel._replicas.chats import Chats
 from everkernel.text import Engine
 
 SAMPLED = {"temperature": 1.5, "top_k": 20, "top_p": 0.875, "min_p": 0.0625, "repetition_penalty": 1.25, "seed": 7}
+SHORT_CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "a"}]}
 
 
 @pytest.fixture(scope="module")
@@ -136,14 +138,47 @@ def test_frontend_with_another_tokenizer_gets_no_answer(deployment, model, tmp_p
 
 
 def test_chat_that_ends_without_a_finish_is_an_error(engine):
-    router, context = mock.AsyncMock(), mock.Mock(id=lambda: "1", is_stopped=bool)  # Its answer is empty.
+    router = mock.AsyncMock()  # Its answer is empty.
 
     async def events():
-        request = {"model": "tiny", "messages": [{"role": "user", "content": "a"}]}
-        return [event async for event in Chats(engine.tokenizer, router).answer(request, context)]
+        return [event async for event in Chats(engine.tokenizer, router).answer(SHORT_CHAT, Context())]
 
     (event,) = asyncio.run(events())
     assert "stopped before the answer's end" in str(event)
+
+
+def test_error_of_the_router_counts_only_while_the_client_is_there(engine):
+    router, context = mock.Mock(generate=mock.AsyncMock(side_effect=RuntimeError("No replica"))), Context()
+
+    async def events():
+        return [event async for event in Chats(engine.tokenizer, router).answer(SHORT_CHAT, context)]
+
+    with pytest.raises(RuntimeError, match="No replica"):
+        asyncio.run(events())
+    context.stop_generating()
+    assert asyncio.run(events()) == []
+
+
+def test_router_is_read_to_its_end_after_a_stop_although_nobody_reads_the_chat(engine):
+    usage = {"prompt_tokens": 1, "completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": 0}}
+    told = {"choice": {"delta": {"content": "a"}, "finish_reason": None}}
+    data = {"engine_data": told, "completion_usage": usage, "token_ids": [0]}
+    ended, context = asyncio.Event(), Context()
+
+    async def responses():
+        for _ in range(100):
+            yield mock.Mock(is_error=bool, data=lambda: data)
+        ended.set()
+
+    async def abandon():
+        router = mock.Mock(generate=mock.AsyncMock(return_value=responses()))
+        chat = Chats(engine.tokenizer, router).answer(SHORT_CHAT, context)
+        assert joined([await anext(chat)]) == ("a", [])
+        context.stop_generating()
+        await asyncio.wait_for(ended.wait(), 60)
+        assert [event async for event in chat] == []
+
+    asyncio.run(abandon())
 
 
 def test_answer_ends_at_the_end_token_or_a_stop_string(deployment, engine):

@@ -24,6 +24,47 @@ from everkernel.text._prompt import ChatPrompt
 from everkernel.text._tools import choose_tools
 
 
+async def _drain_once_stopped(responses: AsyncIterator[Any], context: Context) -> None:
+    """The router passes a stop on only while it is read, and Dynamo drops a chat without closing its generator."""
+    await context.async_killed_or_stopped()
+    async for _ in responses:
+        pass
+
+
+async def _chunks(request: Json, responses: AsyncIterator[Any], context: Context) -> AsyncIterator[Json]:
+    head = {"id": f"chatcmpl-{context.id()}", "object": "chat.completion.chunk", "created": int(time.time())}
+    head["model"] = request["model"]
+    wants_usage = not request.get("stream") or without_nulls(request.get("stream_options")).get("include_usage")
+    opening, calls = {"role": "assistant", "content": ""}, itertools.count()
+    finish = None
+    async for response in responses:
+        if context.is_stopped():
+            return
+        if response.is_error():
+            yield as_error_envelope(make_internal_error(context.id(), "; ".join(response.comments() or ())))
+            return
+        if not (told := (response.data() or {}).get("engine_data")):
+            continue
+        choice, usage = told["choice"], response.data()["completion_usage"]
+        for call in choice["delta"].get("tool_calls", ()):
+            call["index"] = next(calls)
+        choice["delta"], opening = opening | choice["delta"], {}
+        metrics = {
+            "input_tokens": usage["prompt_tokens"],
+            "output_tokens": usage["completion_tokens"],
+            "chunk_tokens": len(response.data()["token_ids"]),
+            "cached_tokens": usage["prompt_tokens_details"]["cached_tokens"],
+        }
+        chunk = head | {"choices": [choice], "llm_metrics": metrics}
+        if without_nulls(request.get("nvext")).get("extra_fields"):
+            chunk["nvext"] = {"worker_id": {"decode_worker_id": told["worker"]}}
+        yield chunk
+        if (finish := choice["finish_reason"]) and wants_usage:
+            yield head | {"choices": [], "usage": usage}
+    if finish is None and not context.is_stopped():
+        yield as_error_envelope(make_internal_error(context.id(), "The replica stopped before the answer's end."))
+
+
 class Chats:
     def __init__(self, tokenizer: Tokenizer, router: Any) -> None:
         self._tokenizer, self._router = tokenizer, router
@@ -63,32 +104,15 @@ class Chats:
             prepared = await asyncio.to_thread(self._for_replica, request)
         except (ApiError, InvalidArgument) as error:
             raise exceptions.InvalidArgument(str(error)) from error
-        head = {"id": f"chatcmpl-{context.id()}", "object": "chat.completion.chunk", "created": int(time.time())}
-        head["model"] = request["model"]
-        wants_usage = not request.get("stream") or without_nulls(request.get("stream_options")).get("include_usage")
-        opening, calls = {"role": "assistant", "content": ""}, itertools.count()
-        finish = None
-        async for response in await self._router.generate(prepared, context=context):
-            if response.is_error():
-                yield as_error_envelope(make_internal_error(context.id(), "; ".join(response.comments() or ())))
+        try:
+            responses = await self._router.generate(prepared, context=context)
+        except Exception:  # The router has no type of its own for a request that was cancelled on its way.
+            if context.is_stopped():
                 return
-            if not (told := (response.data() or {}).get("engine_data")):
-                continue
-            choice, usage = told["choice"], response.data()["completion_usage"]
-            for call in choice["delta"].get("tool_calls", ()):
-                call["index"] = next(calls)
-            choice["delta"], opening = opening | choice["delta"], {}
-            metrics = {
-                "input_tokens": usage["prompt_tokens"],
-                "output_tokens": usage["completion_tokens"],
-                "chunk_tokens": len(response.data()["token_ids"]),
-                "cached_tokens": usage["prompt_tokens_details"]["cached_tokens"],
-            }
-            chunk = head | {"choices": [choice], "llm_metrics": metrics}
-            if without_nulls(request.get("nvext")).get("extra_fields"):
-                chunk["nvext"] = {"worker_id": {"decode_worker_id": told["worker"]}}
-            yield chunk
-            if (finish := choice["finish_reason"]) and wants_usage:
-                yield head | {"choices": [], "usage": usage}
-        if finish is None and not context.is_stopped():
-            yield as_error_envelope(make_internal_error(context.id(), "The replica stopped before the answer's end."))
+            raise
+        draining = asyncio.create_task(_drain_once_stopped(responses, context))
+        try:
+            async for chunk in _chunks(request, responses, context):
+                yield chunk
+        finally:
+            draining.cancel()
