@@ -6,9 +6,31 @@ import sys
 
 import pytest
 from chat_models import FAMILIES
-from everkernel._sandbox.templates import Renderer
+from everkernel._sandbox.templates import _ENVIRONMENT, Renderer
 
 EACH = "{%% for m in messages %%}%s{%% endfor %%}"
+BACKWARDS = "{%% for m in messages[::-1] %%}%s{%% endfor %%}"
+# Each leaves the place of the latest question in `ns.at`.
+FORWARD_SEARCH = (
+    "{% set ns = namespace(at=-1) %}" + EACH % "{% if m.role == 'user' %}{% set ns.at = loop.index0 %}{% endif %}"
+)
+SEARCHES = [
+    FORWARD_SEARCH,
+    "{% set ns = namespace(at=-1) %}{% for i in range(messages | length) %}"
+    "{% if messages[i].role == 'user' %}{% set ns.at = i %}{% endif %}{% endfor %}",
+    "{% set ns = namespace(open=true, at=messages | length) %}"
+    + BACKWARDS
+    % "{% set i = messages | length - loop.index %}"
+    "{% if ns.open and m.role == 'user' and m %}{% set ns.open, ns.at = false, i %}{% endif %}",
+    "{% set ns = namespace(found=false, at=0) %}{% for i in range(messages | length - 1, -1, -1) %}"
+    "{% set m = messages[i] %}{% if not ns.found %}{% set ns.found, ns.at = m.role == 'user', i %}{% endif %}"
+    "{% endfor %}",
+]
+NEIGHBOUR = (
+    "{%% set near = namespace(role=none) %%}{%% for i in range(%s) %%}{%% if near.role %%}"
+    "{%% elif messages[i].role != 'tool' %%}{%% set near.role = messages[i].role %%}{%% endif %%}{%% endfor %%}"
+    "{{ near.role }}"
+)
 # These take the same work for each new message.
 LOCAL = [
     *(template for name, (template, _, _) in FAMILIES.items() if name != "plain"),
@@ -24,6 +46,12 @@ LOCAL = [
     "{% if true %}"
     + EACH % "{% if not m.content %}{% continue %}{% endif %}{% set c = m.content %}{{ c }}é"
     + "{% endif %}",
+    *(search + EACH % "{{ m.content if loop.index0 > ns.at }};" for search in SEARCHES),
+    *(FORWARD_SEARCH + EACH % f"{{{{ ns.at {sign} loop.index }}}}" for sign in ("<", "<=", "==", "!=", ">=", ">")),
+    FORWARD_SEARCH + "{% set at, two = ns.at, 2 %}" + EACH % "{{ loop.index0 >= two }}{{ loop.index0 < at }}",
+    FORWARD_SEARCH + "{% set at = messages | length %}" + EACH % "{{ loop.index < at }}{{ loop.index > ns.at }}",
+    EACH % (NEIGHBOUR % "loop.index0 - 1, -1, -1"),
+    EACH % (NEIGHBOUR % "loop.index, messages | length"),
 ]
 # In each of these, a new message changes what was written for earlier ones, by one way or another.
 REWRITING = [
@@ -54,9 +82,18 @@ REWRITING = [
     "{% set ns = namespace(c=0) %}"
     + EACH % "{% set ns.c = ns.c or cycler(1, 2) %}{{ ns.c.next() }}"
     + "{{ ns.c.next() }}",
-    "{% set ns = namespace(at=0) %}"
-    + EACH % "{% if m.role == 'user' %}{% set ns.at = loop.index %}{% endif %}"
-    + EACH % "{{ m.content if loop.index > ns.at }};",
+    FORWARD_SEARCH + EACH % "{{ loop.index > ns.at }}{{ ns.at }}",
+    FORWARD_SEARCH + EACH % "{{ loop.index + 3 > ns.at }}",
+    FORWARD_SEARCH + EACH % "{{ loop.index > ns.at }}{% set ns.at = 1 %}",
+    FORWARD_SEARCH + "{% set same = ns %}" + EACH % "{{ loop.index > ns.at }}{% set same.at = same.at - 2 %}",
+    FORWARD_SEARCH + "{% macro f() %}{{ ns.at }}{% endmacro %}" + EACH % "{{ loop.index > ns.at }}{{ f() }}",
+    FORWARD_SEARCH + EACH % "{% for _ in range(30) %}{{ loop.index > ns.at }}{% endfor %}",
+    "{% set at = 20 - messages | length %}" + EACH % "{{ loop.index > at }}",
+    "{% set at = [3, 7.5, 9, 2.5][messages | length % 4] %}" + EACH % "{{ loop.index > at }}",
+    "{% set last = {'at': 9 - messages | length} %}" + EACH % "{{ loop.index > last.at }}",
+    EACH % "{% for i in range(loop.index, messages | length) %}{{ i }}{% endfor %}",
+    EACH % "{% for i in range(0, messages | length) %}{{ loop.length }}{% break %}{% endfor %}",
+    "{% for i in range(messages | length % 3, messages | length) %}{{ i }}{% endfor %}",
     "{% set ns = namespace() %}{% macro f(m) %}{% set ns.x = m.role %}{% endmacro %}" + EACH % "{{ ns.x }}{{ f(m) }}",
     "{% for m in messages[::-1] %}{{ m.content }}{% endfor %}",
     "{% for m in messages[-3:] %}{{ loop.index }}{{ m.content }}{% endfor %}",
@@ -66,6 +103,24 @@ REWRITING = [
     "{% filter upper %}" + EACH % "{{ m.content }}" + "{% endfilter %}",
     "{% set text %}" + EACH % "{{ m.content }}" + "{% endset %}{{ text | reverse }}",
 ]
+# These look like a search that has ended, but their later passes still count.
+UNFINISHED = [
+    "{% set ns = namespace(on=false, n=0) %}" + loop + "{{ ns.n }}"
+    for loop in (
+        BACKWARDS % "{% if m.content and true %}x{% endif %}",
+        BACKWARDS % "{% if ns.on or m.content %}x{% endif %}",
+        BACKWARDS % "{% if ns.on %}x{% else %}y{% endif %}",
+        BACKWARDS % "{% if ns.on %}x{% elif m.content %}y{% endif %}",
+        BACKWARDS % "{% if loop.last %}x{% endif %}",
+        BACKWARDS % "y{% if ns.on %}x{% endif %}",
+        BACKWARDS % "{% if ns.on %}x{% endif %}y",
+        BACKWARDS % "{% set ns.n = loop.index %}{% if ns.on %}x{% endif %}",
+        BACKWARDS % "{% if ns.on %}x{% endif %}{% else %}none",
+        "{% for i in range(messages | length) %}{% set m = messages[i] %}{% if m.content %}x{% endif %}{% endfor %}",
+        "{% set g = messages | select %}{% for m in g %}{% if ns.on %}x{% endif %}{% endfor %}{{ g | list }}",
+    )
+]
+ALL = LOCAL + REWRITING + UNFINISHED
 
 
 def grow(source, turns, seed):
@@ -82,10 +137,12 @@ def grow(source, turns, seed):
         yield messages, text
 
 
-@pytest.mark.parametrize("source", LOCAL + REWRITING, ids=range(len(LOCAL + REWRITING)))
+@pytest.mark.parametrize("source", ALL, ids=range(len(ALL)))
 def test_text_is_always_that_of_the_whole_conversation(source):
+    as_written = _ENVIRONMENT.from_string(source)
     for seed in range(5):
         for messages, text in grow(source, 12, seed):
+            assert text == as_written.render(messages=messages)
             assert Renderer().render(0, None, 0, messages, (source, {})) == ("text", (0, text))
 
 
@@ -99,6 +156,11 @@ def test_ten_times_the_turns_make_at_most_25_times_the_calls(source):
     finally:
         sys.setprofile(None)
     assert totals[199] <= 25 * totals[19]
+
+
+def test_search_that_has_ended_still_fails_where_the_template_would():
+    source = "{% set ns = namespace() %}" + BACKWARDS % "{% set x = m.a.b %}{% if ns.on %}x{% endif %}"
+    assert Renderer().render(0, None, 0, [{}, {"a": {}}], (source, {}))[0] == "refused"
 
 
 @pytest.mark.parametrize("fresh", ["strftime_now('%f')", "range(10000) | random"])

@@ -3,12 +3,14 @@
 A pass depends on its item, on the variables that the loop names, and on what the passes before left in namespaces. If
 those are as they were, it writes what it wrote then, and that text is taken. A pass that looked at the end of a list,
 as `loop.last` or `messages[-1]` may, is run again, and so are all after it. So the text is always the template's own.
+
+A *bound* is a number that the loop only compares with its index, such as the place of the latest question. When it
+grows, the passes before its old value still write the same.
 """
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import Environment, Undefined
 from jinja2.runtime import Macro
@@ -30,7 +32,7 @@ class Output:
 class _Pass:
     """Stands in for Jinja's `loop`, and notes whether the answers that it gave would hold for longer lists."""
 
-    def __init__(self, environment: Environment, items: list[Any], lists: Sequence[object]) -> None:
+    def __init__(self, environment: Environment, items: Sequence[Any], lists: Sequence[object]) -> None:
         self._environment, self._items, self._lists = environment, items, lists
         self.index0 = 0
         self.saw_an_end = False
@@ -72,22 +74,52 @@ class _Pass:
         is_inside = isinstance(values, list) and isinstance(index, int) and 0 <= index < len(values)
         return self._environment.getitem(values if is_inside else self.whole(values), index)
 
+    def to_an_end(self, indexes: Iterable[Any]) -> Iterator[Any]:
+        """For an inner loop over `range(start, messages | length)`, which sees no end if it is left early."""
+        self.saw_an_end |= not isinstance(indexes, range)
+        yield from indexes
+        self.saw_an_end = True
+
     def whole(self, values: object) -> object:
         self.saw_an_end |= any(values is each for each in self._lists)
         return values
 
 
-@dataclass
-class _Progress:
-    """What a loop began with, and what its first `passes` made of that."""
+class _Point(NamedTuple):
+    """What a loop's first `passes` have written, and left in its namespaces."""
 
-    inputs: object
-    lists: dict[str, list[Any]]
-    start: int
     passes: int = 0
     characters: int = 0
     bytes: int = 0
     namespaces: Sequence[dict[str, Any]] = ()
+
+
+class _Progress:
+    """What a loop began with, and the points from which it could go on."""
+
+    def __init__(self, inputs: object, lists: dict[str, Sequence[Any]], bounds: list[int], start: int) -> None:
+        self._inputs, self._lists, self._bounds, self.start = inputs, lists, bounds, start
+        self.reached = _Point()
+        self._before_bounds = [self.reached] * len(bounds)
+
+    def reach(self, point: _Point) -> None:
+        self.reached = point
+        pairs = zip(self._bounds, self._before_bounds, strict=True)
+        self._before_bounds = [point if point.passes < bound else last for bound, last in pairs]
+
+    def shared_with(self, before: "_Progress") -> _Point:
+        """The latest point of the earlier run that this one would reach too."""
+        if self._inputs != before._inputs:
+            return _Point()
+        if not all(_begins_with(self._lists[name], values) for name, values in before._lists.items()):
+            return _Point()
+        bounds = zip(self._bounds, before._bounds, before._before_bounds, strict=True)
+        limits = [last if new > old else _Point() for new, old, last in bounds if new != old]
+        return min([before.reached, *limits], key=lambda point: point.passes)
+
+    def go_on(self, before: "_Progress", point: _Point) -> None:
+        self._before_bounds = [last if last.passes < point.passes else point for last in before._before_bounds]
+        self.reach(point)
 
 
 def _fields(namespace: Namespace) -> dict[str, Any]:
@@ -95,7 +127,15 @@ def _fields(namespace: Namespace) -> dict[str, Any]:
     return fields
 
 
-def _begins_with(longer: list[Any], shorter: list[Any]) -> bool:
+def _bound(value: object, field: str | None) -> int | None:
+    if field is not None:
+        value = _fields(value).get(field) if isinstance(value, Namespace) else None
+    return value if isinstance(value, int) else None
+
+
+def _begins_with(longer: Sequence[Any], shorter: Sequence[Any]) -> bool:
+    if isinstance(shorter, range):
+        return longer[: len(shorter)] == shorter
     return len(longer) >= len(shorter) and all(map(operator.is_, longer, shorter))
 
 
@@ -124,34 +164,36 @@ class Resumer:
         return kept, text[kept:]
 
     def resume(
-        self, number: int, items: Iterable[Any], variables: dict[str, Any], lists: dict[str, Any]
+        self,
+        number: int,
+        items: Iterable[Any],
+        variables: dict[str, Any],
+        lists: dict[str, Any],
+        compared: list[tuple[str, object, str | None]],
     ) -> Iterator[tuple[Any, _Pass]]:
-        items, output = list(items), self._output
+        items, output = items if isinstance(items, range) else list(items), self._output
         variables |= {name: value for name, value in lists.items() if not isinstance(value, list)}
+        variables |= {name: value for name, value, field in compared if _bound(value, field) is None}
         lists = {name: value for name, value in lists.items() if name not in variables}
+        bounds = [_bound(value, field) or 0 for name, value, field in compared if name not in variables]
         namespaces = [value for value in variables.values() if isinstance(value, Namespace)]
-        now = _Progress(self._inputs(variables, namespaces), lists | {"": items}, output.characters)
+        now = _Progress(self._inputs(variables, namespaces), lists | {"": items}, bounds, output.characters)
         self._now[number], bytes_before = now, output.bytes
 
         before = self._before.get(number)
-        if before and before.passes > 0 and self._continues(now, before):
-            now.passes, now.characters, now.bytes = before.passes, before.characters, before.bytes
-            now.namespaces, self._kept = before.namespaces, before.start + before.characters
-            output.write(self._text[before.start : self._kept], before.bytes)
-            for namespace, fields in zip(namespaces, before.namespaces, strict=True):
+        if before and (point := now.shared_with(before)).passes > 0 and self._is_plain(point.namespaces):
+            now.go_on(before, point)
+            self._kept = before.start + point.characters
+            output.write(self._text[before.start : self._kept], point.bytes)
+            for namespace, fields in zip(namespaces, point.namespaces, strict=True):
                 _fields(namespace).update(fields)
 
         current = _Pass(self._environment, items, list(lists.values()))
-        for current.index0 in range(now.passes, len(items)):
+        for current.index0 in range(now.reached.passes, len(items)):
             yield items[current.index0], current
-            left = [dict(_fields(namespace)) for namespace in namespaces]
-            if now.passes == current.index0 and not current.saw_an_end and self._is_plain(left):
-                now.passes, now.namespaces = current.index, left
-                now.characters, now.bytes = output.characters - now.start, output.bytes - bytes_before
-
-    @staticmethod
-    def _continues(now: _Progress, before: _Progress) -> bool:
-        return now.inputs == before.inputs and all(_begins_with(now.lists[at], before.lists[at]) for at in before.lists)
+            if now.reached.passes == current.index0 and not current.saw_an_end:
+                left = [dict(_fields(namespace)) for namespace in namespaces]
+                now.reach(_Point(current.index, output.characters - now.start, output.bytes - bytes_before, left))
 
     def _inputs(self, variables: dict[str, Any], namespaces: list[Namespace]) -> object:
         """Equal for two loops only if their variables are alike in every way that a template could tell."""

@@ -1,11 +1,11 @@
 """Rewrites a template's outer loops so that they can be resumed, and tell what their passes read. See loops.py.
 
-    {% for m in messages %}{{ bos }}{{ loop.last }}{{ messages[0] }}{% endfor %}
+    {% for m in messages %}{{ bos }}{{ loop.last }}{{ messages[0] }}{{ loop.index > ns.at }}{% endfor %}
 
 becomes, in effect,
 
-    {% for m, pass in resume(0, messages, {"bos": bos}, {"messages": messages}) %}
-      {{ bos }}{{ pass.last }}{{ pass.item(messages, 0) }}
+    {% for m, pass in resume(0, messages, {"bos": bos}, {"messages": messages}, [("ns", ns, "at")]) %}
+      {{ bos }}{{ pass.last }}{{ pass.item(messages, 0) }}{{ pass.index > ns.at }}
     {% endfor %}
 
 A loop that could depend on anything else stays as it is.
@@ -19,6 +19,7 @@ from jinja2.visitor import NodeTransformer
 RESUME, _PASS = "everkernel_resume", "everkernel_pass"
 
 _LOOP_FIELDS = {"index", "index0", "first", "last", "length", "revindex", "revindex0", "previtem", "nextitem"}
+_NAMED = (nodes.Name, nodes.NSRef)
 # With these, output or names would go by other ways than the ones that are followed here.
 _INDIRECT = (nodes.Block, nodes.Extends, nodes.Include, nodes.Import, nodes.FromImport, nodes.CallBlock)
 
@@ -30,7 +31,7 @@ def _within(roots: Iterable[nodes.Node]) -> Iterator[nodes.Node]:
 
 
 def _names(roots: Iterable[nodes.Node]) -> set[str]:
-    return {node.name for node in _within(roots) if isinstance(node, nodes.Name | nodes.NSRef)}
+    return {node.name for node in _within(roots) if isinstance(node, _NAMED)}
 
 
 def _outer_loops(body: Iterable[nodes.Node]) -> Iterator[nodes.For]:
@@ -65,6 +66,23 @@ class _ListReads(NodeTransformer):
             return _ask_pass("item", node.node, self.visit(node.arg))
         return self.generic_visit(node)
 
+    def visit_For(self, node: nodes.For) -> nodes.Node:  # noqa: N802
+        match node.iter:
+            case (
+                nodes.Call(
+                    node=nodes.Name(name="range"),
+                    args=[start, nodes.Filter(name="length", node=nodes.Name(name=name), args=[], kwargs=[]) as length],
+                    kwargs=[],
+                    dyn_args=None,
+                    dyn_kwargs=None,
+                ) as indexes
+            ) if name in self._lists:
+                indexes.args, node.iter = [self.visit(start), length], nodes.Const(None)
+                self.generic_visit(node)
+                node.iter = _ask_pass("to_an_end", indexes)
+                return node
+        return self.generic_visit(node)
+
     def visit_Name(self, node: nodes.Name) -> nodes.Node:  # noqa: N802
         return _ask_pass("whole", node) if node.ctx == "load" and node.name in self._lists else node
 
@@ -79,6 +97,26 @@ def _names_in_macros(called: set[str], macros: list[nodes.Macro]) -> set[str]:
     return names if names <= called else _names_in_macros(called | names, macros)
 
 
+def _compared_with_index(own: list[nodes.Node]) -> Iterator[tuple[nodes.Name, str | None]]:
+    """Each `name` or `name.field` that is compared with the loop's index."""
+    for node in own:
+        match node:
+            case nodes.Compare(expr=left, ops=[nodes.Operand(op=op, expr=right)]) if op not in ("in", "notin"):
+                for index, other in (left, right), (right, left):
+                    if isinstance(index, nodes.Getattr) and _is_loop(index.node) and index.attr in ("index", "index0"):
+                        name, field = (other.node, other.attr) if isinstance(other, nodes.Getattr) else (other, None)
+                        if isinstance(name, nodes.Name):
+                            yield name, field
+
+
+def _bounds(loop: nodes.For, own: list[nodes.Node], candidates: set[str]) -> list[tuple[str, str | None]]:
+    """Those of `_compared_with_index` whose name has no other use in the loop."""
+    compared = list(_compared_with_index(own))
+    uses = {id(name) for name, _ in compared}
+    others = {node.name for node in _within(loop.body) if isinstance(node, _NAMED) and id(node) not in uses}
+    return [(name.name, field) for name, field in compared if name.name in candidates - others]
+
+
 def _rewrite(loop: nodes.For, number: int, macros: list[nodes.Macro]) -> None:
     own = list(_own_nodes(loop.body))
     uses = [node for node in own if isinstance(node, nodes.Name) and _is_loop(node)]
@@ -88,11 +126,14 @@ def _rewrite(loop: nodes.For, number: int, macros: list[nodes.Macro]) -> None:
     in_macros = _names_in_macros(_names(loop.body), macros)
     names = (_names(loop.body) | in_macros) - {"loop", "varargs", "kwargs"}
     lists = names & ({"messages"} | _names([loop.iter])) - in_macros
+    bounds = _bounds(loop, own, names - lists - in_macros)
     for use in uses:
         use.name = _PASS
     loop.body = [_ListReads(lists).visit(node) for node in loop.body]
     loop.target = nodes.Tuple([loop.target, nodes.Name(_PASS, "store")], "store")
-    arguments = [nodes.Const(number), loop.iter, _by_name(names - lists), _by_name(lists)]
+    variables = _by_name(names - lists - {name for name, _ in bounds})
+    told = [nodes.List([nodes.Const(name), nodes.Name(name, "load"), nodes.Const(field)]) for name, field in bounds]
+    arguments = [nodes.Const(number), loop.iter, variables, _by_name(lists), nodes.List(told)]
     loop.iter = nodes.Call(nodes.Name(RESUME, "load"), arguments, [], None, None)
 
 

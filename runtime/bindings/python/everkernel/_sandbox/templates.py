@@ -14,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from everkernel._sandbox import OUTPUT_BYTES
 from everkernel._sandbox.loops import Resumer
 from everkernel._sandbox.rewriting import RESUME, make_loops_resumable
+from everkernel._sandbox.searches import end_searches_early
 
 # The conversations that a process remembers, by number and by their size as JSON.
 _REMEMBERED, _REMEMBERED_BYTES = 256, 8 << 20
@@ -48,7 +49,7 @@ _PURE_FUNCTIONS = [_ENVIRONMENT.globals[name] for name in ("range", "dict", "nam
 
 @functools.cache
 def _compile(source: str, resumable: bool) -> Template:
-    tree = _ENVIRONMENT.parse(source)
+    tree = end_searches_early(_ENVIRONMENT.parse(source))
     return _ENVIRONMENT.from_string(make_loops_resumable(tree) if resumable else tree)
 
 
