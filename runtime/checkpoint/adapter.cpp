@@ -7,9 +7,7 @@
 #include <cmath>
 #include <numeric>
 #include <string_view>
-#include <system_error>
-
-#include "jit/os/system.hpp"
+#include <utility>
 
 namespace everkernel::detail {
 namespace {
@@ -43,13 +41,6 @@ bool pattern_names(const Field& patterns, const std::string& key, std::string_vi
   return module == plain || (!from_start && module.ends_with('.' + plain));
 }
 
-std::optional<fs::path> hub_cache() {
-  if (const auto cache = environment("HF_HUB_CACHE")) return *cache;
-  if (const auto home = environment("HF_HOME")) return fs::path(*home) / "hub";
-  const std::optional<fs::path> caches = user_cache_folder();
-  return caches ? std::optional(*caches / "huggingface" / "hub") : std::nullopt;
-}
-
 }  // namespace
 
 Field read_adapter_config(const fs::path& folder) {
@@ -73,14 +64,7 @@ Field read_adapter_config(const fs::path& folder) {
 
 fs::path find_base_model(const Field& config) {
   const Field base = config["base_model_name_or_path"];
-  std::string name = base.text("");
-  std::error_code ignored;
-  if (fs::is_directory(name, ignored)) return find_snapshot(name);
-  if (const std::size_t slash = name.find('/'); slash != std::string::npos) name.replace(slash, 1, "--");
-  if (const std::optional<fs::path> cache = hub_cache(); cache && name.find('/') == std::string::npos) {
-    fs::path snapshot = find_snapshot(*cache / ("models--" + name));
-    if (is_present(snapshot / "config.json")) return snapshot;
-  }
+  if (std::optional<fs::path> folder = find_folder(base.text(""))) return *std::move(folder);
   base.refuse(
       "that is neither a folder nor a model in the Hugging Face cache. Download the model, or load its folder with "
       "this one as the adapter.");

@@ -6,6 +6,8 @@
 #include <iterator>
 #include <system_error>
 
+#include "jit/os/system.hpp"
+
 namespace everkernel::detail {
 namespace {
 
@@ -63,6 +65,13 @@ void map_shards(const fs::path& index, MappedTensors& mapped) {
   }
 }
 
+std::optional<fs::path> hub_cache() {
+  if (const auto cache = environment("HF_HUB_CACHE")) return *cache;
+  if (const auto home = environment("HF_HOME")) return fs::path(*home) / "hub";
+  const std::optional<fs::path> caches = user_cache_folder();
+  return caches ? std::optional(*caches / "huggingface" / "hub") : std::nullopt;
+}
+
 }  // namespace
 
 Names file_names_in(const fs::path& folder) {
@@ -79,6 +88,16 @@ fs::path find_snapshot(const fs::path& folder) {
   if (is_present(folder / "config.json") || !is_present(branch)) return folder;
   const MappedFile text = map_file(branch);
   return folder / "snapshots" / text.bytes().substr(0, text.bytes().find_first_not_of("0123456789abcdef"));
+}
+
+std::optional<fs::path> find_folder(std::string name) {
+  std::error_code ignored;
+  if (fs::is_directory(name, ignored)) return find_snapshot(name);
+  if (const std::size_t slash = name.find('/'); slash != std::string::npos) name.replace(slash, 1, "--");
+  const std::optional<fs::path> cache = hub_cache();
+  if (!cache || name.find('/') != std::string::npos) return std::nullopt;
+  fs::path snapshot = find_snapshot(*cache / ("models--" + name));
+  return fs::is_regular_file(snapshot / "config.json", ignored) ? std::optional(std::move(snapshot)) : std::nullopt;
 }
 
 Field read_config_file(const fs::path& folder, const Names& files) {

@@ -29,6 +29,9 @@ Names file_names_in(const std::filesystem::path& folder);
 /// `folder`, or the current snapshot if it is a repository in the Hugging Face cache.
 std::filesystem::path find_snapshot(const std::filesystem::path& folder);
 
+/// The snapshot of the folder `name`, or else of the model with that Hub id, if it is in the Hugging Face cache.
+std::optional<std::filesystem::path> find_folder(std::string name);
+
 /// The contents of config.json. If there is none, the refusal says what `files` are instead.
 Field read_config_file(const std::filesystem::path& folder, const Names& files);
 

@@ -219,8 +219,11 @@ ModelSource open_model(const std::string& source, const LoadOptions& options) {
   if (std::optional<Config> preset = find_preset(source)) return blank_source(*std::move(preset), options);
   if (fs::exists(status)) refuse_lone_file(source);
   if (!fs::status_known(status)) refuse(source, fmt::format("the folder cannot be read ({}).", error.message()));
-  throw CheckpointError(fmt::format("There is no folder or preset named \"{}\". The presets are {}.", source,
-                                    fmt::join(Model::presets(), ", ")));
+  if (const std::optional<fs::path> cached = find_folder(source)) return open_model_or_adapter(*cached, options);
+  throw CheckpointError(
+      fmt::format("There is no folder or preset named \"{}\", and no such model in the Hugging Face cache, which "
+                  "`hf download` fills. The presets are {}.",
+                  source, fmt::join(Model::presets(), ", ")));
 }
 
 // transformers applies an adapter that lies beside a model, so passing over it would run another model.

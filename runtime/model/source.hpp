@@ -26,7 +26,7 @@ struct ModelSource {
   std::unique_ptr<ModelSource> drafter{};  ///< Its copy of the head refers to the tensors above.
 };
 
-/// A folder, or else a preset, with its drafter. Throws CheckpointError, as all below do.
+/// A folder, or else a preset or a cached Hub id, with its drafter. Throws CheckpointError, as all below do.
 ModelSource open_source(const std::string& source, const LoadOptions& options);
 
 /// The same without a drafter, and before `with_formats`.

@@ -22,7 +22,7 @@ void declare(CLI::App& app, DecodeArguments& to) {
   const auto no_minus = [](const std::string& text) { return text.starts_with('-') ? "It must be 0 or more." : ""; };
   app.option_defaults()->always_capture_default();
   app.add_option("--model", to.model,
-                 fmt::format("A Hugging Face folder, or a preset with random weights: {}",
+                 fmt::format("A Hugging Face folder, a cached Hub id, or a preset with random weights: {}",
                              fmt::join(everkernel::Model::presets(), ", ")));
   add_load_flags(app, to.loading);
   app.add_option("--device", to.device)->check(CLI::IsMember(kDevices));
@@ -51,7 +51,7 @@ void declare(CLI::App& app, DecodeArguments& to) {
       ->check(CLI::IsMember({16, 32, 48, 64, 80, 96, 112, 128}));
   app.add_option("--chunk-size", to.chunk_size, "The most prompt tokens in a step; 0 for the device's default");
   app.add_option("--draft", to.draft,
-                 fmt::format("A drafter's folder, a preset, or {}. By default the checkpoint's own, if any",
+                 fmt::format("A drafter, named as a model is, or {}. By default the checkpoint's own, if any",
                              fmt::join(everkernel::Model::drafter_presets(), ", ")));
   app.add_option("--draft-tokens", to.draft_tokens, "So many from the drafter in each step; by default as many as pay")
       ->check(CLI::Range(0, everkernel::kMaxDrafterTokens));

@@ -114,6 +114,21 @@ def test_logits_agree_in_every_cycle_and_after_a_fork(name, runtime, tmp_path):
     assert_within_twice(np.stack(ours), np.stack(theirs), np.stack(truth))
 
 
+def test_target_and_drafter_are_found_in_the_hugging_face_cache_by_their_ids(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    target, drafter = (tmp_path / f"models--owner--{name}/snapshots/abc" for name in ("target", "drafter"))
+    Dflash(reference_model(save_target(target), torch.float32, "cpu")).save(drafter)
+    for snapshot in target, drafter:
+        (snapshot.parents[1] / "refs").mkdir()
+        (snapshot.parents[1] / "refs/main").write_text("abc")
+    for name, folder in ("drafter", drafter), ("target", target):
+        info = ek.Model.inspect("owner/target", draft=f"owner/{name}")
+        assert info == ek.Model.inspect(target, draft=folder)
+        assert (info.name, info.drafter) == ("target", name)
+    with pytest.raises(ek.CheckpointError, match=r"owner/other.*Hugging Face cache"):
+        ek.Model.inspect(target, draft="owner/other")
+
+
 def test_the_command_and_the_engine_draft_and_give_the_same_text(command, saved_tiny_model, device):
     words = [
         "generate",

@@ -69,8 +69,8 @@ struct LoadOptions {
   std::vector<Family> families{};
   /// Told how many bytes of weights are loaded. An exception from it ends the load.
   std::function<void(std::size_t done, std::size_t total)> progress{};
-  /// The drafter: a folder, or one of `presets()` or `drafter_presets()`. Empty for none. By default the one that lies
-  /// in the checkpoint, if any.
+  /// The drafter: what `load` takes, or one of `drafter_presets()`. Empty for none. By default the one that lies in
+  /// the checkpoint, if any.
   std::optional<std::string> draft{};
   /// As `quantize`, for the drafter and its copy of the head. It changes no token.
   Quantization draft_quantize = Quantization::fp8;
@@ -137,7 +137,7 @@ struct ForwardStep {
 /// A handle: copies share the weights, which never change. Any thread may call any function.
 class Model {
  public:
-  /// Loads a Hugging Face folder, or makes a preset if `source` is no folder but one of `presets()`.
+  /// Loads a Hugging Face folder; or else makes one of `presets()`, or loads a Hub id from the Hugging Face cache.
   /// Throws CheckpointError, OutOfMemory or CompileError, and InvalidArgument for a faulty family of your own.
   static Model load(const Runtime& runtime, const std::string& source, const LoadOptions& options = {});
 

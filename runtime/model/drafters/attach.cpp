@@ -7,7 +7,6 @@
 #include <filesystem>
 #include <memory>
 #include <string_view>
-#include <system_error>
 #include <utility>
 
 #include "kernels/built_in.hpp"
@@ -158,9 +157,8 @@ std::optional<ModelSource> open_own(const ModelSource& target, const LoadOptions
 
 ModelSource open_named(const ModelSource& target, const LoadOptions& options) {
   const std::string& name = *options.draft;
-  std::error_code ignored;
-  if (std::filesystem::is_directory(name, ignored)) {
-    const std::filesystem::path folder = find_snapshot(name);
+  if (const std::optional<std::filesystem::path> found = find_folder(name)) {
+    const std::filesystem::path& folder = *found;
     const auto [config, mapped] = map_folder(folder);
     if (const auto family = find_drafter_family(options, false, config, tensor_test(*mapped))) {
       return open_described(*family, {name_of(folder), folder, config, mapped}, target);

@@ -119,7 +119,7 @@ class Model:
 
     @staticmethod
     def load(runtime: Runtime, source: PathLike, **options: Unpack[LoadOptions]) -> "Model":
-        """Loads a Hugging Face folder, or makes a preset if `source` is no folder but one of `presets()`."""
+        """Loads a Hugging Face folder; or else makes one of `presets()`, or loads a Hub id from the Hub's cache."""
         require_type("runtime", runtime, Runtime)
         runtime._handle.drain()
         runtime._in_flight.release()  # An earlier model may be waiting there to be freed.

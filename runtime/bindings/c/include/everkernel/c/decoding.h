@@ -52,7 +52,7 @@ typedef struct EverkernelModelInfo {
   size_t parameters;
 } EverkernelModelInfo;
 
-/* `source` is a Hugging Face folder or the name of a preset. */
+/* `source` is a Hugging Face folder, the name of a preset, or a Hub id that is in the Hugging Face cache. */
 EverkernelStatus everkernel_model_load(EverkernelRuntime* runtime, const char* source,
                                        const EverkernelLoadOptions* options, EverkernelModel** model,
                                        EverkernelError** error);
