@@ -1,5 +1,5 @@
 // A task of the user's between the logits and the sampler, and what happens when it fails its command.
-#include <thread>
+#include <future>
 
 #include "tests/runtime/decode/fixture.hpp"
 
@@ -35,27 +35,27 @@ struct Count {
 };
 )";
 
-constexpr auto kDeadline = 500ms;
-
-void count_on_cpu(const CountArguments& arguments, Tile tile) {
-  const LogitsRow row = arguments.rows[tile.index];
-  if (row.position < 0 || row.tag == 0) return;
-  if (row.tag == 1) std::this_thread::sleep_for(kDeadline * 3 / 2);
-  arguments.logits[tile.index * kVocabulary + (row.previous_token + row.tag) % kVocabulary] = 1000;
-}
-
-void add_count(Graph& graph, const StepLogits& step) {
-  const TaskType<CountArguments> count({.name = "Count",
-                                        .source = kCountSource,
-                                        .scope = Scope::streaming,
-                                        .tiles = [](const CountArguments& task, int) { return task.rows.size(); },
-                                        .cpu = count_on_cpu,
-                                        .identity = "Count"});
-  graph.add(count, {.rows = step.rows, .logits = step.logits});
+/// Nothing can stop a tile on the CPU, so there one that hangs waits for `may_end`.
+auto adding_count(const std::shared_future<void>& may_end = {}) {
+  const auto on_cpu = [may_end](const CountArguments& arguments, Tile tile) {
+    const LogitsRow row = arguments.rows[tile.index];
+    if (row.position < 0 || row.tag == 0) return;
+    if (row.tag == 1) may_end.wait_for(60s);
+    arguments.logits[tile.index * kVocabulary + (row.previous_token + row.tag) % kVocabulary] = 1000;
+  };
+  return [on_cpu](Graph& graph, const StepLogits& step) {
+    const TaskType<CountArguments> count({.name = "Count",
+                                          .source = kCountSource,
+                                          .scope = Scope::streaming,
+                                          .tiles = [](const CountArguments& task, int) { return task.rows.size(); },
+                                          .cpu = on_cpu,
+                                          .identity = "Count"});
+    graph.add(count, {.rows = step.rows, .logits = step.logits});
+  };
 }
 
 TEST_P(BeforeSampling, ATaskKnowsEachRowsRequestAndChangesItsLogits) {
-  Decoder decoder = make_decoder({.before_sampling = add_count});
+  Decoder decoder = make_decoder({.before_sampling = adding_count()});
   const RequestOptions untouched{.max_tokens = 4, .keep_logits = true};
   const Request twos = decoder.generate(join(random_ids(40), {10}), {.max_tokens = 4, .tag = 2});
   const Request plain = decoder.generate({10}, untouched);
@@ -69,7 +69,7 @@ TEST_P(BeforeSampling, ItIsAskedOnceForEachRowCountAndSeesDraftedRowsToo) {
   std::vector<std::size_t> counts;
   Decoder decoder = make_decoder({.before_sampling = [&](Graph& graph, const StepLogits& step) {
     counts.push_back(step.rows.size());
-    add_count(graph, step);
+    adding_count()(graph, step);
   }});
   EXPECT_EQ(counts, (std::vector<std::size_t>{1, 8, 16, 32}));
 
@@ -81,9 +81,10 @@ TEST_P(BeforeSampling, ItIsAskedOnceForEachRowCountAndSeesDraftedRowsToo) {
 
 TEST_P(BeforeSampling, AFailedCommandFailsItsRequestsAndTheDecoderGoesOn) {
   RuntimeOptions impatient = options(on_gpu() ? 0 : 2);
-  impatient.deadline = kDeadline;
+  impatient.deadline = 500ms;
   model = load(Runtime(impatient));
-  Decoder decoder = make_decoder({.before_sampling = add_count});
+  std::promise<void> timed_out;
+  Decoder decoder = make_decoder({.before_sampling = adding_count(timed_out.get_future())});
 
   const RequestOptions options{.max_tokens = 5, .keep_logits = true};
   RequestOptions in_lock_step = options;
@@ -94,6 +95,7 @@ TEST_P(BeforeSampling, AFailedCommandFailsItsRequestsAndTheDecoderGoesOn) {
   Request hanging = decoder.generate(random_ids(20), {.max_tokens = 1, .tag = 1});
   EXPECT_THROW(hanging.next(), Timeout);
   EXPECT_EQ(hanging.finish(), Finish::failed);
+  timed_out.set_value();
 
   while (bystander.wait()) bystander.resume();
   EXPECT_EQ(bystander.length(), 25);
