@@ -24,12 +24,15 @@ wait $!
 # AddressSanitizer 14 cannot start under the wider address randomisation of newer kernels.
 fixed_addresses=(setarch --addr-no-randomize)
 "${fixed_addresses[@]}" true 2>/dev/null || fixed_addresses=()
+# The fuzzer learns from compared addresses. The environment's size moves those on the stack, and rereading the corpus
+# once a second those on the heap.
+repeatably=("${fixed_addresses[@]}" env -i PATH=/usr/bin:/bin)
 for target in "${targets[@]}"; do
   "${compile[@]}" "$out/$target.o" $out/readers.o -lfmt -o "$out/$target"
   rm -rf "$out/$target-corpus"
   mkdir "$out/$target-corpus"
-  if ! "${fixed_addresses[@]}" "$out/$target" -seed=1 -runs=20000 -max_len=2048 -timeout=20 -artifact_prefix=$out/ "$@" \
-    "$out/$target-corpus" "tests/fuzz/seeds/$target" 2>"$out/$target.log"; then
+  if ! "${repeatably[@]}" "$out/$target" -seed=1 -reload=0 -runs=20000 -max_len=2048 -timeout=20 \
+    -artifact_prefix=$out/ "$@" "$out/$target-corpus" "tests/fuzz/seeds/$target" 2>"$out/$target.log"; then
     tail -n 60 "$out/$target.log"
     exit 1
   fi
