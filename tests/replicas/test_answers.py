@@ -159,7 +159,8 @@ def test_error_of_the_router_counts_only_while_the_client_is_there(engine):
     assert asyncio.run(events()) == []
 
 
-def test_router_is_read_to_its_end_after_a_stop_although_nobody_reads_the_chat(engine):
+@pytest.mark.parametrize("fate", ["abandoned", "closed", "read"])
+def test_router_is_read_to_its_end_after_a_stop_whatever_becomes_of_the_chat(engine, fate):
     usage = {"prompt_tokens": 1, "completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": 0}}
     told = {"choice": {"delta": {"content": "a"}, "finish_reason": None}}
     data = {"engine_data": told, "completion_usage": usage, "token_ids": [0]}
@@ -175,6 +176,10 @@ def test_router_is_read_to_its_end_after_a_stop_although_nobody_reads_the_chat(e
         chat = Chats(engine.tokenizer, router).answer(SHORT_CHAT, context)
         assert joined([await anext(chat)]) == ("a", [])
         context.stop_generating()
+        if fate == "closed":
+            await chat.aclose()
+        elif fate == "read":
+            assert await anext(chat, None) is None
         await asyncio.wait_for(ended.wait(), 60)
         assert [event async for event in chat] == []
 

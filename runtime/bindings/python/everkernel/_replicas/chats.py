@@ -115,4 +115,5 @@ class Chats:
             async for chunk in _chunks(request, responses, context):
                 yield chunk
         finally:
-            draining.cancel()
+            if not context.is_stopped():
+                draining.cancel()
