@@ -28,9 +28,13 @@ def wait_until(condition):
 
 
 def sockets():
-    """The local address and the process of every socket that listens or takes datagrams."""
+    """The local address and the process of every socket that listens or takes datagrams.
+
+    The process is None for one that was opened, or whose process ended, while `ss` ran.
+    """
     lines = subprocess.check_output(["ss", "-Hlntup"], text=True).splitlines()
-    return [(line.split()[4].rpartition(":")[0], int(re.search(r"pid=(\d+)", line)[1])) for line in lines]
+    owners = [re.search(r"pid=(\d+)", line) for line in lines]
+    return [(line.split()[4].rpartition(":")[0], at and int(at[1])) for line, at in zip(lines, owners, strict=True)]
 
 
 def unroutable_attempts():

@@ -59,7 +59,8 @@ def test_no_process_outlives_the_killed_command(model, tmp_path):
         assert set(deployment.processes()) > {deployment.process.pid, *deployment.workers().values()}
         deployment.process.kill()
         wait_until(lambda: not deployment.processes())
-        assert sockets() == []
+        # A process loses its environment, by which it is found, before its sockets.
+        wait_until(lambda: sockets() == [])
 
 
 def test_port_in_use_ends_all(model, tmp_path):
