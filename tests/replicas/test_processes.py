@@ -63,6 +63,26 @@ def test_no_process_outlives_the_killed_command(model, tmp_path):
         wait_until(lambda: sockets() == [])
 
 
+TAKES_THE_PORT = """
+import socket, sys
+from dynamo.frontend import main
+from everkernel._command import main as command
+
+def take():
+    with socket.socket() as other:
+        other.bind(("127.0.0.1", int(dict(word.partition("=")[::2] for word in sys.argv)["--http-port"])))
+
+main.main = take
+sys.exit(command())
+"""
+
+
+def test_port_that_is_meant_for_dynamo_is_never_free(model):
+    command = [sys.executable, "-c", TAKES_THE_PORT, "frontend", "--model", model, "--port", "7997"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    assert "Address already in use" in result.stderr
+
+
 def test_port_in_use_ends_all(model, tmp_path):
     with socket.create_server(("127.0.0.1", 7999)), Deployment(tmp_path, model, port=7999) as deployment:
         assert deployment.status() == 1

@@ -41,8 +41,11 @@ def run_frontend(arguments: Namespace) -> int:
         public = listen(LOOPBACK, arguments.port)
     except OSError as error:
         raise UserError(f"Port {arguments.port} cannot be used: {error.strerror}. Give another --port.") from error
-    with socket.create_server((LOOPBACK, 0)) as probe:
-        port = probe.getsockname()[1]
+    # It stays bound, or the system could give the port to another. Dynamo can share it, since it does not listen.
+    reserved = socket.socket()
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind((LOOPBACK, 0))
+    port = reserved.getsockname()[1]
     sys.argv[1:] = [f"--http-host={LOOPBACK}", f"--http-port={port}", *_ROUTING]
 
     gate = Gate(f"http://{LOOPBACK}:{port}")
@@ -50,7 +53,8 @@ def run_frontend(arguments: Namespace) -> int:
     # On a thread, it leaves the signals to Dynamo, which lets the running answers end.
     thread = threading.Thread(target=server.run, args=([public],), daemon=True)
     thread.start()
-    main.main()
+    with reserved:
+        main.main()
     server.should_exit = True
     thread.join(DRAIN_SECONDS)  # A slow client may not have all of its answer yet.
     return 0
