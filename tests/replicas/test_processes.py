@@ -236,3 +236,32 @@ def test_worker_whose_device_is_stuck_ends(model):
     assert result.returncode == 1
     assert result.stderr.startswith("everkernel: ")
     assert "Hang" in result.stderr
+
+
+ABANDONED = """
+import asyncio, sys
+from dynamo._core import Context
+from everkernel._replicas import engine
+
+async def leave(while_it_is_prepared):
+    replica, _ = await engine.Replica.from_args(["--model", sys.argv[1], "--device", "cpu", "--cache-tokens", "64"])
+    answer = replica.generate({"token_ids": [1]}, context := Context())
+    first = asyncio.ensure_future(anext(answer))
+    await (asyncio.sleep(0) if while_it_is_prepared else first)
+    context.stop_generating()
+    await replica.abort(context)
+    await first
+    await replica.cleanup()
+    print("closed")
+
+engine.REPLICA_DRAIN_SECONDS = 0
+asyncio.run(leave(False))
+asyncio.run(leave(True))
+"""
+
+
+def test_worker_that_ends_does_not_wait_for_an_answer_whose_client_has_left(model):
+    """Dynamo drops such an answer's generator without closing it."""
+    environment = os.environ | {"DYN_REQUEST_PLANE": "tcp"}
+    output = subprocess.check_output([sys.executable, "-c", ABANDONED, model], env=environment, text=True, timeout=120)
+    assert output.split() == ["closed"] * 2

@@ -154,7 +154,7 @@ class Replica(LLMEngine):
             with stream:
                 self._streams[context.id()] = stream
                 if context.is_stopped():
-                    stream.cancel()
+                    await self.abort(context)
                 prompt_tokens = extra["prompt_tokens"] if is_chat else len(ids)
                 usage, tokens = None, len(ids) - prompt_tokens
                 async for delta in stream:
@@ -176,7 +176,8 @@ class Replica(LLMEngine):
             self._streams.pop(context.id(), None)
 
     async def abort(self, context: Context) -> None:
-        if stream := self._streams.get(context.id()):
+        """Dynamo may now drop the generator without closing it."""
+        if stream := self._streams.pop(context.id(), None):
             stream.cancel()
 
     async def cleanup(self) -> None:
