@@ -16,12 +16,14 @@ if "worker" in sys.orig_argv:
     next_delta = Stream.__anext__
 
     async def next_delta_unless_held(stream):
-        with contextlib.suppress(FileNotFoundError):
-            asked.rename(taken)
-            # The first delta could otherwise be the whole answer.
-            reader = stream._choices[0]._reader
-            read = reader.read
-            reader.read = lambda tokens, finish: read(tokens, finish) if stream._log else read(tokens[:5], None)
+        # The answer before may be read once more after its client has all of it.
+        if not stream._log:
+            with contextlib.suppress(FileNotFoundError):
+                asked.rename(taken)
+                # The first delta could otherwise be the whole answer.
+                reader = stream._choices[0]._reader
+                read = reader.read
+                reader.read = lambda tokens, finish: read(tokens, finish) if stream._log else read(tokens[:5], None)
         while stream._log and taken.exists():
             await asyncio.sleep(0.01)
         return await next_delta(stream)
