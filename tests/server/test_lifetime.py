@@ -50,7 +50,8 @@ def test_a_disconnect_cancels_the_request(server, stream):
     server.wait_until_idle()
     left, tokens = server.metric("requests_total", status="499"), server.metric("generated_tokens_total")
     with server.begin("completions", stream=stream, **ENDLESS):
-        eventually(lambda: server.metric("waiting_answers") > 0)
+        # The first answer waits too, until the Decoder's thread wakes.
+        eventually(lambda: server.metric("running_answers") > 0 and server.metric("waiting_answers") > 0)
         assert server.metric("free_cache_pages") < server.metric("cache_pages")
     server.wait_until_idle()
     assert server.metric("requests_total", status="499") == left + 1
