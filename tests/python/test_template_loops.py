@@ -1,5 +1,6 @@
 """A growing conversation gets the template's own text, though most of its loops' passes are not run again."""
 
+import copy
 import json
 import random
 import sys
@@ -83,6 +84,14 @@ REWRITING = [
     + EACH % "{% set ns.c = ns.c or cycler(1, 2) %}{{ ns.c.next() }}"
     + "{{ ns.c.next() }}",
     FORWARD_SEARCH + EACH % "{{ loop.index > ns.at }}{{ ns.at }}",
+    "{% set ns = namespace(at=0) %}{% set o = ns if messages | length is odd else namespace(at=0) %}"
+    + EACH % "{% set o.at = 9 %}{{ loop.index > ns.at }}",
+    "{% macro f() %}{% endmacro %}{% if messages | length is odd %}{% set f = 3 %}{% endif %}"
+    + EACH % "{{ loop.index == f }}",
+    "{% set kwargs = messages | length %}" + EACH % "{{ kwargs }}",
+    "{% set g = messages | map(attribute='role') %}{% for r in g %}{{ r }}{% break %}{% endfor %}|{{ g | join }}",
+    EACH % "{% set m.content %}<{{ m.content }}>{% endset %}{{ m.content }}{{ loop.last }}",
+    EACH % "{{ dict.update(m, content='<' ~ m.content) }}{{ m.content }}{{ loop.last }}",
     FORWARD_SEARCH + EACH % "{{ loop.index + 3 > ns.at }}",
     FORWARD_SEARCH + EACH % "{{ loop.index > ns.at }}{% set ns.at = 1 %}",
     FORWARD_SEARCH + "{% set same = ns %}" + EACH % "{{ loop.index > ns.at }}{% set same.at = same.at - 2 %}",
@@ -116,6 +125,7 @@ UNFINISHED = [
         BACKWARDS % "{% if ns.on %}x{% endif %}y",
         BACKWARDS % "{% set ns.n = loop.index %}{% if ns.on %}x{% endif %}",
         BACKWARDS % "{% if ns.on %}x{% endif %}{% else %}none",
+        BACKWARDS % "{% if not ns.on %}{% set ns.on, ns.kept = true, loop %}{% endif %}" + "{{ ns.kept.index }}",
         "{% for i in range(messages | length) %}{% set m = messages[i] %}{% if m.content %}x{% endif %}{% endfor %}",
         "{% set g = messages | select %}{% for m in g %}{% if ns.on %}x{% endif %}{% endfor %}{{ g | list }}",
     )
@@ -142,7 +152,7 @@ def test_text_is_always_that_of_the_whole_conversation(source):
     as_written = _ENVIRONMENT.from_string(source)
     for seed in range(5):
         for messages, text in grow(source, 12, seed):
-            assert text == as_written.render(messages=messages)
+            assert text == as_written.render(messages=copy.deepcopy(messages))
             assert Renderer().render(0, None, 0, messages, (source, {})) == ("text", (0, text))
 
 
@@ -158,8 +168,11 @@ def test_ten_times_the_turns_make_at_most_25_times_the_calls(source):
     assert totals[199] <= 25 * totals[19]
 
 
-def test_search_that_has_ended_still_fails_where_the_template_would():
-    source = "{% set ns = namespace() %}" + BACKWARDS % "{% set x = m.a.b %}{% if ns.on %}x{% endif %}"
+@pytest.mark.parametrize(
+    "head", ["m in messages[::-1] %}{% set x = m.a.b %}", "(key,) in messages[::-1] %}"], ids=["set", "unpacking"]
+)
+def test_search_that_has_ended_still_fails_where_the_template_would(head):
+    source = "{% set ns = namespace() %}{% for " + head + "{% if ns.on %}x{% endif %}{% endfor %}"
     assert Renderer().render(0, None, 0, [{}, {"a": {}}], (source, {}))[0] == "refused"
 
 

@@ -76,7 +76,7 @@ class _Pass:
 
     def to_an_end(self, indexes: Iterable[Any]) -> Iterator[Any]:
         """For an inner loop over `range(start, messages | length)`, which sees no end if it is left early."""
-        self.saw_an_end |= not isinstance(indexes, range)
+        self.saw_an_end |= not isinstance(indexes, range) or indexes.start < 0
         yield from indexes
         self.saw_an_end = True
 
@@ -109,7 +109,7 @@ class _Progress:
 
     def shared_with(self, before: "_Progress") -> _Point:
         """The latest point of the earlier run that this one would reach too."""
-        if self._inputs != before._inputs:
+        if self._inputs != before._inputs or len(self._bounds) != len(before._bounds):
             return _Point()
         if not all(_begins_with(self._lists[name], values) for name, values in before._lists.items()):
             return _Point()
@@ -173,7 +173,10 @@ class Resumer:
     ) -> Iterator[tuple[Any, _Pass]]:
         items, output = items if isinstance(items, range) else list(items), self._output
         variables |= {name: value for name, value in lists.items() if not isinstance(value, list)}
-        variables |= {name: value for name, value, field in compared if _bound(value, field) is None}
+        for name, value, field in compared:
+            # Under another name, the loop could change the namespace.
+            if _bound(value, field) is None or (field and any(value is each for each in variables.values())):
+                variables[name] = value
         lists = {name: value for name, value in lists.items() if name not in variables}
         bounds = [_bound(value, field) or 0 for name, value, field in compared if name not in variables]
         namespaces = [value for value in variables.values() if isinstance(value, Namespace)]

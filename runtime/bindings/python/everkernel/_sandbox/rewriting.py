@@ -71,12 +71,12 @@ class _ListReads(NodeTransformer):
             case (
                 nodes.Call(
                     node=nodes.Name(name="range"),
-                    args=[start, nodes.Filter(name="length", node=nodes.Name(name=name), args=[], kwargs=[]) as length],
+                    args=[start, nodes.Filter(name="length", node=nodes.Name(name=name)) as length],
                     kwargs=[],
                     dyn_args=None,
                     dyn_kwargs=None,
                 ) as indexes
-            ) if name in self._lists:
+            ) if name in self._lists and list(length.iter_child_nodes()) == [length.node]:
                 indexes.args, node.iter = [self.visit(start), length], nodes.Const(None)
                 self.generic_visit(node)
                 node.iter = _ask_pass("to_an_end", indexes)
@@ -123,8 +123,10 @@ def _rewrite(loop: nodes.For, number: int, macros: list[nodes.Macro]) -> None:
     fields = [node.attr for node in own if isinstance(node, nodes.Getattr) and _is_loop(node.node)]
     if loop.test or loop.else_ or loop.recursive or len(fields) != len(uses) or not _LOOP_FIELDS.issuperset(fields):
         return
+    if any(isinstance(node, nodes.Break) for node in own):  # It must not take all items of a generator.
+        return
     in_macros = _names_in_macros(_names(loop.body), macros)
-    names = (_names(loop.body) | in_macros) - {"loop", "varargs", "kwargs"}
+    names = (_names(loop.body) | in_macros) - {"loop"}
     lists = names & ({"messages"} | _names([loop.iter])) - in_macros
     bounds = _bounds(loop, own, names - lists - in_macros)
     for use in uses:
@@ -144,6 +146,13 @@ def _sees_more_than_values(node: nodes.Node) -> bool:
     if isinstance(node, nodes.Const):
         return node.value in ("random", "sameas")
     return isinstance(node, nodes.Filter) and node.name == "random"
+
+
+def may_change_its_inputs(tree: nodes.Template) -> bool:
+    """Jinja's sandbox lets `{% set message.content %}...{% endset %}` through, and `dict.update(message, ...)`."""
+    called = {id(call.node) for call in tree.find_all(nodes.Call)}
+    keeps_dict = any(name.name == "dict" and id(name) not in called for name in tree.find_all(nodes.Name))
+    return keeps_dict or any(not isinstance(block.target, nodes.Name) for block in tree.find_all(nodes.AssignBlock))
 
 
 def make_loops_resumable(tree: nodes.Template) -> nodes.Template:

@@ -14,7 +14,9 @@ def _is_count(node: nodes.Node, varying: set[str]) -> bool:
     match node:
         case nodes.Add(left=left, right=right) | nodes.Sub(left=left, right=right):
             return _is_count(left, varying) and _is_count(right, varying)
-        case nodes.Filter(name="length", node=nodes.Name(name=name), args=[], kwargs=[]):
+        case nodes.Filter(
+            name="length", node=nodes.Name(name=name), args=[], kwargs=[], dyn_args=None, dyn_kwargs=None
+        ):
             return name not in varying
         case nodes.Const() | nodes.Getattr(node=nodes.Name(name="loop"), attr="index0" | "index"):
             return True
@@ -49,10 +51,13 @@ def _idle_condition(statement: nodes.Node, varying: set[str]) -> nodes.Expr | No
 
 
 def _may_leave(loop: nodes.For) -> bool:
-    """Nothing else shows how far it came, as the rest of a generator would."""
+    """Nothing else shows how far it came, as the rest of a generator would, or a `loop` that is kept."""
+    fields = {id(node.node) for node in loop.find_all(nodes.Getattr)}
+    if any(name.name == "loop" and id(name) not in fields for name in loop.find_all(nodes.Name)):
+        return False
     match loop.iter:
         case nodes.Call(node=nodes.Name(name="range")) | nodes.Getitem(arg=nodes.Slice()):
-            return bool(loop.body) and not (loop.test or loop.else_)
+            return isinstance(loop.target, nodes.Name) and bool(loop.body) and not (loop.test or loop.else_)
     return False
 
 

@@ -1,19 +1,21 @@
 """Renders chat templates, in Jinja's sandbox as transformers sets it up."""
 
+import copy
 import functools
 import json
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from everkernel._sandbox import OUTPUT_BYTES
 from everkernel._sandbox.loops import Resumer
-from everkernel._sandbox.rewriting import RESUME, make_loops_resumable
+from everkernel._sandbox.rewriting import RESUME, make_loops_resumable, may_change_its_inputs
 from everkernel._sandbox.searches import end_searches_early
 
 # The conversations that a process remembers, by number and by their size as JSON.
@@ -48,9 +50,14 @@ _PURE_FUNCTIONS = [_ENVIRONMENT.globals[name] for name in ("range", "dict", "nam
 
 
 @functools.cache
-def _compile(source: str, resumable: bool) -> Template:
+def _compile(source: str, resumable: bool) -> Callable[[dict[str, Any], Resumer], Iterator[str]]:
+    """Gives a function from the variables to the parts of the text."""
     tree = end_searches_early(_ENVIRONMENT.parse(source))
-    return _ENVIRONMENT.from_string(make_loops_resumable(tree) if resumable else tree)
+    if may_change_its_inputs(tree):
+        template = _ENVIRONMENT.from_string(tree)
+        return lambda variables, _: template.generate(copy.deepcopy(variables))
+    template = _ENVIRONMENT.from_string(make_loops_resumable(tree) if resumable else tree)
+    return lambda variables, resumer: template.generate(variables | {RESUME: resumer.resume})
 
 
 @dataclass
@@ -81,8 +88,8 @@ class Renderer:
             return "unknown", None
         chat.messages = chat.messages + messages
         try:
-            template, output = _compile(chat.source, key is not None), chat.resumer.begin()
-            for part in template.generate(chat.variables | {"messages": chat.messages, RESUME: chat.resumer.resume}):
+            generate, output = _compile(chat.source, key is not None), chat.resumer.begin()
+            for part in generate(chat.variables | {"messages": chat.messages}, chat.resumer):
                 if len(part) > OUTPUT_BYTES or output.write(part) > OUTPUT_BYTES:
                     return "output", None
             reply = chat.resumer.end()
