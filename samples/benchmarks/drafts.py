@@ -45,12 +45,10 @@ class Run:
         return {"tokens_per_cycle": tokens / (tokens - self.accepted), "tokens_per_second": tokens / self.seconds}
 
 
-def answer(decoder: ek.Decoder, prompts: list[list[int]], arguments: argparse.Namespace) -> Run:
+def answer(decoder: ek.Decoder, prompts: list[list[int]], limits: list[int], temperature: float) -> Run:
     run, before = Run(), decoder.statistics().accepted
-    for seed, prompt in enumerate(prompts):
-        request = decoder.generate(
-            prompt, max_tokens=arguments.new_tokens, temperature=arguments.temperature, seed=seed
-        )
+    for seed, (prompt, limit) in enumerate(zip(prompts, limits, strict=True)):
+        request = decoder.generate(prompt, max_tokens=limit, temperature=temperature, seed=seed)
         request.next()
         start = time.perf_counter()
         request.wait()
@@ -75,7 +73,9 @@ def measure(arguments: argparse.Namespace) -> dict[str, object]:
     for length in 0, *arguments.draft_tokens, None:
         decoder = ek.Decoder(model, share_prefixes=False, draft_tokens=length, cache_tokens=arguments.new_tokens + 1024)
         for kind, ids in prompts.items():
-            run = answer(decoder, ids, arguments)
+            # No draft reaches a limit. So each cycle, the last one too, has one token that is not a draft.
+            limits = [*map(len, plain[kind].answers)] if kind in plain else [arguments.new_tokens] * len(ids)
+            run = answer(decoder, ids, limits, arguments.temperature)
             for text, ours, expected in zip(
                 PROMPTS[kind], run.answers, plain.setdefault(kind, run).answers, strict=False
             ):

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import json
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,12 @@ def test_a_model_that_drafts_for_itself_gets_several_tokens_a_cycle(saved_tiny_m
         assert cycles[kind, 0] == 1
         assert 2 < cycles[kind, 3] <= 4
     assert all(row["tokens_per_second"] > 0 for row in rows)
+
+
+def test_cycle_that_ends_an_answer_is_counted(tiny_model):
+    (tiny_model / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(0, 66, 4))}))
+    rows = measure(tiny_model, tiny_model)["rows"]
+    assert all(1 < row["tokens_per_cycle"] <= 4 for row in rows if row["draft_tokens"] == 3)
 
 
 def test_answer_that_drafts_change_is_a_failure(saved_tiny_model, monkeypatch):
