@@ -97,7 +97,8 @@ std::optional<fs::path> find_folder(std::string name) {
   const std::optional<fs::path> cache = hub_cache();
   if (!cache || name.find('/') != std::string::npos) return std::nullopt;
   fs::path snapshot = find_snapshot(*cache / ("models--" + name));
-  return fs::is_regular_file(snapshot / "config.json", ignored) ? std::optional(std::move(snapshot)) : std::nullopt;
+  const auto has = [&](const char* file) { return fs::is_regular_file(snapshot / file, ignored); };
+  return has("config.json") || has("adapter_config.json") ? std::optional(std::move(snapshot)) : std::nullopt;
 }
 
 Field read_config_file(const fs::path& folder, const Names& files) {

@@ -81,3 +81,6 @@ def test_adapter_finds_its_model_in_the_hugging_face_cache_or_is_given_one(tmp_p
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
     assert ek.Model.inspect(adapter) == given
     assert given.name == "tuned"
+    shutil.copytree(adapter, tmp_path / "hub/models--owner--tuned/snapshots/abc")
+    shutil.copytree(repository / "refs", tmp_path / "hub/models--owner--tuned/refs")
+    assert ek.Model.inspect("owner/tuned") == given
