@@ -16,6 +16,8 @@ from collections.abc import Iterable, Iterator
 from jinja2 import nodes
 from jinja2.visitor import NodeTransformer
 
+from everkernel._sandbox.searches import counted_name
+
 RESUME, _PASS = "everkernel_resume", "everkernel_pass"
 
 _LOOP_FIELDS = {"index", "index0", "first", "last", "length", "revindex", "revindex0", "previtem", "nextitem"}
@@ -70,13 +72,9 @@ class _ListReads(NodeTransformer):
         match node.iter:
             case (
                 nodes.Call(
-                    node=nodes.Name(name="range"),
-                    args=[start, nodes.Filter(name="length", node=nodes.Name(name=name)) as length],
-                    kwargs=[],
-                    dyn_args=None,
-                    dyn_kwargs=None,
+                    node=nodes.Name(name="range"), args=[start, length], kwargs=[], dyn_args=None, dyn_kwargs=None
                 ) as indexes
-            ) if name in self._lists and list(length.iter_child_nodes()) == [length.node]:
+            ) if counted_name(length) in self._lists:
                 indexes.args, node.iter = [self.visit(start), length], nodes.Const(None)
                 self.generic_visit(node)
                 node.iter = _ask_pass("to_an_end", indexes)
@@ -166,6 +164,4 @@ def make_loops_resumable(tree: nodes.Template) -> nodes.Template:
         return tree
     for number, loop in enumerate(list(_outer_loops(tree.body))):
         _rewrite(loop, number, macros)
-    tree.set_lineno(1)
-    tree.set_environment(tree.environment)  # type: ignore[arg-type]
     return tree

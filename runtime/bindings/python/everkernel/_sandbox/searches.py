@@ -10,14 +10,20 @@ Such a loop gets a `break` before its `if`.
 from jinja2 import nodes
 
 
+def counted_name(node: nodes.Node) -> str | None:
+    """The name in `name | length`."""
+    match node:
+        case nodes.Filter(name="length", node=nodes.Name() as named) if list(node.iter_child_nodes()) == [named]:
+            return named.name
+    return None
+
+
 def _is_count(node: nodes.Node, varying: set[str]) -> bool:
+    if name := counted_name(node):
+        return name not in varying
     match node:
         case nodes.Add(left=left, right=right) | nodes.Sub(left=left, right=right):
             return _is_count(left, varying) and _is_count(right, varying)
-        case nodes.Filter(
-            name="length", node=nodes.Name(name=name), args=[], kwargs=[], dyn_args=None, dyn_kwargs=None
-        ):
-            return name not in varying
         case nodes.Const() | nodes.Getattr(node=nodes.Name(name="loop"), attr="index0" | "index"):
             return True
     return False
@@ -67,6 +73,4 @@ def end_searches_early(tree: nodes.Template) -> nodes.Template:
         *before, last = loop.body
         if all(_is_harmless(each, varying) for each in before) and (idle := _idle_condition(last, varying)):
             loop.body = [*before, nodes.If(idle, [nodes.Break()], [], []), last]
-    tree.set_lineno(1)
-    tree.set_environment(tree.environment)  # type: ignore[arg-type]
     return tree

@@ -53,10 +53,14 @@ _PURE_FUNCTIONS = [_ENVIRONMENT.globals[name] for name in ("range", "dict", "nam
 def _compile(source: str, resumable: bool) -> Callable[[dict[str, Any], Resumer], Iterator[str]]:
     """Gives a function from the variables to the parts of the text."""
     tree = end_searches_early(_ENVIRONMENT.parse(source))
-    if may_change_its_inputs(tree):
-        template = _ENVIRONMENT.from_string(tree)
+    needs_copies = may_change_its_inputs(tree)
+    if resumable and not needs_copies:
+        tree = make_loops_resumable(tree)
+    # The nodes that were added have neither yet.
+    tree.set_lineno(1).set_environment(_ENVIRONMENT)
+    template = _ENVIRONMENT.from_string(tree)
+    if needs_copies:
         return lambda variables, _: template.generate(copy.deepcopy(variables))
-    template = _ENVIRONMENT.from_string(make_loops_resumable(tree) if resumable else tree)
     return lambda variables, resumer: template.generate(variables | {RESUME: resumer.resume})
 
 
