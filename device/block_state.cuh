@@ -75,7 +75,8 @@ struct BlockState {
   TrackWriter runs;  // Only a kernel that traces uses these.
   TrackWriter loads;
 
-  SharedWord next_tile;  // Of a block task, as one thread has claimed it.
+  SharedWord next_tile;   // Of a block task, as one thread has claimed it.
+  SharedWord tile_count;  // Its number of tiles, where blocks share an SM.
 };
 static_assert(sizeof(BlockState) <= kReservedSharedBytes);
 

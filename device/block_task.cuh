@@ -6,13 +6,6 @@
 namespace everkernel::detail {
 
 template <class Type>
-__device__ __forceinline__ void call_block_tile(std::uint32_t number, TileNumber given) {
-  const Work& work = block_state().work[number % kWorkSlots];
-  Tile tile = tile_of(work, given);
-  call_run<Type>(work, tile, task_memory());
-}
-
-template <class Type>
 __device__ __noinline__ void run_block_tile_apart(std::uint32_t number, TileNumber tile) {
   call_block_tile<Type>(number, tile);
 }
@@ -20,19 +13,48 @@ __device__ __noinline__ void run_block_tile_apart(std::uint32_t number, TileNumb
 template <class Variants>
 __device__ __forceinline__ void run_block_tile(const Launch& launch, std::uint32_t number, TileNumber tile) {
   Variants::block(block_state().work[number % kWorkSlots].instruction.variant, [&]<class Type>() {
-    if constexpr (IsCompiledApart<Type>) {
+    // What the compiler hoists out of an inlined task takes registers from all others.
+    if constexpr (IsCompiledApart<Type> || kSharesSm) {
       converge_warp();
       run_block_tile_apart<Type>(number, tile);
     } else {
       call_block_tile<Type>(number, tile);
     }
-    if constexpr (HasShared<Type>) fence_bulk_copies_to_shared();  // It had the ring.
+    if constexpr (HasShared<Type> && !kSharesSm) fence_bulk_copies_to_shared();  // It had the ring.
   });
   // The clerk, who would look, is in the task too.
   if (threadIdx.x == kSignallingThread && is_time_to_watch() && is_aborted(launch)) block_state().aborted.release(1);
 }
 
-#ifdef EVERKERNEL_DYNAMIC
+inline constexpr std::uint32_t kNoTile = 0xFFFFFFFF;
+
+#if EVERKERNEL_BLOCKS_PER_SM > 1
+
+/// Registers are scarce here, so none is kept through a tile. The other blocks hide the time that a claim takes.
+template <class Variants>
+__device__ __forceinline__ void run_block_task(const Launch& launch, std::uint32_t number) {
+  BlockState& state = block_state();
+  TileNumber tile{state.work[number % kWorkSlots].instruction.tile, tiles_of(state.work[number % kWorkSlots])};
+  if (thread_anew() == kSignallingThread) state.tile_count.store(tile.count);
+  while (tile.index < tile.count) {
+    run_block_tile<Variants>(launch, number, tile);
+    __syncthreads();
+    number = state.block_request.acquire() - 1;
+    tile.count = state.tile_count.acquire();
+    const Work& work = state.work[number % kWorkSlots];
+    if (tile.count <= work.instruction.stride) return;
+
+    if (thread_anew() == kSignallingThread) {
+      const std::uint32_t next = claim_tile(launch, work, tile.count);
+      state.next_tile.store(state.aborted.acquire() == 0 ? next : kNoTile);
+      note_progress(launch);
+    }
+    __syncthreads();
+    tile.index = state.next_tile.acquire();
+  }
+}
+
+#elif defined(EVERKERNEL_DYNAMIC)
 
 /// A claim takes a trip through memory, which a tile hides if the next is claimed before it. But then the next waits
 /// for it, while other SMs may be free. So that is done only while each SM has this many tiles to come.
@@ -40,7 +62,6 @@ inline constexpr std::uint32_t kLeastTilesToClaimEarly = 4;
 
 template <class Variants>
 __device__ __forceinline__ void run_block_task(const Launch& launch, std::uint32_t number) {
-  constexpr std::uint32_t kNoTile = 0xFFFFFFFF;
   BlockState& state = block_state();
   const Work& work = state.work[number % kWorkSlots];
   const std::uint32_t tiles = tiles_of(work);

@@ -25,7 +25,12 @@ __device__ __forceinline__ void announce(const Launch& launch, const Work& work,
 /// The first warp calls it. Returns false if the launch is aborted first.
 __device__ __forceinline__ bool await_work(const Launch& launch, std::uint32_t number) {
   BlockState& state = block_state();
-  if (has_aborted() || !warp_spin_until([&] { return state.fetched.acquire() != number; })) return false;
+  const auto is_fetched = [&] {
+    const bool fetched = state.fetched.acquire() != number;
+    if (!fetched) make_way(launch);
+    return fetched;
+  };
+  if (has_aborted() || !warp_spin_until(is_fetched)) return false;
   const Work& work = state.work[number % kWorkSlots];
 
   Waits waits = Waits::to_run(launch, work);
@@ -70,6 +75,7 @@ __device__ __forceinline__ void retire(const Launch& launch, std::uint32_t numbe
 
 /// Whether a streaming instruction ended in order: its waits were met, and it read just the stages loaded for it.
 __device__ __forceinline__ bool check_streaming(const Launch& launch, std::uint32_t number, RingCursor position) {
+  if constexpr (kSharesSm) return true;  // It had no tiles, and there is no loader.
   BlockState& state = block_state();
   const bool loaded = spin_until([&] { return reached(state.loaded.acquire(), number + 1); });
   Stall stall = static_cast<Stall>(state.stall.acquire());

@@ -14,6 +14,14 @@ __device__ __forceinline__ bool has_aborted() { return all_lanes(block_state().a
 /// Tiles are dealt from the first SM on, so the last is the least likely to be kept waiting by its extra jobs.
 __device__ __forceinline__ bool faces_host(const Launch& launch) { return blockIdx.x + 1 == launch.sms; }
 
+/// For a warp that polls shared memory, which would take the turns of other blocks' warps on its SM. The block that
+/// faces the host stays alert, since it runs the commands whose time is all latency.
+__device__ __forceinline__ void make_way(const Launch& launch) {
+  if constexpr (kSharesSm) {
+    if (!faces_host(launch)) __nanosleep(100);
+  }
+}
+
 /// True about twice a millisecond, for one thread at a time.
 __device__ __forceinline__ bool is_time_to_watch() {
   constexpr std::uint32_t kWatchCycles = 1 << 20;
@@ -111,8 +119,7 @@ __device__ __forceinline__ void be_clerk(const Launch& launch, std::uint32_t num
 
     if (fetched - retired == 1 && before_block_task) {
       // A poll for the next command would keep that task waiting for this warp.
-      for (int look = 0; look < 64 && !has_block_request(number); ++look) {
-      }
+      for (int look = 0; look < 64 && !has_block_request(number); ++look) make_way(launch);
     } else if (fetched - retired == kWorkSlots || has_aborted()) {
       __nanosleep(100);
     } else {

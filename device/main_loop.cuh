@@ -50,7 +50,7 @@ __device__ __forceinline__ void main_loop(const Launch& launch) {
     } else {
       if constexpr (kLends) give_registers<kHelperRegisters>();
       if (warp == kLoaderWarp) {
-        be_loader<Variants>(launch, number);
+        if constexpr (!kSharesSm) be_loader<Variants>(launch, number);
       } else if (thread_anew() / 32 == kClerkWarp) {
         // In uniform registers, the state of these three jobs would spill.
         be_clerk(launch, number);

@@ -9,6 +9,9 @@ namespace everkernel::detail {
 
 inline bool is_built_in(const TypeRecord& type) { return type.definition.name.starts_with("everkernel::detail::"); }
 
+/// Also those that hold a user's functor.
+inline bool is_librarys(const TypeRecord& type) { return type.definition.name.starts_with("everkernel::"); }
+
 /// The view that counts a task's tiles, or null.
 inline const ViewField* tile_count_of(const TypeRecord& type) {
   const auto found = std::ranges::find(type.layout.views, Access::tile_count, &ViewField::access);

@@ -69,6 +69,9 @@ std::shared_ptr<const TypeRecord> make_record(TypeRecord record) {
   if (definition.file.empty() == definition.source.empty()) refuse("give either `file` or `source`.");
   if (definition.scope == Scope::grid && definition.tiles)
     refuse("a grid task has one tile per SM; leave `tiles` out.");
+  if (definition.blocks_per_sm < 0) refuse("`blocks_per_sm` must not be negative.");
+  if (definition.blocks_per_sm > 1 && definition.scope == Scope::streaming)
+    refuse("a streaming task needs the whole SM; leave `blocks_per_sm` out.");
   if (const auto counts = std::ranges::count(record.layout.views, Access::tile_count, &ViewField::access); counts > 0) {
     if (definition.scope != Scope::block) refuse("only a block task can have a TileCount.");
     if (counts > 1 || definition.tiles) refuse("give either one TileCount among its arguments, or `tiles`.");

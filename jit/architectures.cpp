@@ -63,6 +63,13 @@ std::vector<int> read_architectures(std::string_view list) {
   return numbers;
 }
 
+int block_shared_bytes(const Target& target, int blocks) {
+  constexpr int kDriversBytes = 1024;  // In each block.
+  constexpr int kStep = 128;
+  const int others = target.static_shared_bytes + kDriversBytes;
+  return (target.shared_bytes + others) / blocks / kStep * kStep - others;
+}
+
 Target usual_target(int architecture) {
   const Architecture usual = architecture_numbered(architecture);
   return {architecture, usual.shared_kib * 1024, usual.stages_in_flight * kStageBytes};

@@ -34,6 +34,9 @@ Architecture architecture_numbered(int number);
 /// See everkernel::parse_architectures.
 std::vector<int> read_architectures(std::string_view list);
 
+/// With more, a thread would have too few registers for the kernel's own jobs.
+inline constexpr int kMostBlocksPerSm = 3;
+
 /// What a kernel is compiled for.
 struct Target {
   int architecture;
@@ -47,7 +50,13 @@ struct Target {
   /// Whether a Graph has a loop or a condition.
   bool branches = false;
   bool check_indices = false;
+  /// What has been taken from `shared_bytes` for `__shared__` variables.
+  int static_shared_bytes = 0;
+  int most_blocks_per_sm = kMostBlocksPerSm;
 };
+
+/// The dynamic shared memory that each of so many blocks on an SM may have.
+int block_shared_bytes(const Target& target, int blocks);
 
 /// For the usual cards of this architecture, where there is none to ask.
 Target usual_target(int architecture);

@@ -1,6 +1,6 @@
 #include "jit/cache.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <chrono>
@@ -14,8 +14,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// An entry is a digest of its name and of what follows, a line with the compiler's version, the log, a zero byte and
-// the cubin.
+// An entry is a digest of its name and of what follows, a line with the compiler's version and the Occupancy, the log,
+// a zero byte and the cubin.
 constexpr std::string_view kEntryExtension = ".everkernel";
 constexpr std::string_view kAheadPrefix = "ahead-";
 
@@ -47,7 +47,9 @@ std::optional<NvrtcResult> KernelCache::find(const CacheKey& key) const {
   const std::size_t log = rest.find('\n') + 1;
   const std::size_t cubin = rest.find('\0') + 1;
   NvrtcResult result{rest.substr(cubin), rest.substr(log, cubin - 1 - log)};
-  std::istringstream(rest.substr(0, log)) >> result.compiler.major >> result.compiler.minor;
+  std::istringstream numbers(rest.substr(0, log));
+  numbers >> result.compiler.major >> result.compiler.minor >> result.occupancy.blocks >> result.occupancy.shared_bytes;
+  for (int variant = 0; numbers >> variant;) result.occupancy.spreading.push_back(variant);
   return result;
 }
 
@@ -57,8 +59,10 @@ std::size_t KernelCache::count_ahead(int architecture) const {
 
 bool KernelCache::store(const CacheKey& key, const NvrtcResult& result) const {
   const std::string name = name_of(key);
-  const std::string rest =
-      fmt::format("{} {}\n", result.compiler.major, result.compiler.minor) + result.log + '\0' + result.cubin;
+  const auto& [blocks, shared_bytes, spreading] = result.occupancy;
+  const std::string rest = fmt::format("{} {} {} {} {}\n", result.compiler.major, result.compiler.minor, blocks,
+                                       shared_bytes, fmt::join(spreading, " ")) +
+                           result.log + '\0' + result.cubin;
   if (folder_.empty() || !publish_file(folder_ / name, digest(name + rest) + rest)) return false;
   trim();
   return true;

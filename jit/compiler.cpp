@@ -6,9 +6,10 @@
 #include <map>
 
 #include "device/protocol/layout.hpp"
+#include "jit/build.hpp"
 #include "jit/bundled_headers.hpp"
 #include "jit/digest.hpp"
-#include "jit/misuse.hpp"
+#include "jit/occupancy.hpp"
 
 namespace everkernel::detail {
 namespace {
@@ -53,36 +54,34 @@ Kernel Compiler::build(std::span<const Variant> variants, bool branches) {
     // What tasks declare `__shared__` comes out of the same memory, and only a compile tells how much that is.
     const int taken = static_cast<int>(round_up(resources.static_shared_bytes, kCacheLine));
     if (target.shared_bytes + taken <= shared_bytes) {
-      return {std::move(result.cubin), std::move(result.log), resources, target.shared_bytes, from_cache,
-              result.compiler};
+      const int dynamic = result.occupancy.blocks > 1 ? result.occupancy.shared_bytes : target.shared_bytes;
+      return {std::move(result.cubin), std::move(result.log),      resources, dynamic, from_cache,
+              result.compiler,         std::move(result.occupancy)};
     }
     target.shared_bytes = shared_bytes - taken;
+    target.static_shared_bytes = taken;
   }
 }
 
-NvrtcJob Compiler::job_for(std::span<const Variant> variants, const Target& target) const {
-  NvrtcJob job{.source = kernel_source(variants, target), .target = target, .line_information = !keep_folder_.empty()};
-  for (const Variant& variant : variants) {
-    job.folders.insert(job.folders.end(), variant.source->include_folders.begin(),
-                       variant.source->include_folders.end());
-  }
-  return job;
+NvrtcJob Compiler::whole_job(std::span<const Variant> variants, const Target& target, int blocks) const {
+  return job_for(kernel_source(variants, target, blocks) + occupancy_inputs(variants, target), variants, target,
+                 !keep_folder_.empty());
 }
 
 Compiler::Obtained Compiler::obtain(std::span<const Variant> variants, const Target& target) {
   const KernelCache& cache = options_.cache;
-  const NvrtcJob job = job_for(variants, target);
+  const NvrtcJob job = whole_job(variants, target);
   // A kernel that was compiled ahead of time serves every card of its architecture, whatever its bandwidth.
   Target any_card = target;
   any_card.bytes_in_flight = 0;
   // Its key has no toolkit, which the machine that runs it may lack. Any NVRTC's cubin will do if the driver loads it.
-  const CacheKey ahead_key{target.architecture, true, digest_of(job_for(variants, any_card))};
+  const CacheKey ahead_key{target.architecture, true, digest_of(whole_job(variants, any_card))};
   // Compiling ahead again replaces the entry, since that is how a user changes its compiler.
   const bool replaces = options_.ahead_of_time && findings_.best() != nullptr;
   std::optional<NvrtcResult> ahead = replaces ? std::nullopt : cache.find(ahead_key);
   const bool too_new = ahead && target.driver_major != 0 && ahead->compiler.major > target.driver_major;
   const auto finish = [&](NvrtcResult result, bool from_cache) -> Obtained {
-    keep(job, variants, result);
+    if (!keep_folder_.empty()) keep(whole_job(variants, target, result.occupancy.blocks), variants, result);
     if (replaces && !cache.store(ahead_key, result)) {
       throw CompileError(fmt::format(
           "Cannot write the kernel to the cache \"{}\". Point EVERKERNEL_CACHE_DIR at a folder that can be written.",
@@ -98,7 +97,7 @@ Compiler::Obtained Compiler::obtain(std::span<const Variant> variants, const Tar
     if (auto cached = cache.find(key)) return finish(std::move(*cached), true);
     const std::optional<Nvrtc> nvrtc = Nvrtc::load(toolkit, objection);
     if (!nvrtc) continue;
-    NvrtcResult result = compile(*nvrtc, job, variants);
+    NvrtcResult result = compile(*nvrtc, toolkit, job, variants);
     if (!options_.ahead_of_time) cache.store(key, result);
     return finish(std::move(result), false);
   }
@@ -117,7 +116,8 @@ Compiler::Obtained Compiler::obtain(std::span<const Variant> variants, const Tar
   throw CompileError(lack + findings_.complaint());
 }
 
-NvrtcResult Compiler::compile(const Nvrtc& nvrtc, const NvrtcJob& job, std::span<const Variant> variants) const {
+NvrtcResult Compiler::compile(const Nvrtc& nvrtc, const Toolkit& toolkit, const NvrtcJob& job,
+                              std::span<const Variant> variants) const {
   if (options_.on_compile) {
     const KernelCache& cache = options_.cache;
     options_.on_compile(fmt::format(
@@ -126,17 +126,12 @@ NvrtcResult Compiler::compile(const Nvrtc& nvrtc, const NvrtcJob& job, std::span
         cache.is_writable() ? fmt::format("It is kept in {}.", cache.folder().string())
                             : "It cannot be kept: point EVERKERNEL_CACHE_DIR at a folder that can be written."));
   }
-  NvrtcResult result = nvrtc.compile(job);
-  if (result.cubin.empty()) {
-    keep(job, variants, result);
-    throw CompileError(explain_failure(result.log, variants));
-  }
-  refuse_misuse(variants, result.ptx, [&](std::span<const Variant> some) {
-    NvrtcJob apart = job_for(some, job.target);
-    apart.only_ptx = true;
-    return nvrtc.compile(apart).ptx;
-  });
-  return result;
+  const auto keep_rejected = [&](const NvrtcJob& rejected, const NvrtcResult& result) {
+    keep(rejected, variants, result);
+  };
+  // A cache that is filled ahead of time is to be copied, so it gets nothing but kernels.
+  const KernelCache steps = options_.ahead_of_time ? KernelCache(std::filesystem::path()) : options_.cache;
+  return Build(nvrtc, toolkit, steps, variants, job, keep_rejected).run();
 }
 
 void Compiler::keep(const NvrtcJob& job, std::span<const Variant> variants, const NvrtcResult& result) const {

@@ -17,6 +17,7 @@ struct Kernel {
   int dynamic_shared_bytes;
   bool from_cache;
   Version compiler;
+  Occupancy occupancy{};
 };
 
 struct CompilerOptions {
@@ -50,8 +51,9 @@ class Compiler {
   };
 
   [[nodiscard]] Obtained obtain(std::span<const Variant> variants, const Target& target);
-  [[nodiscard]] NvrtcJob job_for(std::span<const Variant> variants, const Target& target) const;
-  [[nodiscard]] NvrtcResult compile(const Nvrtc& nvrtc, const NvrtcJob& job, std::span<const Variant> variants) const;
+  [[nodiscard]] NvrtcJob whole_job(std::span<const Variant> variants, const Target& target, int blocks = 1) const;
+  [[nodiscard]] NvrtcResult compile(const Nvrtc& nvrtc, const Toolkit& toolkit, const NvrtcJob& job,
+                                    std::span<const Variant> variants) const;
   void keep(const NvrtcJob& job, std::span<const Variant> variants, const NvrtcResult& result) const;
 
   CompilerOptions options_;

@@ -21,15 +21,6 @@ int final_number(std::string_view text) {
   return number;
 }
 
-/// The largest number that stands before `words`.
-int largest_before(std::string_view log, std::string_view words) {
-  int largest = 0;
-  for (auto at = log.find(words); at != kNowhere; at = log.find(words, at + 1)) {
-    largest = std::max(largest, final_number(log.substr(0, at)));
-  }
-  return largest;
-}
-
 /// "file:line", if this line of the log points into `file`, as "file(12): ..." or as "... at line 12 of file".
 std::optional<std::string> place_in(std::string_view line, const std::string& file) {
   if (line.starts_with(file + '(')) {
@@ -51,6 +42,14 @@ std::string explain_static_shared(std::span<const Variant> variants) {
 }
 
 }  // namespace
+
+int largest_before(std::string_view text, std::string_view words) {
+  int largest = 0;
+  for (auto at = text.find(words); at != kNowhere; at = text.find(words, at + 1)) {
+    largest = std::max(largest, final_number(text.substr(0, at)));
+  }
+  return largest;
+}
 
 Resources resources_in(const std::string& log) {
   return {largest_before(log, " registers"), largest_before(log, " bytes smem"),

@@ -18,6 +18,9 @@ struct Resources {
 
 Resources resources_in(const std::string& log);
 
+/// The largest number that stands before `words`, or 0.
+int largest_before(std::string_view text, std::string_view words);
+
 /// The message for a failed compile. It begins with the place in the type's own files that led to the first error.
 std::string explain_failure(const std::string& log, std::span<const Variant> variants);
 

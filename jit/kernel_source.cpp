@@ -85,16 +85,27 @@ std::string alignments_array(std::span<const Variant> variants) {
   return fmt::format("__device__ std::uint64_t everkernel_alignments[] = {{{}ULL{}}};\n", kAlignmentsMark, words);
 }
 
+std::string size_macros(const Target& target, int blocks) {
+  std::string macros = fmt::format("#define EVERKERNEL_SHARED_BYTES {}\n#define EVERKERNEL_BYTES_IN_FLIGHT {}\n",
+                                   target.shared_bytes, target.bytes_in_flight);
+  if (blocks == 1) return macros;
+  return macros + fmt::format("#define EVERKERNEL_BLOCKS_PER_SM {}\n#define EVERKERNEL_BLOCK_SHARED_BYTES {}\n", blocks,
+                              block_shared_bytes(target, blocks));
+}
+
+/// Makes messages about what follows `source` name the generated file again.
+std::string own_line_after(std::string_view source) {
+  return fmt::format("#line {} \"{}\"\n", std::ranges::count(source, '\n') + 2, kSourceName);
+}
+
 }  // namespace
 
 bool needs_dynamic_kernel(std::span<const Variant> variants) {
   return std::ranges::any_of(variants, [](const Variant& variant) { return needs_dynamic_kernel(*variant.type); });
 }
 
-std::string kernel_source(std::span<const Variant> variants, const Target& target) {
-  std::string source = fmt::format(
-      "#define EVERKERNEL_SHARED_BYTES {}\n#define EVERKERNEL_BYTES_IN_FLIGHT {}\n#include <device/main_loop.cuh>\n",
-      target.shared_bytes, target.bytes_in_flight);
+std::string kernel_source(std::span<const Variant> variants, const Target& target, int blocks) {
+  std::string source = size_macros(target, blocks) + "#include <device/main_loop.cuh>\n";
   const auto is_users = [](const Variant& variant) { return !is_built_in(*variant.type); };
   if (std::ranges::any_of(variants, is_users)) source.insert(0, "#define EVERKERNEL_USER_TYPES\n");
   if (target.branches || needs_dynamic_kernel(variants)) source.insert(0, "#define EVERKERNEL_DYNAMIC\n");
@@ -119,15 +130,25 @@ std::string kernel_source(std::span<const Variant> variants, const Target& targe
         "    switch (variant) {{\n{}      default: return;\n    }}\n  }}\n",
         name, its_cases);
   };
-  source += fmt::format("#line {} \"{}\"\n", std::ranges::count(source, '\n') + 2, kSourceName);
+  source += own_line_after(source);
   return source + alignments_array(variants) +
          fmt::format(
              "struct EverkernelVariants {{\n  static constexpr int kCount = {};\n{}{}}};\n"
-             "extern \"C\" __global__ void __launch_bounds__(everkernel::kBlockThreads, 1)\n"
+             "extern \"C\" __global__ void __launch_bounds__(everkernel::kBlockThreads, {})\n"
              "{}(const __grid_constant__ everkernel::detail::Launch launch) {{\n"
              "{}  everkernel::detail::main_loop<EverkernelVariants>(launch);\n}}\n",
-             variants.size(), visitor("streaming", cases[0]), visitor("block", cases[1]), kKernelName,
+             variants.size(), visitor("streaming", cases[0]), visitor("block", cases[1]), blocks, kKernelName,
              target.check_indices ? "  everkernel::detail::begin_checking(launch);\n" : "");
+}
+
+std::string source_alone(const Variant& variant, const Target& target) {
+  const std::string source = "#define EVERKERNEL_ALONE\n#define EVERKERNEL_DYNAMIC\n" + size_macros(target, 1) +
+                             "#include <device/contract.cuh>\n" + type_text(0, variant) +
+                             checks(*variant.type, "everkernel_entry_0", target);
+  return source + own_line_after(source) +
+         "extern \"C\" __global__ void __launch_bounds__(everkernel::kBlockThreads)\n"
+         "everkernel_tile(std::uint32_t number, std::uint32_t index, std::uint32_t count) {\n"
+         "  everkernel::detail::call_block_tile<everkernel_entry_0>(number, {index, count});\n}\n";
 }
 
 std::vector<std::vector<ViewField>> views_of_variants(std::span<const Variant> variants, std::string_view cubin) {

@@ -26,7 +26,11 @@ struct Variant {
 /// Whether their kernel is dynamic even if no Graph has a branch.
 bool needs_dynamic_kernel(std::span<const Variant> variants);
 
-std::string kernel_source(std::span<const Variant> variants, const Target& target);
+/// For so many `blocks` on each SM.
+std::string kernel_source(std::span<const Variant> variants, const Target& target, int blocks = 1);
+
+/// An ordinary kernel that runs one tile of a block or grid type, and has nothing else.
+std::string source_alone(const Variant& variant, const Target& target);
 
 /// The views of each variant, with the alignments that only the compiler knew, from the `cubin` of that source.
 /// Without a cubin, those stay 0.

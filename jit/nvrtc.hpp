@@ -20,11 +20,21 @@ struct NvrtcJob {
   bool only_ptx = false;
 };
 
+/// How a kernel fills an SM.
+struct Occupancy {
+  int blocks = 1;
+  /// The dynamic shared memory of each block, if they are several.
+  int shared_bytes = 0;
+  /// The variants whose tasks have by default a tile for each block, and not for each SM.
+  std::vector<int> spreading{};
+};
+
 struct NvrtcResult {
   std::string cubin;  // Empty if the source was rejected.
   std::string log;
   Version compiler{};
   std::string ptx{};  // The cache does not keep it.
+  Occupancy occupancy{};
 };
 
 /// A digest of all that the result depends on, but for the toolkit.

@@ -10,9 +10,17 @@
 #define EVERKERNEL_DYNAMIC
 #endif
 
+// The JIT defines this only for a kernel of which several blocks share an SM. That has no streaming types, and each of
+// its blocks counts as an SM in the protocol.
+#ifndef EVERKERNEL_BLOCKS_PER_SM
+#define EVERKERNEL_BLOCKS_PER_SM 1
+#endif
+
 namespace everkernel::detail {
 
 using Byte = unsigned char;
+
+inline constexpr bool kSharesSm = EVERKERNEL_BLOCKS_PER_SM > 1;
 
 inline constexpr int kMaxSms = 1024;
 inline constexpr int kCacheLine = 128;

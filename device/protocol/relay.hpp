@@ -78,7 +78,7 @@ class Relay {
     if (!reached(launch.number, command.launch)) return false;
 
     Slot& to = launch.device->slots[number % kQueueSlots];
-    copy_together<8>(to.body, from.body, command.body_bytes);
+    copy_together<kSharesSm ? 4 : 8>(to.body, from.body, command.body_bytes);
     write_head<kBlock>(mailbox.latest, number, command);
     if (command.body_bytes == 0) {
       write_plain_head(to.head, number, command);

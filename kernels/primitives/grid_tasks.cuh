@@ -27,7 +27,7 @@ struct ItemOf {
 };
 
 /// The runtime orders what precedes and follows a task, so it needs no barriers of its own for that.
-template <int kBytes = kSharedBytes>
+template <int kBytes = kGridSharedBytes>
 using TaskPrimitives = GridPrimitives<kBlockThreads, kBytes, false>;
 
 template <class T>

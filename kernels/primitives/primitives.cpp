@@ -77,6 +77,7 @@ std::string functor_source(const DeviceCode& code) {
 template <class Arguments>
 TaskType<Arguments> grid_type(const AnyFunctor& functor, TypeDefinition<Arguments> definition) {
   definition.scope = Scope::grid;
+  definition.blocks_per_sm = 2;
   if (functor.kind != FunctorKind::users) return built_in(kGridTasks, std::move(definition));
 
   // The user's text comes last, so that neither its macros nor its mistakes reach the library's.

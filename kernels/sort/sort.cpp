@@ -89,7 +89,8 @@ Task sort_task(const SortRequest& request, Span<void> scratch, const SortOptions
                                 .scope = Scope::grid,
                                 .parameters = {parameter(request.key_bytes), parameter(static_cast<int>(request.kind)),
                                                parameter(request.value_bytes)},
-                                .cpu = sort_on_cpu(request.key_bytes, request.kind, request.value_bytes)});
+                                .cpu = sort_on_cpu(request.key_bytes, request.kind, request.value_bytes),
+                                .blocks_per_sm = 2});
   return type({.keys_in = request.keys_in,
                .keys_out = request.keys_out,
                .values_in = request.values_in,

@@ -10,7 +10,8 @@ namespace everkernel::detail {
 
 template <int kKeyBytes, int kKind, int kValueBytes>
 struct SortTask {
-  using Config = sort::Config<kBlockThreads, kKeyBytes, static_cast<sort::KeyKind>(kKind), kValueBytes, kSharedBytes>;
+  using Config = sort::Config<kBlockThreads, kKeyBytes, static_cast<sort::KeyKind>(kKind), kValueBytes,
+                              kGridSharedBytes, kBlocksPerSm>;
   using Arguments = SortTaskArguments;
   using Shared = typename Config::Storage;
 

@@ -32,7 +32,10 @@ class AbsentGpu final : public Executor {
   void free(const Allocation& allocation) noexcept override { unmap(allocation.address, allocation.bytes); }
   void copy(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/) override {}
   void copy_live(std::uint64_t* /*to*/, const std::uint64_t* /*from*/, std::size_t /*words*/) override {}
-  void load(std::span<const Variant> /*variants*/, const Kernel* /*kernel*/) override {}
+  void load(std::span<const Variant> /*variants*/, const Kernel* kernel) override {
+    blocks_per_sm_ = kernel->occupancy.blocks;
+  }
+  [[nodiscard]] int blocks_per_sm() const override { return blocks_per_sm_; }
 
   void launch(const Launch& launch) override {
     store_release(launch.host->leaving, launch.number);
@@ -45,6 +48,7 @@ class AbsentGpu final : public Executor {
 
  private:
   DeviceInfo info_;
+  int blocks_per_sm_ = 1;
 };
 
 }  // namespace

@@ -17,8 +17,10 @@ Search search_for(Target target, const RuntimeOptions& options) {
 }
 
 std::unique_ptr<Compiler> make_compiler(const Executor& executor, const RuntimeOptions& options) {
-  const std::optional<Target> target = executor.target();
+  std::optional<Target> target = executor.target();
   if (!target) return nullptr;
+  // The GPU would spread smaller blocks over the SMs that are to stay free.
+  if (options.sms != 0 && executor.info().kind == Device::gpu) target->most_blocks_per_sm = 1;
   CompilerOptions chosen{.ahead_of_time = options.compile_for != 0, .on_compile = options.on_compile};
   if (!chosen.on_compile)
     chosen.on_compile = [](const std::string& text) { fmt::print(stderr, "everkernel: {}\n", text); };

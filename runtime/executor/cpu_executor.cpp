@@ -61,12 +61,17 @@ class CpuExecutor final : public Executor {
     for (std::size_t i = 0; i < words; ++i) store_relaxed(to[i], load_relaxed(from[i]));
   }
 
-  void load(std::span<const Variant> variants, const Kernel* /*kernel*/) override {
+  void load(std::span<const Variant> variants, const Kernel* kernel) override {
+    // Where the device code is compiled too, each of its blocks gets a thread, so tasks have the tiles of a GPU.
+    const int blocks = kernel != nullptr ? std::min(kernel->occupancy.blocks, kMaxSms / info_.sms) : 1;
+    if (blocks != blocks_per_sm_) threads_ = start_threads(blocks);
+    blocks_per_sm_ = blocks;
     variants_.assign(variants.begin(), variants.end());
   }
 
-  void launch(const Launch& launch) override { threads_.launch(launch); }
-  bool idle() override { return threads_.idle(); }
+  [[nodiscard]] int blocks_per_sm() const override { return blocks_per_sm_; }
+  void launch(const Launch& launch) override { threads_->launch(launch); }
+  bool idle() override { return threads_->idle(); }
 
   void run_after(Stream /*stream*/) override { refuse_streams(); }
   void run_before(Stream /*stream*/) override { refuse_streams(); }
@@ -79,6 +84,12 @@ class CpuExecutor final : public Executor {
  private:
   [[noreturn]] static void refuse_streams() { throw InvalidArgument("The CPU executor has no CUDA streams."); }
 
+  std::unique_ptr<CpuThreads> start_threads(int blocks_per_sm) {
+    return std::make_unique<CpuThreads>(info_.sms * blocks_per_sm, [this](const Launch& launch, std::uint32_t sm) {
+      run_cpu_sm(launch, sm, variants_, check_indices_, on_exception_);
+    });
+  }
+
   DeviceInfo info_;
   int check_architecture_;
   bool check_indices_;
@@ -90,9 +101,8 @@ class CpuExecutor final : public Executor {
     const std::lock_guard lock(exception_mutex_);
     if (exception_.empty()) exception_ = what;
   };
-  CpuThreads threads_{info_.sms, [this](const Launch& launch, std::uint32_t sm) {
-                        run_cpu_sm(launch, sm, variants_, check_indices_, on_exception_);
-                      }};
+  int blocks_per_sm_ = 1;
+  std::unique_ptr<CpuThreads> threads_ = start_threads(1);
 };
 
 }  // namespace

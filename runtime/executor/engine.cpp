@@ -93,7 +93,7 @@ Engine::Engine(const RuntimeOptions& options, std::uint32_t origin, std::unique_
                return describe_view(kernel_.code_of(variant), offset);
              }),
       allocator_(*executor_, queue_, mutex_, fork_mark_),
-      kernel_(*executor_, make_compiler(*executor_, options), allocator_, mutex_, on_warning_) {
+      kernel_(*executor_, make_compiler(*executor_, options), allocator_, queue_, trace_, mutex_, on_warning_) {
   if (!on_warning_) on_warning_ = [](const std::string& warning) { fmt::print(stderr, "everkernel: {}\n", warning); };
 }
 
@@ -190,7 +190,7 @@ std::shared_ptr<ProgramState> Engine::compile(const std::shared_ptr<GraphState>&
     const std::lock_guard lock(mutex_);
     check_memory(*executor_, *Private::type(task), Private::arguments(task).data());
     const std::uint16_t variant = kernel_.variants().find(*Private::type(task)).value();
-    shapes.push_back({variant, count_tiles(kernel_.code_of(variant), Private::arguments(task).data(), device().sms)});
+    shapes.push_back({variant, kernel_.count_tiles(variant, Private::arguments(task).data())});
     names.add(*Private::type(task));
   }
   std::vector<Branch> branches;
@@ -199,33 +199,48 @@ std::shared_ptr<ProgramState> Engine::compile(const std::shared_ptr<GraphState>&
     if (branch.word != nullptr) check_word(*executor_, branch.word, "A loop or a condition");
     branches.push_back(branch);
   }
-  Placement placement = place(dependencies, shapes, device().sms, branches.size() + 1);
   auto program = std::make_shared<ProgramState>(ProgramState{this, graph, std::move(dependencies), std::move(shapes),
-                                                             std::move(placement), std::move(branches),
+                                                             std::move(branches),
                                                              std::make_shared<const TaskNames>(std::move(names))});
-  program->memory = allocate(program->image_bytes(), Memory::device);
+  place_on(*program, device().sms * kernel_report().blocks_per_sm);
   const std::lock_guard lock(mutex_);
+  fit_to_kernel(*program);
   refresh(*program);
   return program;
 }
 
-void Engine::refresh(ProgramState& program) {
-  if (program.generation == queue_.generation() && program.kernel_builds == kernel_.builds()) return;
+void Engine::place_on(ProgramState& program, int blocks) {
+  program.blocks = 0;  // In case there is no memory.
+  program.generation.reset();
+  program.placement = place(program.dependencies, program.shapes, blocks, program.branches.size() + 1);
+  program.memory = allocate(program.image_bytes(), Memory::device);
+  program.blocks = blocks;
+}
+
+void Engine::fit_to_kernel(ProgramState& program) {
+  if (program.kernel_builds == kernel_.builds()) return;
 
   // New code for a type may choose its tiles differently. Any number of them runs on the SMs that the task has.
+  bool is_placed = program.blocks == queue_.blocks();
   for (std::size_t index = 0; index < program.shapes.size(); ++index) {
     TaskShape& shape = program.shapes[index];
     const void* arguments = Private::arguments(program.dependencies.task(index)).data();
     kernel_.require_aligned(shape.variant, arguments);
-    const std::uint32_t tiles = count_tiles(kernel_.code_of(shape.variant), arguments, device().sms);
-    if (std::exchange(shape.tiles, tiles) != tiles) program.generation.reset();
+    const std::uint32_t tiles = kernel_.count_tiles(shape.variant, arguments);
+    if (std::exchange(shape.tiles, tiles) == tiles) continue;
+    program.generation.reset();
+    // But a grid task needs them all, and another thread may have changed their number during `compile`.
+    if (kernel_.code_of(shape.variant).definition.scope == Scope::grid) is_placed = false;
   }
-  if (program.generation != queue_.generation()) {
-    const std::vector<std::byte> image = program.image(origin_);
-    executor_->copy(program.memory.get(), image.data(), image.size());
-  }
-  program.generation = queue_.generation();
+  if (!is_placed) place_on(program, queue_.blocks());
   program.kernel_builds = kernel_.builds();
+}
+
+void Engine::refresh(ProgramState& program) {
+  if (program.generation == queue_.generation()) return;
+  const std::vector<std::byte> image = program.image(origin_);
+  executor_->copy(program.memory.get(), image.data(), image.size());
+  program.generation = queue_.generation();
 }
 
 Ticket Engine::submit(ProgramState& program, std::span<const Change> changes, const SubmitOptions& options) {
@@ -238,6 +253,7 @@ Ticket Engine::submit(ProgramState& program, std::span<const Change> changes, co
   if (!kernel_.runs_all()) {
     for (const TaskShape& shape : program.shapes) kernel_.require_runnable(shape.variant);
   }
+  fit_to_kernel(program);
   Command command = command_for(*executor_, options);
   command.program = static_cast<InstructionList*>(program.memory.get());
   command.changes = static_cast<std::uint16_t>(changes.size());
@@ -259,7 +275,8 @@ Ticket Engine::submit(ProgramState& program, std::span<const Change> changes, co
     if (argument_bytes > kMaxChangeBytes) {
       throw InvalidArgument(fmt::format("The Changes of one submit hold at most {} bytes.", kMaxChangeBytes));
     }
-    const ChangeEntry entry{task, static_cast<std::uint32_t>(end), count_tiles(code, arguments, device().sms)};
+    const ChangeEntry entry{task, static_cast<std::uint32_t>(end),
+                            kernel_.count_tiles(program.shapes[task].variant, arguments)};
     std::memcpy(body + i * sizeof(entry), &entry, sizeof(entry));
     std::memcpy(body + end, arguments, code.layout.bytes);
     end += round_up(code.layout.bytes, 16);
@@ -287,7 +304,7 @@ Ticket Engine::submit(const Task& task, const SubmitOptions& options) {
   check_memory(*executor_, type, arguments.data());
   kernel_.require_aligned(*variant, arguments.data());
   Command command = command_for(*executor_, options);
-  command.tiles = count_tiles(kernel_.code_of(*variant), arguments.data(), device().sms);
+  command.tiles = kernel_.count_tiles(*variant, arguments.data());
   command.variant = *variant;
   const bool solo = command.tiles <= 1 && command.runs == 1 && type.definition.scope != Scope::grid;
   command.flags = flags_of(type) | (solo ? Instruction::kSolo : Instruction::kEndsRound);

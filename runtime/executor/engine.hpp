@@ -62,7 +62,11 @@ class Engine : public std::enable_shared_from_this<Engine> {
  private:
   Engine(const RuntimeOptions& options, std::uint32_t origin, std::unique_ptr<Executor> executor);
   static void destroy(Engine* engine) noexcept;
-  /// Brings a Program up to date after a failure or a change of kernel, when no queued command uses it.
+  /// Deals out a Program's tiles to so many blocks, and gives it memory.
+  void place_on(ProgramState& program, int blocks);
+  /// Fits a Program to the kernel, if that has changed. No queued command uses it then.
+  void fit_to_kernel(ProgramState& program);
+  /// Writes it to the device again, after that or a failure.
   void refresh(ProgramState& program);
 
   ForkMark fork_mark_;

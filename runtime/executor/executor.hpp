@@ -54,6 +54,8 @@ class Executor {
 
   /// Only while idle. `kernel` is null if there is no compiler.
   virtual void load(std::span<const Variant> variants, const Kernel* kernel) = 0;
+  /// How many blocks of the kernel that is loaded run on each SM.
+  [[nodiscard]] virtual int blocks_per_sm() const { return 1; }
   /// Starts when the launches before it have ended.
   virtual void launch(const Launch& launch) = 0;
   /// Whether all launches have ended. Throws DeviceError if the device has failed for good.

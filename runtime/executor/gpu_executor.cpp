@@ -120,10 +120,19 @@ class GpuExecutor final : public Executor {
     EVERKERNEL_CUDA(driver_, cuModuleGetFunction, &function, module.get(), kKernelName);
     EVERKERNEL_CUDA(driver_, cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                     kernel->dynamic_shared_bytes);
+    // The code is right for fewer blocks too, so the driver has the last word.
+    int fitting = 1;
+    if (kernel->occupancy.blocks > 1) {
+      EVERKERNEL_CUDA(driver_, cuOccupancyMaxActiveBlocksPerMultiprocessor, &fitting, function, kBlockThreads,
+                      kernel->dynamic_shared_bytes);
+    }
+    blocks_per_sm_ = std::clamp(fitting, 1, std::min(kernel->occupancy.blocks, kMaxSms / info_.sms));
     module_ = std::move(module);
     function_ = function;
     shared_bytes_ = kernel->dynamic_shared_bytes;
   }
+
+  [[nodiscard]] int blocks_per_sm() const override { return blocks_per_sm_; }
 
   void launch(const Launch& launch) override {
     const Context::Current current(context_);
@@ -194,6 +203,7 @@ class GpuExecutor final : public Executor {
   Context::Owned<CUmodule> module_;
   CUfunction function_ = nullptr;
   int shared_bytes_ = 0;
+  int blocks_per_sm_ = 1;
 };
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "runtime/executor/argument_checks.hpp"
+#include "runtime/graph/placement.hpp"
 #include "runtime/graph/private.hpp"
 
 namespace everkernel::detail {
@@ -24,10 +25,10 @@ void require_cpu_version(const TypeRecord& type, const DeviceInfo& device) {
   }
 }
 
-/// What got worse from one kernel to the next, or nothing.
-std::string regressions(const KernelReport& before, const KernelReport& after) {
+/// What got worse from one kernel to the next, or nothing. One of several `blocks` has only harmless spills.
+std::string regressions(const KernelReport& before, const KernelReport& after, int blocks) {
   std::string text;
-  if (after.spill_bytes > before.spill_bytes) {
+  if (after.spill_bytes > before.spill_bytes && blocks == 1) {
     text += fmt::format("The kernel now spills {} bytes of registers per thread. ", after.spill_bytes);
   }
   if (after.serialised_wgmma && !before.serialised_wgmma) {
@@ -82,6 +83,12 @@ bool KernelBuilder::lacks(std::span<const Task> tasks, bool branches) {
                               [&](const Task& task) { return variants_.find(*Private::type(task)).has_value(); });
 }
 
+std::uint32_t KernelBuilder::count_tiles(std::uint16_t variant, const void* arguments) const {
+  const int sms = executor_.info().sms;
+  const bool spreads = std::ranges::binary_search(occupancy_.spreading, variant);
+  return detail::count_tiles(code_of(variant), arguments, sms, spreads ? queue_.blocks() : sms);
+}
+
 void KernelBuilder::require_aligned(std::uint16_t variant, const void* arguments) const {
   detail::require_aligned(code_of(variant), views_[variant], arguments);
 }
@@ -108,12 +115,18 @@ void KernelBuilder::rebuild(VariantTable table, bool branches) {
   }
 
   auto views = views_of_variants(table.all(), kernel ? kernel->cubin : std::string_view());
-  std::string warning = regressions(report_, report);
+  Occupancy occupancy = kernel ? kernel->occupancy : Occupancy{};
+  std::string warning = regressions(report_, report, occupancy.blocks);
   if (!warning.empty()) warning += "New in it:" + newcomers(variants_, table);
   {
     const std::lock_guard lock(mutex_);
     allocator_.park();
+    trace_.grow(occupancy.blocks * executor_.info().sms);
+    queue_.set_trace(trace_.memory());
     executor_.load(table.all(), kernel ? &*kernel : nullptr);
+    report.blocks_per_sm = executor_.blocks_per_sm();
+    queue_.set_blocks(report.blocks_per_sm * executor_.info().sms);
+    occupancy_ = std::move(occupancy);
     std::swap(variants_, table);
     follows_branches_ = branches;
     views_ = std::move(views);

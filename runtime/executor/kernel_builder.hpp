@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/executor/allocator.hpp"
+#include "runtime/executor/trace_buffer.hpp"
 #include "runtime/executor/variant_table.hpp"
 
 namespace everkernel::detail {
@@ -16,9 +17,15 @@ namespace everkernel::detail {
 class KernelBuilder {
  public:
   /// `mutex` is the one that guards `executor`.
-  KernelBuilder(Executor& executor, std::unique_ptr<Compiler> compiler, Allocator& allocator,
-                std::recursive_mutex& mutex, const std::function<void(const std::string&)>& warn)
-      : executor_(executor), compiler_(std::move(compiler)), allocator_(allocator), mutex_(mutex), warn_(warn) {}
+  KernelBuilder(Executor& executor, std::unique_ptr<Compiler> compiler, Allocator& allocator, Queue& queue,
+                TraceBuffer& trace, std::recursive_mutex& mutex, const std::function<void(const std::string&)>& warn)
+      : executor_(executor),
+        compiler_(std::move(compiler)),
+        allocator_(allocator),
+        queue_(queue),
+        trace_(trace),
+        mutex_(mutex),
+        warn_(warn) {}
 
   // For any thread that does not hold the mutex.
   void install(const std::shared_ptr<const TypeRecord>& type, std::shared_ptr<const TypeRecord> code);
@@ -29,6 +36,8 @@ class KernelBuilder {
   // For one that does.
   [[nodiscard]] const VariantTable& variants() const { return variants_; }
   [[nodiscard]] const TypeRecord& code_of(std::uint16_t variant) const { return *variants_.all()[variant].type; }
+  /// As an Instruction holds it. Throws InvalidArgument.
+  [[nodiscard]] std::uint32_t count_tiles(std::uint16_t variant, const void* arguments) const;
   /// Throws InvalidArgument if a view is misaligned.
   void require_aligned(std::uint16_t variant, const void* arguments) const;
   /// False on the CPU executor if it holds a type without a CPU version, which it does to check the device code.
@@ -44,6 +53,8 @@ class KernelBuilder {
   Executor& executor_;
   std::unique_ptr<Compiler> compiler_;
   Allocator& allocator_;
+  Queue& queue_;
+  TraceBuffer& trace_;
   std::recursive_mutex& mutex_;
   const std::function<void(const std::string&)>& warn_;
 
@@ -53,6 +64,7 @@ class KernelBuilder {
   VariantTable variants_;
   bool follows_branches_ = false;
   std::vector<std::vector<ViewField>> views_;  // Of each variant.
+  Occupancy occupancy_;
   bool runs_all_ = true;
   KernelReport report_;
   std::uint64_t builds_ = 0;

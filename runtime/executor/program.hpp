@@ -11,9 +11,11 @@ struct ProgramState {
   std::shared_ptr<const GraphState> graph;  // Only to recognise its TaskIds.
   Dependencies dependencies;
   std::vector<TaskShape> shapes;
-  Placement placement;
   std::vector<Branch> branches;
   SharedTaskNames names;
+  Placement placement{};
+  /// How many blocks `placement` and `memory` are for.
+  int blocks = 0;
   std::shared_ptr<void> memory{};
   /// The queue's generation for which `memory` was last written.
   std::optional<std::uint64_t> generation{};

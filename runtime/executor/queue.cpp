@@ -82,6 +82,12 @@ void Queue::reset() {
   store_release<kSystem>(host.completed, last);
 }
 
+void Queue::set_blocks(int blocks) {
+  if (blocks == this->blocks()) return;
+  launch_.sms = static_cast<std::uint32_t>(blocks);
+  reset();
+}
+
 std::uint64_t Queue::completed() const {
   const std::uint32_t low = load_acquire<kSystem>(launch_.host->completed);
   const std::uint64_t tail = tail_;

@@ -47,10 +47,16 @@ class Queue {
   void close();
   void run_before(Stream stream);
 
+  // For later launches. Only while the kernel is parked.
+  void set_blocks(int blocks);
+  void set_trace(const TraceMemory& trace) { launch_.trace = trace; }
+
   [[nodiscard]] std::uint64_t tail() const { return tail_; }
   /// The last command that can no longer touch memory. Like `tail`, it is for any thread.
   [[nodiscard]] std::uint64_t completed() const;
   [[nodiscard]] std::uint64_t launches() const { return launches_; }
+  /// Of the kernel. In the protocol, each counts as an SM.
+  [[nodiscard]] int blocks() const { return static_cast<int>(launch_.sms); }
   /// Grows when a failure has left the counters of all Programs meaningless.
   [[nodiscard]] std::uint64_t generation() const { return generation_; }
   /// Whether nothing runs and nothing is about to.

@@ -18,12 +18,15 @@ class TraceBuffer {
 
   [[nodiscard]] const TraceMemory& memory() const { return memory_; }
 
+  /// Makes room for the records of so many blocks, and keeps what it has. Only while the kernel is parked.
+  void grow(int blocks);
+
   /// Empties it. Only while the kernel is parked.
   std::vector<SmRecords> take();
 
  private:
   Executor& executor_;
-  std::uint32_t tracks_;
+  std::uint32_t tracks_ = 0;
   Allocation allocation_{};
   TraceMemory memory_{};
 };

@@ -168,9 +168,9 @@ std::uint32_t counted_tiles(const TypeRecord& type, const ViewField& count, cons
 
 }  // namespace
 
-std::uint32_t count_tiles(const TypeRecord& type, const void* arguments, int sms) {
+std::uint32_t count_tiles(const TypeRecord& type, const void* arguments, int sms, int by_default) {
   if (const ViewField* count = tile_count_of(type)) return counted_tiles(type, *count, arguments);
-  const std::size_t tiles = type.definition.tiles ? type.definition.tiles(arguments, sms) : sms;
+  const std::size_t tiles = type.definition.tiles ? type.definition.tiles(arguments, sms) : by_default;
   if (tiles > kMaxTiles) {
     throw InvalidArgument(
         fmt::format("A task of type {} asks for {} tiles; the most is {}.", type.definition.name, tiles, kMaxTiles));

@@ -15,7 +15,7 @@ struct TaskShape {
 };
 
 /// As an Instruction holds it. Throws InvalidArgument if the type asks for too many, or could change its own TileCount.
-std::uint32_t count_tiles(const TypeRecord& type, const void* arguments, int sms);
+std::uint32_t count_tiles(const TypeRecord& type, const void* arguments, int sms, int by_default);
 
 /// The flags that follow from the type alone.
 std::uint16_t flags_of(const TypeRecord& type);

@@ -25,7 +25,7 @@ void age_all_in(const Folder& folder) {
 TEST(KernelCache, ReturnsWhatWasStoredAndIgnoresADamagedEntry) {
   const Folder folder;
   const KernelCache cache(folder.path);
-  const detail::NvrtcResult stored{std::string("cu\0\nbin", 7), "a\nlog", {12, 4}};
+  const detail::NvrtcResult stored{std::string("cu\0\nbin", 7), "a\nlog", {12, 4}, "", {2, 6000, {0, 17}}};
   cache.store(key_of("other inputs"), stored);
   const fs::path other = detail::files_in(folder.path).at(0);
   const std::string misplaced = detail::read_file(other).value();
@@ -49,6 +49,9 @@ TEST(KernelCache, ReturnsWhatWasStoredAndIgnoresADamagedEntry) {
   EXPECT_EQ(found.cubin, stored.cubin);
   EXPECT_EQ(found.log, stored.log);
   EXPECT_EQ(found.compiler, stored.compiler);
+  EXPECT_EQ(found.occupancy.blocks, 2);
+  EXPECT_EQ(found.occupancy.shared_bytes, 6000);
+  EXPECT_EQ(found.occupancy.spreading, stored.occupancy.spreading);
 }
 
 TEST(KernelCache, AFolderThatCannotBeWrittenOnlyCostsTheHit) {

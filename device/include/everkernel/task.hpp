@@ -21,8 +21,8 @@ namespace everkernel {
 
 /// Which threads enter a task.
 enum class Scope : std::uint8_t {
-  block,      ///< All kBlockThreads of an SM.
-  grid,       ///< All threads of all SMs together, one tile each.
+  block,      ///< All kBlockThreads of a block.
+  grid,       ///< All threads of all blocks together, one tile each.
   streaming,  ///< kStreamingThreads of an SM, fed by the loader.
 };
 
@@ -39,7 +39,8 @@ struct TypeDefinition {
   std::vector<std::string> parameters{};
   std::map<std::string, std::string> defines{};
   std::vector<std::filesystem::path> include_folders{};
-  /// How many tiles a task has, 0 to 2^31. The default is one per SM, which is what a grid task always has.
+  /// How many tiles a task has, 0 to 2^31. A grid task always has the default: one per SM, or one per block if the type
+  /// sets `blocks_per_sm` or uses its Tile only through `share`.
   std::function<std::size_t(const Arguments& arguments, int sms)> tiles{};
   /// Runs one tile on the CPU executor. For a grid task it is called once, as the only tile.
   std::function<void(const Arguments& arguments, Tile tile)> cpu{};
@@ -47,6 +48,8 @@ struct TypeDefinition {
   std::string identity{};
   /// The source's calls of `expf`, `sinf`, `sqrtf` and their kin are approximate, as with nvcc's `--use_fast_math`.
   bool fast_math = false;
+  /// Allows up to so many blocks on each SM, and a default tile for each. With 0, what the compiler finds decides.
+  int blocks_per_sm = 0;
 };
 
 namespace detail {
@@ -107,7 +110,8 @@ std::shared_ptr<const TypeRecord> make_record(TypeDefinition<Arguments> from) {
                                  .defines = std::move(from.defines),
                                  .include_folders = std::move(from.include_folders),
                                  .identity = std::move(from.identity),
-                                 .fast_math = from.fast_math};
+                                 .fast_math = from.fast_math,
+                                 .blocks_per_sm = from.blocks_per_sm};
   const auto by_address = [](auto function) {
     return [function = std::move(function)](const void* at, auto more) {
       return function(*static_cast<const Arguments*>(at), more);

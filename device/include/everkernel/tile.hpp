@@ -21,6 +21,23 @@ struct Range {
   std::size_t end;
 };
 
+#ifdef EVERKERNEL_ALONE
+namespace detail {
+
+// Where the JIT compiles a type alone, it reads from the PTX how that uses its Tile. The Tile's numbers come marked,
+// and `share` marks them again, which the compiler cancels. So a mark is left only if the type looks at them itself.
+// The mark is zero, but the compiler cannot know that.
+__device__ __forceinline__ std::uint32_t marked(std::uint32_t number) { return number ^ blockIdx.z; }
+
+__device__ __forceinline__ std::uint32_t marked_for_share(std::uint32_t number) {
+  number = marked(number);
+  asm("// everkernel: takes a share" : "+r"(number));
+  return number;
+}
+
+}  // namespace detail
+#endif
+
 /// One of the `count` parts of a task. Tiles run in any order, and several may run on one SM.
 struct Tile {
   std::uint32_t index;
@@ -30,6 +47,9 @@ struct Tile {
 
   /// This tile's even share of `items`.
   EVERKERNEL_PORTABLE Range share(std::size_t items) const {
+#ifdef EVERKERNEL_ALONE
+    const std::uint32_t index = detail::marked_for_share(this->index), count = detail::marked(this->count);
+#endif
     // A 64-bit division costs the device a hundred instructions.
     const std::size_t each = items >> 32 == 0 ? static_cast<std::uint32_t>(items) / count : items / count;
     const std::size_t left = items - each * count;

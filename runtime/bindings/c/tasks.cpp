@@ -1,6 +1,9 @@
 // <everkernel/c/tasks.h>
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <climits>
+
 #include "runtime/bindings/c/boundary.hpp"
 #include "runtime/bindings/described_type.hpp"
 #include "runtime/graph/private.hpp"
@@ -63,12 +66,14 @@ ArgumentStruct argument_struct(const EverkernelTypeDefinition& from) {
 
 DescribedType type_from(const EverkernelTypeDefinition* given) {
   const EverkernelTypeDefinition from = read_sized(&required(given, "definition"), "definition");
-  TypeDefinition<const void*> definition{.name = text_of(from.name),
-                                         .file = text_of(from.file),
-                                         .source = text_of(from.source),
-                                         .scope = choice(from.scope, Scope::streaming, "scope"),
-                                         .parameters = texts_of(from.parameters),
-                                         .fast_math = from.fast_math != 0};
+  TypeDefinition<const void*> definition{
+      .name = text_of(from.name),
+      .file = text_of(from.file),
+      .source = text_of(from.source),
+      .scope = choice(from.scope, Scope::streaming, "scope"),
+      .parameters = texts_of(from.parameters),
+      .fast_math = from.fast_math != 0,
+      .blocks_per_sm = static_cast<int>(std::clamp<std::int64_t>(from.blocks_per_sm, -1, INT_MAX))};
   for (const std::string& define : texts_of(from.defines)) {
     const std::size_t equals = define.find('=');
     definition.defines[define.substr(0, equals)] = equals == std::string::npos ? "1" : define.substr(equals + 1);

@@ -23,13 +23,13 @@ EVERKERNEL_FIELDS(RuntimeOptions, device, gpu_index, sms, idle_time, longest_sta
                   check_architecture, compile_for, on_warning, on_compile, trace_tasks, check_indices)
 EVERKERNEL_FIELDS(DeviceInfo, kind, name, sms, architecture, memory_bytes, display_watchdog)
 EVERKERNEL_FIELDS(KernelReport, registers, stack_bytes, spill_bytes, serialised_wgmma, from_cache, log, compiler,
-                  jit_seconds)
+                  jit_seconds, blocks_per_sm)
 EVERKERNEL_FIELDS(Statistics, launches, commands, kernel_builds, driver_calls, peak_memory_bytes)
 EVERKERNEL_FIELDS(TaskTimes, type, tasks, bytes, path_us, waiting_us)
 EVERKERNEL_FIELDS(LoopOptions, until, runs)
 EVERKERNEL_FIELDS(SubmitOptions, until, runs, after)
 EVERKERNEL_FIELDS(TypeDefinition<const void*>, name, file, source, scope, parameters, defines, include_folders,
-                  fast_math)
+                  fast_math, blocks_per_sm)
 EVERKERNEL_FIELDS(SortRequest, kind, key_bytes, value_bytes, keys_in, keys_out, values_in, values_out, greatest_index)
 EVERKERNEL_FIELDS(SortOptions, count, descending, begin_bit, end_bit, segment_offsets, bad_offsets)
 EVERKERNEL_FIELDS(PackedMatrix, data, rows, columns, type, gated, quantization, group, storage)

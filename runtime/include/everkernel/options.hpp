@@ -21,6 +21,7 @@ struct RuntimeOptions {
   Device device = Device::automatic;
   int gpu_index = 0;
   /// How many SMs to use; 0 for all. On the CPU, the threads that stand for them; 0 for one per core, up to 16.
+  /// A GPU that is given a number runs only one block on each.
   int sms = 0;
 
   /// The kernel parks after this long without a command. By default 1 ms on the GPU and 100 ms on the CPU.
@@ -75,6 +76,7 @@ struct KernelReport {
   std::string log;
   std::string compiler{};  ///< As "NVRTC 12.9".
   double jit_seconds = 0;  ///< All the time that this Runtime has spent to find, compile and fetch its kernels.
+  int blocks_per_sm = 1;
 };
 
 /// Counts since the Runtime was made.

@@ -99,7 +99,7 @@ void expect_random_programs_agree(Probes& probes, std::uint32_t first_seed, std:
   const auto arena = probes.runtime.upload(expected);
   const auto runs = probes.words(1);
   for (std::uint32_t seed = first_seed; seed < first_seed + count; ++seed) {
-    const RandomProgram source(seed, probes.runtime.device().sms);
+    const RandomProgram source(seed, probes.runtime.device().sms * probes.runtime.kernel_report().blocks_per_sm);
     Graph graph;
     source.add_to(graph, probes, arena);
     const Program program = probes.runtime.compile(graph);
@@ -119,6 +119,11 @@ TEST_P(Branches, RandomGraphsEqualTheirPlainLoopsAndConditions) {
     Probes probes(make_runtime(sms));
     expect_random_programs_agree(probes, 100 * sms, 25);
   }
+}
+
+TEST_P(Branches, TheyHoldWithSeveralBlocksOnAnSm) {
+  Probes probes = crowded_probes(options());
+  expect_random_programs_agree(probes, 2000, 25);
 }
 
 TEST_P(Branches, TheyHoldAcrossTheWrapOfAllNumbers) {

@@ -74,20 +74,30 @@ Step pick_step(std::size_t sms) {
   return {scope, pick_range(beside(), 16), pick_range(beside(), 1), written, tiles, pick(0, 4) == 0};
 }
 
+void expect_random_graphs_in_order(Probes& probes, unsigned seed) {
+  const int blocks = probes.runtime.device().sms * probes.runtime.kernel_report().blocks_per_sm;
+  const auto property = [&] {
+    std::vector<Step> steps(pick(1, 48));
+    for (Step& step : steps) step = pick_step(blocks);
+    RC_ASSERT(equals_one_by_one(probes, steps));
+  };
+  const rc::detail::TestParams parameters{.seed = seed, .maxSuccess = 40, .disableShrinking = true};
+  const auto result = rc::detail::checkTestable(property, rc::detail::TestMetadata{}, parameters);
+  if (!result.is<rc::detail::SuccessResult>()) ADD_FAILURE() << blocks << " blocks: " << rc::toString(result);
+}
+
 EVERKERNEL_SUITE(Order);
 
 TEST_P(Order, RandomGraphsEqualTheirTasksRunOneByOne) {
   for (const int sms : {1, 4, 0}) {
     Probes probes(make_runtime(sms));
-    const auto property = [&] {
-      std::vector<Step> steps(pick(1, 48));
-      for (Step& step : steps) step = pick_step(probes.runtime.device().sms);
-      RC_ASSERT(equals_one_by_one(probes, steps));
-    };
-    const rc::detail::TestParams parameters{.seed = 2024U + sms, .maxSuccess = 40, .disableShrinking = true};
-    const auto result = rc::detail::checkTestable(property, rc::detail::TestMetadata{}, parameters);
-    if (!result.is<rc::detail::SuccessResult>()) ADD_FAILURE() << sms << " SMs: " << rc::toString(result);
+    expect_random_graphs_in_order(probes, 2024U + sms);
   }
+}
+
+TEST_P(Order, ItHoldsWithSeveralBlocksOnAnSm) {
+  Probes probes = crowded_probes(options());
+  expect_random_graphs_in_order(probes, 7);
 }
 
 TEST_P(Order, ATaskWaitsForMoreTasksThanOneInstructionHolds) {

@@ -116,11 +116,13 @@ TaskType<Arguments> probe(TypeDefinition<Arguments> definition) {
 constexpr auto kOneTile = [](const auto& /*arguments*/, int /*sms*/) { return 1; };
 constexpr auto kTilesAsTold = [](const auto& arguments, int /*sms*/) { return arguments.tiles; };
 
-TaskType<MixArguments> mix_type(Scope scope) {
+TaskType<MixArguments> mix_type(Scope scope, int blocks_per_sm) {
+  if (blocks_per_sm > 1 && scope == Scope::streaming) scope = Scope::block;
   TypeDefinition<MixArguments> definition{
       .name = scope == Scope::streaming ? "StreamingMix" : "Mix",
       .scope = scope,
-      .cpu = [](const MixArguments& a, Tile tile) { mix(a, a.streamed.data(), tile, 0, 1); }};
+      .cpu = [](const MixArguments& a, Tile tile) { mix(a, a.streamed.data(), tile, 0, 1); },
+      .blocks_per_sm = blocks_per_sm};
   if (scope != Scope::grid) definition.tiles = kTilesAsTold;
   return probe(std::move(definition));
 }
@@ -155,9 +157,10 @@ void meet_on_cpu(const MeetArguments& a, Tile /*tile*/) {
 
 }  // namespace
 
-Probes::Probes(Runtime with)
+Probes::Probes(Runtime with, int blocks_per_sm)
     : runtime(std::move(with)),
-      mixes{mix_type(Scope::block), mix_type(Scope::grid), mix_type(Scope::streaming)},
+      mixes{mix_type(Scope::block, blocks_per_sm), mix_type(Scope::grid, blocks_per_sm),
+            mix_type(Scope::streaming, blocks_per_sm)},
       append(probe<AppendArguments>(
           {.name = "Append", .tiles = kOneTile, .cpu = [](const AppendArguments& a, Tile) { test::append(a); }})),
       visit(probe<VisitArguments>({.name = "Visit",
@@ -174,8 +177,18 @@ Probes::Probes(Runtime with)
            .scope = Scope::streaming,
            .tiles = kOneTile,
            .cpu = [](const MisbehaveArguments&, Tile) { throw std::out_of_range("a reason of its own"); }})) {
-  runtime.prepare(std::vector{mixes[0]({}), mixes[1]({}), mixes[2]({}), append({}), visit({}), counted({}), flag({}),
-                              triple({}), meet({}), unpack_medium({}), unpack_largest({}), misbehave({})});
+  std::vector tasks{mixes[0]({}), mixes[1]({}), mixes[2]({}), append({}), visit({}), counted({}), flag({}), meet({})};
+  if (blocks_per_sm <= 1) tasks.insert(tasks.end(), {triple({}), unpack_medium({}), unpack_largest({}), misbehave({})});
+  runtime.prepare(tasks);
+}
+
+Probes crowded_probes(RuntimeOptions options) {
+  const bool is_gpu = options.device == Device::gpu;
+  options.sms = is_gpu ? 0 : 2;
+  options.check_architecture = is_gpu ? 0 : 90;
+  Probes probes(Runtime(options), 3);
+  EXPECT_EQ(probes.runtime.kernel_report().blocks_per_sm, 3) << probes.runtime.kernel_report().log;
+  return probes;
 }
 
 Latch::Latch(Probes& probes) : meet_(probes.meet), flags_(probes.runtime.allocate<std::uint32_t>(2, Memory::host)) {}

@@ -120,7 +120,9 @@ static_assert(sizeof(LargestArguments) == kMaxArgumentBytes);
 
 /// A Runtime whose kernel holds the probes.
 struct Probes {
-  explicit Probes(Runtime with);
+  /// With several `blocks_per_sm`, a block type stands in for the streaming `mix`, and the kernel has only the probes
+  /// up to `flag`, and `meet`.
+  explicit Probes(Runtime with, int blocks_per_sm = 0);
 
   Buffer<std::uint32_t> words(std::size_t count) { return runtime.allocate<std::uint32_t>(count); }
   std::uint32_t first(const Span<std::uint32_t>& span) { return runtime.download(span.slice(0, 1))[0]; }
@@ -138,6 +140,9 @@ struct Probes {
   TaskType<LargestArguments> unpack_largest;
   TaskType<MisbehaveArguments> misbehave;
 };
+
+/// Probes whose kernel runs three blocks on each SM. On the CPU it is compiled, and each block gets a thread.
+Probes crowded_probes(RuntimeOptions options);
 
 /// Keeps a task running until the host lets it go.
 class Latch {

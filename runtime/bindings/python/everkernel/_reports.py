@@ -47,6 +47,7 @@ class KernelReport:
     log: str
     compiler: str
     jit_seconds: float
+    blocks_per_sm: int
 
 
 @dataclass(frozen=True)

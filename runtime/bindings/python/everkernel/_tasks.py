@@ -78,6 +78,7 @@ class TaskType:
         tiles: Callable[[Any, int], int] | None = None,
         cpu: Callable[[Any, Tile], None] | None = None,
         fast_math: bool = False,
+        blocks_per_sm: int = 0,
     ) -> None:
         self._layout = layout = Layout(arguments)
 
@@ -91,7 +92,7 @@ class TaskType:
 
         definition: dict[str, object] = {"name": name, "source": source, "file": file, "scope": scope}
         definition |= {"parameters": parameters, "defines": defines, "include_folders": include_folders}
-        definition["fast_math"] = fast_math
+        definition |= {"fast_math": fast_math, "blocks_per_sm": blocks_per_sm}
         self._handle = _native.make_type(definition, layout.description(), tiles and count_tiles, cpu and run_tile)
 
     def __call__(self, /, **arguments: Any) -> Task:

@@ -25,7 +25,7 @@ struct alignas(4) Counter {
   unsigned short position;  // of the next item in the tile being staged
 };
 
-template <int kBlockThreads, int kKeySize, KeyKind kKind, int kValueSize, int kSharedBudget>
+template <int kBlockThreads, int kKeySize, KeyKind kKind, int kValueSize, int kSharedBudget, int kBlocksOnSm = 1>
 struct Config {
   static constexpr int kThreads = kBlockThreads;
   static constexpr int kWarps = kThreads / kLanes;
@@ -86,7 +86,9 @@ struct Config {
 
   // A thread works on a batch of items at once, to hide latency. A tile that is alone in the staging area is
   // `held`; one that shares it with the tile before and with the keys of the tile after is `streamed`.
-  static constexpr bool kFewRegisters = kThreads > 512;
+  static constexpr bool kFewRegisters = kBlocksOnSm * kThreads > 512;
+  // Another block then covers this one's waits, so it saves registers: it reads late, and some things twice.
+  static constexpr bool kSharesSm = kBlocksOnSm > 1;
   static constexpr int kLoadsInFlight = kFewRegisters ? 4 : 96 / sizeof(Word);
   static constexpr int kHeldBatch = least(3, kFitting / 2);
   static constexpr int kHeldBatchesAhead = kFewRegisters ? 1 : 2;

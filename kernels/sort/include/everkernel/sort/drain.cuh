@@ -34,14 +34,16 @@ class Drain {
   static __device__ __forceinline__ U32 first_position() { return warp_index() * kOwned + lane_index(); }
 
   __device__ __forceinline__ Drain(const typename C::Shared& shared, U32 position, typename C::Digit digit)
-      : position_(position) {
+      : shared_(shared), digit_(digit), position_(position) {
 #pragma unroll
     for (int i = 0; i < kWindows; ++i) {
       items_[i] =
           shared.staged[kStep % kLanes == 0 ? shuffle_banks(position, i * kStep) : shuffle_banks(position + i * kStep)];
     }
+    if constexpr (!C::kSharesSm) {
 #pragma unroll
-    for (int i = 0; i < kWindows; ++i) destinations_[i] = shared.destinations[digit(items_[i].key)];
+      for (int i = 0; i < kWindows; ++i) destinations_[i] = destination_of(i);
+    }
   }
 
   // The tile lies between `begin` and `end`.
@@ -49,19 +51,26 @@ class Drain {
     const U32 lane = threadIdx.x % kLanes;
 #pragma unroll
     for (int i = 0; i < kWindows; ++i) {
-      auto* key = global_pointer<typename C::Key>(destinations_[i].address[0], position_) + i * kStep;
+      const typename C::Destination destination = C::kSharesSm ? destination_of(i) : destinations_[i];
+      auto* key = global_pointer<typename C::Key>(destination.address[0], position_) + i * kStep;
       const int group_lane = lane - U32(__cvta_generic_to_global(key)) / C::kKeyBytes % kGroup;
       const bool begins_before_tile = i == 0 && group_lane < 0 && position_ == begin + lane;
       const bool is_mine = (U32(group_lane) < kOwned || begins_before_tile) && position_ + i * kStep < end;
       if (is_mine) *key = items_[i].key;
       if constexpr (C::kHasValues) {
-        auto* value = global_pointer<typename C::Value>(destinations_[i].address[1], position_) + i * kStep;
+        auto* value = global_pointer<typename C::Value>(destination.address[1], position_) + i * kStep;
         if (is_mine) *value = items_[i].value;
       }
     }
   }
 
  private:
+  __device__ __forceinline__ typename C::Destination destination_of(int window) const {
+    return shared_.destinations[digit_(items_[window].key)];
+  }
+
+  const typename C::Shared& shared_;
+  typename C::Digit digit_;
   U32 position_;
   typename C::Item items_[kWindows];
   typename C::Destination destinations_[kWindows];

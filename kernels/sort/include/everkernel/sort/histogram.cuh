@@ -11,7 +11,7 @@ __device__ __forceinline__ void for_each_key(const typename C::Key* keys, U32 co
   using Key = typename C::Key;
   const U32 thread = thread_index();
   constexpr U32 kPerVector = sizeof(uint4) / sizeof(Key);
-  constexpr U32 kInFlight = C::kThreads <= 512 ? 8 : 2;
+  constexpr U32 kInFlight = C::kFewRegisters ? 2 : 8;
   const U32 head = least<U32>(count, -reinterpret_cast<U64>(keys) % sizeof(uint4) / sizeof(Key));
   const U32 vectors = (count - head) / kPerVector;
   const U32 tail = head + vectors * kPerVector;

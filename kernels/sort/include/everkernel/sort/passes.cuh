@@ -164,7 +164,7 @@ class RangeSort {
       GlobalReader<C> to_count = reader(from, round + round_items + offset, items);
       Batch<C, kBatch> stage_next;
       Batch<C, kBatch> count_next;
-      to_stage.read_values(stage_next);
+      if constexpr (!C::kSharesSm) to_stage.read_values(stage_next);
       to_count.read_keys(count_next);
       if (threadIdx.x == C::kThreads - 1) prefetch_round(from, round + offset, round_items, items);
 
@@ -181,6 +181,7 @@ class RangeSort {
 
 #pragma unroll 1
       for (int done = 0; done < items; done += kBatch, position += kBatch * C::kThreads) {
+        if constexpr (C::kSharesSm) to_stage.read_values(stage_next);
         auto batch = stage_next;
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
@@ -189,16 +190,18 @@ class RangeSort {
         }
         counted += kBatch * C::kThreads;
         ranker.template count<kBatch>(count_next.keys);
-        to_stage.read_values(stage_next);
+        if constexpr (!C::kSharesSm) to_stage.read_values(stage_next);
         to_count.read_keys(count_next);
 #pragma unroll
         for (int first = 0; first < kBatch; first += kPart) {
+          if constexpr (C::kSharesSm) ranker.template stage<kPart>(batch, first);
           const Drain<C, kPart> leaving(shared_, position + first * C::kThreads, digit);
-          ranker.template stage<kPart>(batch, first);
+          if constexpr (!C::kSharesSm) ranker.template stage<kPart>(batch, first);
           leaving.store(half ^ C::kStreamedTile, staged_end);
         }
-        if (done == turn) counts = team_.collect();
+        if (!C::kSharesSm && done == turn) counts = team_.collect();
       }
+      if (C::kSharesSm && has_digit) counts = team_.collect();
       staged_end = half + size;
     }
     __syncthreads();

@@ -108,8 +108,13 @@ __device__ __forceinline__ U32 lay_out(typename C::Shared& shared, typename C::T
   typename C::TileScan(shared.tile_scan).ExclusiveSum(total, start);
   start += origin;
   if (digit < kDigits) {
+    U32 counted = 0;
 #pragma unroll
     for (int warp = 0; warp < C::kWarps; ++warp) {
+      if constexpr (C::kSharesSm) {
+        before[warp] = counted;
+        counted += shared.counters[warp][digit].count;
+      }
       shared.counters[warp][digit] = {0, static_cast<unsigned short>(start + before[warp])};
     }
   }

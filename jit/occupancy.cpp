@@ -1,0 +1,86 @@
+#include "jit/occupancy.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "device/own_types.hpp"
+#include "device/protocol/layout.hpp"
+#include "jit/compiler_log.hpp"
+
+namespace everkernel::detail {
+namespace {
+
+bool counts_its_tiles(const TypeRecord& type) { return type.definition.tiles || tile_count_of(type) != nullptr; }
+
+/// What the definitions allow. A grid task enters all blocks, so its type must agree to have more tiles than SMs.
+int blocks_by_definitions(std::span<const Variant> variants, const Target& target) {
+  // The library's types are quickest with an SM to themselves.
+  if (std::ranges::all_of(variants, [](const Variant& variant) { return is_librarys(*variant.type); })) return 1;
+  int blocks = target.most_blocks_per_sm;
+  for (const Variant& variant : variants) {
+    const auto& definition = variant.type->definition;
+    if (definition.blocks_per_sm > 0) {
+      blocks = std::min(blocks, definition.blocks_per_sm);
+    } else if (definition.scope != Scope::block) {
+      return 1;
+    }
+  }
+  return blocks;
+}
+
+bool mentions(std::string_view ptx, std::string_view words) { return ptx.find(words) != std::string_view::npos; }
+
+/// As many as would run of an ordinary kernel with this code.
+int blocks_by_code(const NvrtcResult& alone, const Target& target) {
+  // It may keep something for each SM.
+  if (mentions(alone.ptx, "%ctaid.x") || mentions(alone.ptx, "%nctaid.x") || mentions(alone.ptx, "%smid")) return 1;
+  constexpr int kRegistersOfSm = 64 * 1024;
+  const int registers = static_cast<int>(round_up(std::max(resources_in(alone.log).registers, 1), 8));
+  int blocks = kRegistersOfSm / (registers * kBlockThreads);
+  while (blocks > 1 && !fitting_shared_bytes(alone.ptx, target, blocks)) --blocks;
+  return blocks;
+}
+
+/// Such a type cannot tell how many tiles it has, so no buffer of its has an element for each. tile.hpp leaves these
+/// marks.
+bool only_takes_a_share(std::string_view ptx) {
+  return mentions(ptx, "everkernel: takes a share") && !mentions(ptx, "%ctaid.z");
+}
+
+}  // namespace
+
+std::string occupancy_inputs(std::span<const Variant> variants, const Target& target) {
+  const int blocks = blocks_by_definitions(variants, target);
+  if (blocks == 1) return "";
+  std::string text = fmt::format("// Up to {} blocks on an SM:", blocks);
+  for (const Variant& variant : variants) {
+    text += fmt::format(" {} {}", variant.type->definition.blocks_per_sm, counts_its_tiles(*variant.type));
+  }
+  return text + '\n';
+}
+
+Occupancy plan_occupancy(std::span<const Variant> variants, const Target& target,
+                         const std::function<NvrtcResult(std::size_t)>& compile_alone) {
+  Occupancy plan{blocks_by_definitions(variants, target)};
+  bool gains = false;
+  for (std::size_t number = 0; number < variants.size() && plan.blocks > 1; ++number) {
+    const TypeRecord& type = *variants[number].type;
+    bool spreads = type.definition.blocks_per_sm > 0;
+    if (!spreads) {
+      const NvrtcResult alone = compile_alone(number);
+      plan.blocks = std::min(plan.blocks, blocks_by_code(alone, target));
+      spreads = only_takes_a_share(alone.ptx);
+    }
+    if (spreads) plan.spreading.push_back(static_cast<int>(number));
+    gains = gains || (!is_librarys(type) && (spreads || counts_its_tiles(type)));
+  }
+  return gains && plan.blocks > 1 ? plan : Occupancy{};
+}
+
+std::optional<int> fitting_shared_bytes(std::string_view ptx, const Target& target, int blocks) {
+  const int bytes = kReservedSharedBytes + largest_before(ptx, " bytes of Shared");
+  return bytes <= block_shared_bytes(target, blocks) ? std::optional(bytes) : std::nullopt;
+}
+
+}  // namespace everkernel::detail
