@@ -5,6 +5,14 @@
 
 namespace everkernel::detail {
 
+/// The base of a type that has been compiled alone, and that the JIT links in as this function.
+template <auto kFunction>
+struct LinkedType {
+  static __device__ __forceinline__ void run_linked(std::uint32_t number, TileNumber tile) {
+    kFunction(number, tile.index, tile.count);
+  }
+};
+
 template <class Type>
 __device__ __noinline__ void run_block_tile_apart(std::uint32_t number, TileNumber tile) {
   call_block_tile<Type>(number, tile);
@@ -13,8 +21,10 @@ __device__ __noinline__ void run_block_tile_apart(std::uint32_t number, TileNumb
 template <class Variants>
 __device__ __forceinline__ void run_block_tile(const Launch& launch, std::uint32_t number, TileNumber tile) {
   Variants::block(block_state().work[number % kWorkSlots].instruction.variant, [&]<class Type>() {
-    // What the compiler hoists out of an inlined task takes registers from all others.
-    if constexpr (IsCompiledApart<Type> || kSharesSm) {
+    if constexpr (requires { Type::run_linked(number, tile); }) {
+      converge_warp();
+      Type::run_linked(number, tile);
+    } else if constexpr (IsCompiledApart<Type>) {
       converge_warp();
       run_block_tile_apart<Type>(number, tile);
     } else {

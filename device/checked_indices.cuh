@@ -22,7 +22,12 @@ __device__ __forceinline__ void begin_checking(const Launch& launch) {
 }
 
 __device__ __forceinline__ void begin_checked_tile(const Work& work) {
-  checked_thread().work = EVERKERNEL_CHECKED[work.instruction.variant] == '1' ? &work : nullptr;
+#ifdef EVERKERNEL_ALONE
+  const int variant = 0;
+#else
+  const int variant = work.instruction.variant;
+#endif
+  checked_thread().work = EVERKERNEL_CHECKED[variant] == '1' ? &work : nullptr;
 }
 
 __device__ __noinline__ bool refuses_index(const void* view, std::size_t index, std::size_t size) {

@@ -120,12 +120,10 @@ __device__ __forceinline__ void call_run(const Work& work, Given& tile, Byte* me
 /// `number` is that of its Work.
 template <class Type>
 __device__ __forceinline__ void call_block_tile(std::uint32_t number, TileNumber given) {
-#if defined(EVERKERNEL_ALONE) || EVERKERNEL_BLOCKS_PER_SM > 1
+#ifdef EVERKERNEL_ALONE
   // The JIT reads this from the PTX.
   constexpr int kBytes = shared_bytes_of<Type>();
   asm volatile("// everkernel: %0 bytes of Shared" ::"n"(kBytes));
-#endif
-#ifdef EVERKERNEL_ALONE
   given = {marked(given.index), marked(given.count)};
 #endif
   const Work& work = block_state().work[number % kWorkSlots];

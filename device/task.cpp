@@ -1,8 +1,9 @@
 #include <everkernel/task.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <cstring>
 #include <string_view>
@@ -41,6 +42,19 @@ bool stays_on_its_line(std::string_view text) {
     }
   }
   return quote == 0;
+}
+
+/// Those whose whole effect is in a type's PTX. The others would change the kernel, or hide a file from the cache.
+constexpr std::array<std::string_view, 10> kOptionsOfOneType{
+    "--use_fast_math", "--ftz",        "--prec-div",      "--prec-sqrt",       "--fmad", "--extra-device-vectorization",
+    "--device-int128", "--diag-error", "--diag-suppress", "--disable-warnings"};
+
+bool is_option_of_one_type(std::string_view option) {
+  const auto is_part = [](unsigned char c) {
+    return std::isalnum(c) != 0 || std::string_view("-_=,").find(c) != std::string_view::npos;
+  };
+  return std::ranges::all_of(option, is_part) &&
+         std::ranges::count(kOptionsOfOneType, option.substr(0, option.find('='))) > 0;
 }
 
 }  // namespace
@@ -85,6 +99,14 @@ std::shared_ptr<const TypeRecord> make_record(TypeRecord record) {
     if (!is_identifier(name)) refuse(fmt::format("\"{}\" cannot be the name of a define.", name));
     if (!stays_on_its_line(value)) {
       refuse(fmt::format("the value of the define {} must be one line, without comments or open quotes.", name));
+    }
+  }
+  for (const std::string& option : definition.compiler_options) {
+    if (definition.scope == Scope::streaming)
+      refuse("a streaming type is compiled with the kernel, so it has no `compiler_options`. It may set `fast_math`.");
+    if (!is_option_of_one_type(option)) {
+      refuse(fmt::format("\"{}\" cannot be a compiler option of one type. These can: {}.", option,
+                         fmt::join(kOptionsOfOneType, ", ")));
     }
   }
   return std::make_shared<const TypeRecord>(std::move(record));

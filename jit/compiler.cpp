@@ -9,7 +9,6 @@
 #include "jit/build.hpp"
 #include "jit/bundled_headers.hpp"
 #include "jit/digest.hpp"
-#include "jit/occupancy.hpp"
 
 namespace everkernel::detail {
 namespace {
@@ -64,7 +63,7 @@ Kernel Compiler::build(std::span<const Variant> variants, bool branches) {
 }
 
 NvrtcJob Compiler::whole_job(std::span<const Variant> variants, const Target& target, int blocks) const {
-  return job_for(kernel_source(variants, target, blocks) + occupancy_inputs(variants, target), variants, target,
+  return job_for(kernel_source(variants, target, blocks) + build_inputs(variants, target), variants, target,
                  !keep_folder_.empty());
 }
 

@@ -52,7 +52,7 @@ std::string checks(const TypeRecord& type, const std::string& entry, const Targe
 std::string type_text(std::size_t number, const Variant& variant) {
   const TypeRecord& type = *variant.type;
   const bool is_fast = type.definition.fast_math;
-  const std::string own = fmt::format("{}everkernel_type_{}", is_fast ? "everkernel_fast_math::" : "", number);
+  const std::string own = fmt::format("{}{}{}", is_fast ? "everkernel_fast_math::" : "", kTypeNamespace, number);
   std::string text = fmt::format("#define EVERKERNEL_TYPE {}\n{}#undef EVERKERNEL_TYPE\n", own, variant.source->text);
   std::string entry = own + "::EverkernelEntry";
   if (!type.layout.declaration.empty()) {
@@ -67,22 +67,34 @@ std::string type_text(std::size_t number, const Variant& variant) {
 }
 
 // C and Python may know only the size of a view's elements. Their alignments come back in the cubin, and so through the
-// cache too, as an array of words that starts with this one.
+// cache too, as an array of words that starts with this one plus the variant's number.
 constexpr std::uint64_t kAlignmentsMark = 0x9D3C'51E7'A6B4'F028;
 
-std::string alignments_array(std::span<const Variant> variants) {
+std::string alignments_array(const ArgumentLayout& layout, const std::string& entry, std::size_t number) {
   std::string words;
-  for (std::size_t number = 0; number < variants.size(); ++number) {
-    const ArgumentLayout& layout = variants[number].type->layout;
-    for (const ViewField& view : layout.views) {
-      if (view.alignment != 0) continue;
-      words += fmt::format(
-          ",\n  everkernel::detail::kAlignmentAt<decltype(((everkernel_entry_{}::Arguments*)0)->{}.data())>", number,
-          std::ranges::find(layout.fields, view.offset, &NamedField::offset)->name);
-    }
+  for (const ViewField& view : layout.views) {
+    if (view.alignment != 0) continue;
+    words += fmt::format(",\n  everkernel::detail::kAlignmentAt<decltype((({}::Arguments*)0)->{}.data())>", entry,
+                         std::ranges::find(layout.fields, view.offset, &NamedField::offset)->name);
   }
   if (words.empty()) return "";
-  return fmt::format("__device__ std::uint64_t everkernel_alignments[] = {{{}ULL{}}};\n", kAlignmentsMark, words);
+  return fmt::format("__device__ std::uint64_t everkernel_alignments_{}[] = {{{}ULL{}}};\n", number,
+                     kAlignmentsMark + number, words);
+}
+
+/// Stands for a type that is linked in later. If the kernel `has_ring`, the type is taken to use its memory.
+std::string linked_entry(std::size_t number, bool has_ring) {
+  return fmt::format(
+      "extern \"C\" __device__ void {0}(std::uint32_t, std::uint32_t, std::uint32_t);\n"
+      "struct everkernel_entry_{1} : everkernel::detail::LinkedType<{0}> {{{2}}};\n",
+      linked_name(number), number, has_ring ? " struct Shared; " : "");
+}
+
+std::string checked_macro(std::span<const Variant> variants, const Target& target) {
+  if (!target.check_indices) return "";
+  std::string digits;
+  for (const Variant& variant : variants) digits += is_built_in(*variant.type) ? '0' : '1';
+  return fmt::format("#define EVERKERNEL_CHECKED \"{}\"\n", digits);
 }
 
 std::string size_macros(const Target& target, int blocks) {
@@ -98,29 +110,24 @@ std::string own_line_after(std::string_view source) {
   return fmt::format("#line {} \"{}\"\n", std::ranges::count(source, '\n') + 2, kSourceName);
 }
 
-}  // namespace
-
-bool needs_dynamic_kernel(std::span<const Variant> variants) {
-  return std::ranges::any_of(variants, [](const Variant& variant) { return needs_dynamic_kernel(*variant.type); });
-}
-
-std::string kernel_source(std::span<const Variant> variants, const Target& target, int blocks) {
+std::string resident_source(std::span<const Variant> variants, const Target& target, int blocks, bool links) {
   std::string source = size_macros(target, blocks) + "#include <device/main_loop.cuh>\n";
   const auto is_users = [](const Variant& variant) { return !is_built_in(*variant.type); };
   if (std::ranges::any_of(variants, is_users)) source.insert(0, "#define EVERKERNEL_USER_TYPES\n");
   if (target.branches || needs_dynamic_kernel(variants)) source.insert(0, "#define EVERKERNEL_DYNAMIC\n");
   if (target.trace) source.insert(0, "#define EVERKERNEL_TRACE\n");
-  if (target.check_indices) {
-    std::string digits;
-    for (const Variant& variant : variants) digits += is_users(variant) ? '1' : '0';
-    source.insert(0, fmt::format("#define EVERKERNEL_CHECKED \"{}\"\n", digits));
-  }
+  source.insert(0, checked_macro(variants, target));
   std::string cases[2];
   for (std::size_t number = 0; number < variants.size(); ++number) {
     const auto& type = variants[number].type;
     const std::string entry = fmt::format("everkernel_entry_{}", number);
-    source += type_text(number, variants[number]) + checks(*type, entry, target);
-    cases[type->definition.scope == Scope::streaming ? 0 : 1] +=
+    if (links && !is_streaming(variants[number])) {
+      source += linked_entry(number, std::ranges::any_of(variants, is_streaming));
+    } else {
+      source += type_text(number, variants[number]) + checks(*type, entry, target) +
+                alignments_array(type->layout, entry, number);
+    }
+    cases[is_streaming(variants[number]) ? 0 : 1] +=
         fmt::format("      case {}: return visit.template operator()<{}>();\n", number, entry);
   }
 
@@ -131,33 +138,55 @@ std::string kernel_source(std::span<const Variant> variants, const Target& targe
         name, its_cases);
   };
   source += own_line_after(source);
-  return source + alignments_array(variants) +
-         fmt::format(
-             "struct EverkernelVariants {{\n  static constexpr int kCount = {};\n{}{}}};\n"
-             "extern \"C\" __global__ void __launch_bounds__(everkernel::kBlockThreads, {})\n"
-             "{}(const __grid_constant__ everkernel::detail::Launch launch) {{\n"
-             "{}  everkernel::detail::main_loop<EverkernelVariants>(launch);\n}}\n",
-             variants.size(), visitor("streaming", cases[0]), visitor("block", cases[1]), blocks, kKernelName,
-             target.check_indices ? "  everkernel::detail::begin_checking(launch);\n" : "");
+  return source + fmt::format(
+                      "struct EverkernelVariants {{\n  static constexpr int kCount = {};\n{}{}}};\n"
+                      "extern \"C\" __global__ void __launch_bounds__(everkernel::kBlockThreads, {})\n"
+                      "{}(const __grid_constant__ everkernel::detail::Launch launch) {{\n"
+                      "{}  everkernel::detail::main_loop<EverkernelVariants>(launch);\n}}\n",
+                      variants.size(), visitor("streaming", cases[0]), visitor("block", cases[1]), blocks, kKernelName,
+                      target.check_indices ? "  everkernel::detail::begin_checking(launch);\n" : "");
 }
 
-std::string source_alone(const Variant& variant, const Target& target) {
-  const std::string source = "#define EVERKERNEL_ALONE\n#define EVERKERNEL_DYNAMIC\n" + size_macros(target, 1) +
-                             "#include <device/contract.cuh>\n" + type_text(0, variant) +
-                             checks(*variant.type, "everkernel_entry_0", target);
+}  // namespace
+
+bool needs_dynamic_kernel(std::span<const Variant> variants) {
+  return std::ranges::any_of(variants, [](const Variant& variant) { return needs_dynamic_kernel(*variant.type); });
+}
+
+std::string kernel_source(std::span<const Variant> variants, const Target& target, int blocks) {
+  return resident_source(variants, target, blocks, false);
+}
+
+std::string core_source(std::span<const Variant> variants, const Target& target, int blocks) {
+  return resident_source(variants, target, blocks, true);
+}
+
+std::string linked_name(std::size_t number) { return fmt::format("{}_{}", kAloneName, number); }
+
+std::string source_alone(const Variant& variant, std::size_t number, const Target& target, int blocks) {
+  const std::string entry = "everkernel_entry_0";
+  const std::string source =
+      checked_macro({&variant, 1}, target) + "#define EVERKERNEL_ALONE\n#define EVERKERNEL_DYNAMIC\n" +
+      size_macros(target, blocks) + "#include <device/contract.cuh>\n" + type_text(0, variant) +
+      checks(*variant.type, entry, target) + alignments_array(variant.type->layout, entry, number);
   return source + own_line_after(source) +
-         "extern \"C\" __global__ void __launch_bounds__(everkernel::kBlockThreads)\n"
-         "everkernel_tile(std::uint32_t number, std::uint32_t index, std::uint32_t count) {\n"
-         "  everkernel::detail::call_block_tile<everkernel_entry_0>(number, {index, count});\n}\n";
+         fmt::format(
+             "extern \"C\" __global__ void __launch_bounds__(everkernel::kBlockThreads)\n"
+             "{}(std::uint32_t number, std::uint32_t index, std::uint32_t count) {{\n"
+             "  everkernel::detail::call_block_tile<{}>(number, {{index, count}});\n}}\n",
+             kAloneName, entry);
 }
 
 std::vector<std::vector<ViewField>> views_of_variants(std::span<const Variant> variants, std::string_view cubin) {
   constexpr std::size_t kWord = sizeof(kAlignmentsMark);
-  const std::size_t start = cubin.find({reinterpret_cast<const char*>(&kAlignmentsMark), kWord});
-  std::string_view words = start == std::string_view::npos ? std::string_view() : cubin.substr(start + kWord);
   std::vector<std::vector<ViewField>> all;
   for (const Variant& variant : variants) {
-    for (ViewField& view : all.emplace_back(variant.type->layout.views)) {
+    const std::uint64_t mark = kAlignmentsMark + all.size();
+    std::vector<ViewField>& views = all.emplace_back(variant.type->layout.views);
+    if (std::ranges::count(views, std::size_t{0}, &ViewField::alignment) == 0) continue;
+    const std::size_t start = cubin.find({reinterpret_cast<const char*>(&mark), kWord});
+    std::string_view words = start == std::string_view::npos ? std::string_view() : cubin.substr(start + kWord);
+    for (ViewField& view : views) {
       if (view.alignment != 0 || words.size() < kWord) continue;
       std::memcpy(&view.alignment, words.data(), kWord);
       words.remove_prefix(kWord);

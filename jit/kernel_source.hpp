@@ -14,6 +14,9 @@ namespace everkernel::detail {
 
 inline constexpr const char* kKernelName = "everkernel_resident";
 inline constexpr const char* kSourceName = "everkernel.cu";
+inline constexpr std::string_view kAloneName = "everkernel_tile";
+/// Begins the name of each type's namespace.
+inline constexpr std::string_view kTypeNamespace = "everkernel_type_";
 /// Begins the message of each check that the generated source makes of a type.
 inline constexpr std::string_view kRefusal = "Task type ";
 
@@ -23,14 +26,21 @@ struct Variant {
   std::shared_ptr<const TypeSource> source;
 };
 
+inline bool is_streaming(const Variant& variant) { return variant.type->definition.scope == Scope::streaming; }
+
 /// Whether their kernel is dynamic even if no Graph has a branch.
 bool needs_dynamic_kernel(std::span<const Variant> variants);
 
 /// For so many `blocks` on each SM.
 std::string kernel_source(std::span<const Variant> variants, const Target& target, int blocks = 1);
 
-/// An ordinary kernel that runs one tile of a block or grid type, and has nothing else.
-std::string source_alone(const Variant& variant, const Target& target);
+/// The same without the block and grid types, each of which it calls by its `linked_name`.
+std::string core_source(std::span<const Variant> variants, const Target& target, int blocks);
+std::string linked_name(std::size_t number);
+
+/// An ordinary kernel that runs one tile of the block or grid type with this number, and has nothing else. It does not
+/// depend on the other types.
+std::string source_alone(const Variant& variant, std::size_t number, const Target& target, int blocks);
 
 /// The views of each variant, with the alignments that only the compiler knew, from the `cubin` of that source.
 /// Without a cubin, those stay 0.

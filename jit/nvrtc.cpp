@@ -29,6 +29,7 @@ std::vector<std::string> options_of(const NvrtcJob& job, Version version = {}) {
       "--std=c++20",
       // Up to 13.1 a generic lambda is a host function without it, and CUB's warp algorithms use some.
       "-default-device", "--ptxas-options=-v", fmt::format("--pre-include={}", kPreambleName)};
+  options.insert(options.end(), job.more_options.begin(), job.more_options.end());
   if (job.line_information) options.emplace_back("-lineinfo");
   // NVRTC's own cache drops the report on registers and spills.
   if (version >= Version{12, 9}) options.emplace_back("--no-cache");

@@ -18,6 +18,7 @@ struct NvrtcJob {
   bool line_information = false;
   /// Leaves out ptxas, and so the cubin.
   bool only_ptx = false;
+  std::vector<std::string> more_options{};
 };
 
 /// How a kernel fills an SM.

@@ -60,17 +60,28 @@ std::string occupancy_inputs(std::span<const Variant> variants, const Target& ta
   return text + '\n';
 }
 
-Occupancy plan_occupancy(std::span<const Variant> variants, const Target& target,
-                         const std::function<NvrtcResult(std::size_t)>& compile_alone) {
+bool is_judged_by_its_code(const Variant& variant) {
+  return variant.type->definition.scope == Scope::block && variant.type->definition.blocks_per_sm == 0;
+}
+
+Occupancy plan_occupancy(std::span<const Variant> variants, const Target& target, const CompileAlone& compile_alone) {
   Occupancy plan{blocks_by_definitions(variants, target)};
+  if (plan.blocks == 1) return plan;
+  std::vector<std::size_t> judged;
+  for (std::size_t number = 0; number < variants.size(); ++number) {
+    if (is_judged_by_its_code(variants[number])) judged.push_back(number);
+  }
+  const std::vector<NvrtcResult> results = compile_alone(judged);
+
   bool gains = false;
-  for (std::size_t number = 0; number < variants.size() && plan.blocks > 1; ++number) {
+  auto alone = results.begin();
+  for (std::size_t number = 0; number < variants.size(); ++number) {
     const TypeRecord& type = *variants[number].type;
-    bool spreads = type.definition.blocks_per_sm > 0;
-    if (!spreads) {
-      const NvrtcResult alone = compile_alone(number);
-      plan.blocks = std::min(plan.blocks, blocks_by_code(alone, target));
-      spreads = only_takes_a_share(alone.ptx);
+    bool spreads = true;
+    if (is_judged_by_its_code(variants[number])) {
+      plan.blocks = std::min(plan.blocks, blocks_by_code(*alone, target));
+      spreads = only_takes_a_share(alone->ptx);
+      ++alone;
     }
     if (spreads) plan.spreading.push_back(static_cast<int>(number));
     gains = gains || (!is_librarys(type) && (spreads || counts_its_tiles(type)));

@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "jit/kernel_source.hpp"
 #include "jit/nvrtc.hpp"
@@ -17,12 +18,16 @@ inline constexpr int kHarmlessSpillBytes = 128;
 /// A comment with all that the choice depends on, and that the kernel's source does not show.
 std::string occupancy_inputs(std::span<const Variant> variants, const Target& target);
 
-/// The most blocks that the types allow, if one of a user's gains from them. It leaves `shared_bytes` open.
-/// `compile_alone` compiles the `source_alone` of the variant with this number.
-Occupancy plan_occupancy(std::span<const Variant> variants, const Target& target,
-                         const std::function<NvrtcResult(std::size_t)>& compile_alone);
+/// Whether its registers and its use of its Tile decide what it allows.
+bool is_judged_by_its_code(const Variant& variant);
 
-/// The dynamic shared memory that a block needs for the types in this PTX, if so many `blocks` can have it.
+/// Compiles the `source_alone` of each of the variants with these numbers.
+using CompileAlone = std::function<std::vector<NvrtcResult>(std::span<const std::size_t>)>;
+
+/// The most blocks that the types allow, if one of a user's gains from them. It leaves `shared_bytes` open.
+Occupancy plan_occupancy(std::span<const Variant> variants, const Target& target, const CompileAlone& compile_alone);
+
+/// The dynamic shared memory that a block needs for the type in this PTX, if so many `blocks` can have it.
 std::optional<int> fitting_shared_bytes(std::string_view ptx, const Target& target, int blocks);
 
 }  // namespace everkernel::detail

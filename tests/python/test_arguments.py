@@ -219,6 +219,19 @@ def test_checked_index_names_its_argument_on_a_gpu(gpu):
     assert np.array_equal(runtime.download(to), POINTS[:, ::3])
 
 
+def test_a_type_sets_its_blocks_and_its_compiler_options(checking):
+    source = """struct Idle {
+      static __device__ void run(const Arguments& on, everkernel::Tile tile) { int idle; on.y[tile.index] = 1; }
+    };"""
+    arguments = {"y": ek.Out("f4")}
+    with pytest.raises(ek.CompileError, match="never referenced"):
+        checking.add_type(
+            ek.TaskType("Idle", source=source, arguments=arguments, compiler_options=["--diag-error=177"])
+        )
+    checking.add_type(ek.TaskType("Idle", source=source, arguments=arguments, blocks_per_sm=2))
+    assert checking.kernel_report().blocks_per_sm == 2
+
+
 def test_a_type_with_fast_math_gets_its_declared_struct(checking):
     source = """struct Root {
       static_assert(&sqrtf != &::sqrtf);

@@ -23,6 +23,7 @@ class WrappedCpu : public detail::Executor {
   void load(std::span<const detail::Variant> variants, const detail::Kernel* kernel) override {
     cpu_->load(variants, kernel);
   }
+  [[nodiscard]] int blocks_per_sm() const override { return cpu_->blocks_per_sm(); }
   void launch(const detail::Launch& launch) override { cpu_->launch(launch); }
   bool idle() override { return cpu_->idle(); }
   void run_after(Stream /*stream*/) override {}

@@ -50,6 +50,8 @@ struct TypeDefinition {
   bool fast_math = false;
   /// Allows up to so many blocks on each SM, and a default tile for each. With 0, what the compiler finds decides.
   int blocks_per_sm = 0;
+  /// NVRTC's options for a block or grid type alone: {"--use_fast_math", "--fmad=false"}. docs/tasks.md lists them.
+  std::vector<std::string> compiler_options{};
 };
 
 namespace detail {
@@ -111,7 +113,8 @@ std::shared_ptr<const TypeRecord> make_record(TypeDefinition<Arguments> from) {
                                  .include_folders = std::move(from.include_folders),
                                  .identity = std::move(from.identity),
                                  .fast_math = from.fast_math,
-                                 .blocks_per_sm = from.blocks_per_sm};
+                                 .blocks_per_sm = from.blocks_per_sm,
+                                 .compiler_options = std::move(from.compiler_options)};
   const auto by_address = [](auto function) {
     return [function = std::move(function)](const void* at, auto more) {
       return function(*static_cast<const Arguments*>(at), more);

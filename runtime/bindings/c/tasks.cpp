@@ -73,7 +73,8 @@ DescribedType type_from(const EverkernelTypeDefinition* given) {
       .scope = choice(from.scope, Scope::streaming, "scope"),
       .parameters = texts_of(from.parameters),
       .fast_math = from.fast_math != 0,
-      .blocks_per_sm = static_cast<int>(std::clamp<std::int64_t>(from.blocks_per_sm, -1, INT_MAX))};
+      .blocks_per_sm = static_cast<int>(std::clamp<std::int64_t>(from.blocks_per_sm, -1, INT_MAX)),
+      .compiler_options = texts_of(from.compiler_options)};
   for (const std::string& define : texts_of(from.defines)) {
     const std::size_t equals = define.find('=');
     definition.defines[define.substr(0, equals)] = equals == std::string::npos ? "1" : define.substr(equals + 1);

@@ -29,7 +29,7 @@ EVERKERNEL_FIELDS(TaskTimes, type, tasks, bytes, path_us, waiting_us)
 EVERKERNEL_FIELDS(LoopOptions, until, runs)
 EVERKERNEL_FIELDS(SubmitOptions, until, runs, after)
 EVERKERNEL_FIELDS(TypeDefinition<const void*>, name, file, source, scope, parameters, defines, include_folders,
-                  fast_math, blocks_per_sm)
+                  fast_math, blocks_per_sm, compiler_options)
 EVERKERNEL_FIELDS(SortRequest, kind, key_bytes, value_bytes, keys_in, keys_out, values_in, values_out, greatest_index)
 EVERKERNEL_FIELDS(SortOptions, count, descending, begin_bit, end_bit, segment_offsets, bad_offsets)
 EVERKERNEL_FIELDS(PackedMatrix, data, rows, columns, type, gated, quantization, group, storage)

@@ -238,6 +238,25 @@ TEST(CApiTypes, DeviceChecksTheDescribedStruct) {
               ::testing::AllOf(::testing::StartsWith("3 "), HasSubstr("its argument x,")));
 }
 
+TEST(CApiTypes, BlocksAndOptionsReachTheCompiler) {
+  EverkernelTypeDefinition definition = axpy_definition();
+  const std::string source = std::string("__device__ void unused() { int idle; }\n") + definition.source;
+  const char* const options[] = {"--diag-error=177", nullptr};
+  definition.source = source.c_str();
+  definition.compiler_options = options;
+  CClient c(Device::cpu, 90);
+  EverkernelTask* task = c.task({}, definition);
+  EXPECT_THAT(failure_of(everkernel_runtime_prepare, c.runtime, &task, 1), HasSubstr("never referenced"));
+
+  const std::string for_two = std::string("static_assert(everkernel::kBlocksPerSm == 2);") + axpy_definition().source;
+  definition = axpy_definition();
+  definition.source = for_two.c_str();
+  definition.blocks_per_sm = 2;
+  CClient other(Device::cpu, 90);
+  task = other.task({}, definition);
+  EXPECT_EQ(failure_of(everkernel_runtime_prepare, other.runtime, &task, 1), "");
+}
+
 TEST(CApiTypes, FastMathReachesTheCompiler) {
   EverkernelTypeDefinition definition = axpy_definition();
   const std::string source = std::string("static_assert(&expf != &::expf);") + definition.source;

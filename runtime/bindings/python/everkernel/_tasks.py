@@ -79,6 +79,7 @@ class TaskType:
         cpu: Callable[[Any, Tile], None] | None = None,
         fast_math: bool = False,
         blocks_per_sm: int = 0,
+        compiler_options: Sequence[str] = (),
     ) -> None:
         self._layout = layout = Layout(arguments)
 
@@ -92,7 +93,7 @@ class TaskType:
 
         definition: dict[str, object] = {"name": name, "source": source, "file": file, "scope": scope}
         definition |= {"parameters": parameters, "defines": defines, "include_folders": include_folders}
-        definition |= {"fast_math": fast_math, "blocks_per_sm": blocks_per_sm}
+        definition |= {"fast_math": fast_math, "blocks_per_sm": blocks_per_sm, "compiler_options": compiler_options}
         self._handle = _native.make_type(definition, layout.description(), tiles and count_tiles, cpu and run_tile)
 
     def __call__(self, /, **arguments: Any) -> Task:

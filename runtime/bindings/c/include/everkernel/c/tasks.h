@@ -55,8 +55,9 @@ typedef struct EverkernelTypeDefinition {
   size_t (*tiles)(void* user, const void* arguments, int32_t sms);
   void (*cpu)(void* user, const void* arguments, uint32_t tile, uint32_t tiles);
   void* user;
-  int64_t fast_math;     /* Not 0 for approximate `expf`, `sinf`, `sqrtf` and their kin in the source. */
-  int64_t blocks_per_sm; /* Allows up to so many blocks on each SM, and a default tile for each; or 0. */
+  int64_t fast_math;                   /* Not 0 for approximate `expf`, `sinf`, `sqrtf` and their kin in the source. */
+  int64_t blocks_per_sm;               /* Allows up to so many blocks on each SM, and a default tile for each; or 0. */
+  const char* const* compiler_options; /* NVRTC's, for a block or grid type alone. The list ends with NULL. */
 } EverkernelTypeDefinition;
 
 /* Inside a type's `cpu` function, the device's `tile.iteration`. */

@@ -1,0 +1,158 @@
+#include "jit/ptx_linker.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "jit/kernel_source.hpp"
+
+namespace everkernel::detail {
+namespace {
+
+/// A word, a string or a single character. Blanks are tokens too, and comments are none.
+using PtxTokens = std::vector<std::string_view>;
+
+bool is_in_ptx_word(unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '$' || c == '%' || c == '.'; }
+
+std::size_t ptx_token_size(std::string_view text) {
+  const auto through = [&](std::string_view end) {
+    return std::min(text.find(end, 2), text.size() - end.size()) + end.size();
+  };
+  if (text.starts_with("//")) return through("\n") - 1;
+  if (text.starts_with("/*")) return through("*/");
+  if (text.front() != '"')
+    return std::max<std::size_t>(std::ranges::find_if_not(text, is_in_ptx_word) - text.begin(), 1);
+  std::size_t end = 1;
+  while (end < text.size() && text[end] != '"') end += text[end] == '\\' ? 2 : 1;
+  return std::min(end + 1, text.size());
+}
+
+/// A variable, a function, a section, or a directive that takes a line.
+struct PtxStatement {
+  PtxTokens tokens;
+  std::string_view name;
+
+  [[nodiscard]] bool has(std::string_view token) const { return std::ranges::count(tokens, token) > 0; }
+  [[nodiscard]] bool is_header() const {
+    return tokens.front() == ".version" || tokens.front() == ".target" || tokens.front() == ".address_size";
+  }
+};
+
+std::vector<PtxStatement> statements_of(std::string_view ptx) {
+  std::vector<PtxStatement> statements;
+  PtxStatement open;
+  bool has_value = false;  // Its braces then end no function.
+  for (int depth = 0; !ptx.empty() && ptx.front() != '\0';) {
+    const std::string_view token = ptx.substr(0, ptx_token_size(ptx));
+    ptx.remove_prefix(token.size());
+    const auto first = static_cast<unsigned char>(token.front());
+    if (token.starts_with("//") || token.starts_with("/*") || (open.tokens.empty() && std::isspace(first) != 0))
+      continue;
+
+    open.tokens.push_back(token);
+    if (first == '{' || first == '(') ++depth;
+    if (first == '}' || first == ')') --depth;
+    if (depth > 0) continue;
+    if (open.name.empty() && (std::isalpha(first) != 0 || first == '_' || first == '$')) open.name = token;
+    has_value = has_value || first == '=';
+    const bool takes_a_line = open.is_header() || open.tokens.front() == ".file";
+    if (takes_a_line ? first == '\n' : first == ';' || (first == '}' && !has_value)) {
+      statements.push_back(std::exchange(open, {}));
+      has_value = false;
+    }
+  }
+  return statements;
+}
+
+/// Makes a function of the kernel that a `source_alone` has. The directives before its body are a kernel's.
+void turn_into_function(PtxStatement& kernel, std::string_view name) {
+  PtxTokens& tokens = kernel.tokens;
+  const auto parameters = std::ranges::find(tokens, "(");
+  PtxTokens function{".func ", name};
+  function.insert(function.end(), parameters, std::ranges::find(tokens, ")"));
+  function.emplace_back(")\n");
+  function.insert(function.end(), std::ranges::find(tokens, "{"), tokens.end());
+  kernel = {std::move(function), name};
+}
+
+class PtxLinker {
+ public:
+  /// `function` is the name for its kernel, or empty to leave that as it is.
+  void add(std::string_view ptx, std::string_view function) {
+    ++modules_;
+    first_file_ = last_file_;
+    names_.clear();
+    // The marks on a Tile have been read, and ptxas can now drop them.
+    if (!function.empty()) names_["%ctaid.z"] = "0";
+    for (PtxStatement& statement : statements_of(ptx)) {
+      if (statement.is_header()) continue;
+      if (statement.name == kAloneName && !function.empty()) turn_into_function(statement, function);
+      if (statement.name.empty() || declare(statement)) text_ += text_of(statement) + '\n';
+    }
+  }
+
+  [[nodiscard]] const std::string& text() const { return text_; }
+
+ private:
+  /// Finds the statement a name that is free. Returns false if an earlier module's stands for it.
+  bool declare(const PtxStatement& statement) {
+    const std::string name(statement.name);
+    if (names_.contains(name)) return true;  // A function that was announced.
+    const bool is_shareable = !statement.has(".func") && name.find(kTypeNamespace) == std::string::npos;
+    const std::string declaration = is_shareable ? text_of(statement) : "";
+    const auto [earlier, is_new] = declarations_.emplace(name, declaration);
+    if (!is_new && (statement.has(".extern") || (is_shareable && earlier->second == declaration))) return false;
+    names_[name] = is_new ? name : own(name);
+    return true;
+  }
+
+  [[nodiscard]] std::string own(std::string_view name) const { return fmt::format("{}_in_{}", name, modules_); }
+
+  std::string text_of(const PtxStatement& statement) {
+    std::string text;
+    bool awaits_file = false;
+    for (const std::string_view token : statement.tokens) {
+      int file = 0;
+      if (awaits_file && std::from_chars(token.data(), token.data() + token.size(), file).ec == std::errc()) {
+        text += std::to_string(first_file_ + file);
+        last_file_ = std::max(last_file_, first_file_ + file);
+        awaits_file = false;
+      } else if (token.starts_with("$L__info_string")) {
+        text += own(token);
+      } else {
+        const auto renamed = names_.find(token);
+        text += renamed != names_.end() ? renamed->second : token;
+        awaits_file = awaits_file || token == ".file" || token == ".loc" || token == "inlined_at";
+      }
+    }
+    return text;
+  }
+
+  std::string text_;
+  std::map<std::string, std::string> declarations_;        // Of all modules. The text of those that they may share.
+  std::map<std::string, std::string, std::less<>> names_;  // What this module's have become.
+  int modules_ = 0;
+  // Line information numbers the source files. The first is that of the source that carries the PTX.
+  int first_file_ = 0;
+  int last_file_ = 1;
+};
+
+}  // namespace
+
+std::string linked_source(std::span<const PtxPart> parts, std::string_view core) {
+  PtxLinker linker;
+  for (const PtxPart& part : parts) linker.add(part.ptx, part.function);
+  linker.add(core, "");
+  // NVRTC takes PTX only inside a function. So the text ends that function, and begins another for what is left of it.
+  return fmt::format(
+      "extern \"C\" __global__ void everkernel_carrier() {{\n"
+      "  asm volatile(R\"everkernel(ret;\n}}\n{}.func everkernel_carrier_end()\n{{)everkernel\");\n}}\n",
+      linker.text());
+}
+
+}  // namespace everkernel::detail
