@@ -30,7 +30,8 @@ __device__ __forceinline__ void run_block_tile(const Launch& launch, std::uint32
     } else {
       call_block_tile<Type>(number, tile);
     }
-    if constexpr (HasShared<Type> && !kSharesSm) fence_bulk_copies_to_shared();  // It had the ring.
+    if constexpr (HasShared<Type> && (has_streaming_types<Variants>() || !kChains))
+      fence_bulk_copies_to_shared();  // It had the ring.
   });
   // The clerk, who would look, is in the task too.
   if (threadIdx.x == kSignallingThread && is_time_to_watch() && is_aborted(launch)) block_state().aborted.release(1);

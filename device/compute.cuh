@@ -25,12 +25,7 @@ __device__ __forceinline__ void announce(const Launch& launch, const Work& work,
 /// The first warp calls it. Returns false if the launch is aborted first.
 __device__ __forceinline__ bool await_work(const Launch& launch, std::uint32_t number) {
   BlockState& state = block_state();
-  const auto is_fetched = [&] {
-    const bool fetched = state.fetched.acquire() != number;
-    if (!fetched) make_way(launch);
-    return fetched;
-  };
-  if (has_aborted() || !warp_spin_until(is_fetched)) return false;
+  if (has_aborted() || !warp_spin_until([&] { return state.fetched.acquire() != number; })) return false;
   const Work& work = state.work[number % kWorkSlots];
 
   Waits waits = Waits::to_run(launch, work);

@@ -149,6 +149,15 @@ __device__ __forceinline__ void call_prefetch(const Work& work, TileNumber tile)
 }
 
 template <class Variants>
+__device__ constexpr bool has_streaming_types() {
+  bool has = false;
+  for (int variant = 0; variant < Variants::kCount; ++variant) {
+    Variants::streaming(variant, [&]<class Type>() { has = true; });
+  }
+  return has;
+}
+
+template <class Variants>
 __device__ constexpr bool wants_registers() {
   bool wants = false;
   for (int variant = 0; variant < Variants::kCount; ++variant) {

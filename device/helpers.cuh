@@ -14,12 +14,29 @@ __device__ __forceinline__ bool has_aborted() { return all_lanes(block_state().a
 /// Tiles are dealt from the first SM on, so the last is the least likely to be kept waiting by its extra jobs.
 __device__ __forceinline__ bool faces_host(const Launch& launch) { return blockIdx.x + 1 == launch.sms; }
 
-/// For a warp that polls shared memory, which would take the turns of other blocks' warps on its SM. The block that
-/// faces the host stays alert, since it runs the commands whose time is all latency.
-__device__ __forceinline__ void make_way(const Launch& launch) {
-  if constexpr (kSharesSm) {
-    if (!faces_host(launch)) __nanosleep(100);
-  }
+/// A block task cannot begin while one of these warps is on a trip through memory. So between such tasks they make only
+/// the trips that are needed. The JIT leaves that out of a Decoder's own kernels.
+#ifdef EVERKERNEL_CHAINS
+inline constexpr bool kChains = true;
+#else
+inline constexpr bool kChains = false;
+#endif
+
+/// Whether the Work with this number is a block task that has been fetched, and whose slot is not being filled again.
+__device__ __forceinline__ bool is_block_task(std::uint32_t number, std::uint32_t fetched) {
+  return fetched - number - 1 < kWorkSlots - 1 &&
+         block_state().work[number % kWorkSlots].instruction.has(Instruction::kWholeBlock);
+}
+
+__device__ __forceinline__ bool has_waits(const Instruction& instruction) {
+  return instruction.waits > 0 || instruction.has(Instruction::kAfterRound | Instruction::kWholeGrid);
+}
+
+/// If the next Work is a block task, the clerk fetches at most one more, and only while that task waits anyway.
+__device__ __forceinline__ bool has_fetched_enough(std::uint32_t next, std::uint32_t fetched) {
+  if (!is_block_task(next, fetched)) return false;
+  const Instruction& instruction = block_state().work[next % kWorkSlots].instruction;
+  return fetched - next > 1 || instruction.has(Instruction::kEndsRound) || !has_waits(instruction);
 }
 
 /// True about twice a millisecond, for one thread at a time.
@@ -117,9 +134,10 @@ __device__ __forceinline__ void be_clerk(const Launch& launch, std::uint32_t num
     if (lane() == 0 && is_time_to_watch() && state.watchdog.expired(launch, now_ns())) state.aborted.release(1);
     if (requested) break;
 
-    if (fetched - retired == 1 && before_block_task) {
+    if ((fetched - retired == 1 && before_block_task) || (kChains && has_fetched_enough(number, fetched))) {
       // A poll for the next command would keep that task waiting for this warp.
-      for (int look = 0; look < 64 && !has_block_request(number); ++look) make_way(launch);
+      for (int look = 0; look < 64 && !has_block_request(number); ++look) {
+      }
     } else if (fetched - retired == kWorkSlots || has_aborted()) {
       __nanosleep(100);
     } else {
@@ -140,7 +158,7 @@ __device__ __forceinline__ void be_clerk(const Launch& launch, std::uint32_t num
           instruction.has(Instruction::kWholeBlock) && instruction.has(Instruction::kEndsRound | Instruction::kSolo);
 
       // If the next thing is a block task with nothing to wait for, no deadline needs keeping on the way there.
-      const bool waits = instruction.waits > 0 || instruction.has(Instruction::kAfterRound | Instruction::kWholeGrid);
+      const bool waits = has_waits(instruction);
       if (before_block_task && !waits && fetched - retired == 1) {
         if (lane() == 0) state.block_request.store(fetched);
         report_running(launch, work);
@@ -155,6 +173,7 @@ __device__ __forceinline__ void be_relay(const Launch& launch, std::uint32_t num
   BlockState& state = block_state();
   Relay relay = state.relay;
   while (!has_block_request(number)) {
+    if (kChains && number != 0 && relay.puts_poll_off(state.mailbox)) continue;
     if (!has_aborted()) relay.step(launch, state.mailbox, state.relay_command);
   }
   if (lane() == 0) state.relay = relay;
@@ -169,7 +188,18 @@ __device__ __forceinline__ void be_herald(const Launch& launch, std::uint32_t nu
            herald.has_seen(state.work[(state.block_request.acquire() - 1) % kWorkSlots].round) ||
            all_lanes(is_aborted(launch));
   };
-  while (!has_block_request(number) || !may_go()) herald.step(launch, state.mailbox, state.herald_command);
+  // No round ends before this SM has run its part. It comes here from a task of the round that the herald awaits.
+  const std::uint32_t last_round = herald.rounds_seen();
+  const auto awaits_this_sm = [&] {
+    if (!herald.has_command()) return false;
+    const std::uint32_t fetched = state.fetched.acquire();
+    return all_lanes(fetched == number
+                         ? herald.has_seen(last_round + 1)
+                         : is_block_task(number, fetched) && herald.has_seen(state.work[number % kWorkSlots].round));
+  };
+  while (!has_block_request(number) || !may_go()) {
+    if (!kChains || !awaits_this_sm()) herald.step(launch, state.mailbox, state.herald_command);
+  }
   if (lane() == 0) state.herald = herald;
 }
 

@@ -21,6 +21,7 @@ bool has_options(const Variant& variant) { return !variant.type->definition.comp
 
 /// Whether the block and grid types are compiled one by one. The library's own kernels are tuned as one source.
 bool is_linked(std::span<const Variant> variants) {
+  if (variants.empty()) return false;
   if (std::ranges::any_of(variants, is_streaming)) return std::ranges::any_of(variants, has_options);
   return !std::ranges::all_of(variants, [](const Variant& variant) { return is_built_in(*variant.type); });
 }
@@ -65,10 +66,11 @@ std::string build_inputs(std::span<const Variant> variants, const Target& target
   return text;
 }
 
-Build::Build(const Nvrtc& nvrtc, const Toolkit& toolkit, const KernelCache& cache, std::span<const Variant> variants,
-             const NvrtcJob& whole, OnRejection on_rejection)
+Build::Build(const Nvrtc& nvrtc, const Toolkit& toolkit, IncludeScanner& scanner, const KernelCache& cache,
+             std::span<const Variant> variants, const NvrtcJob& whole, OnRejection on_rejection)
     : nvrtc_(nvrtc),
       toolkit_(toolkit),
+      scanner_(scanner),
       cache_(cache),
       variants_(variants),
       whole_(whole),
@@ -166,7 +168,7 @@ std::vector<NvrtcResult> Build::take(std::span<const Step> steps) {
     places.push_back(&result);
     if (!is_new) continue;
     // Such an entry has the PTX in the place of the cubin.
-    CacheKey key{target_.architecture, false, "step" + digest + digest_of(step.job, toolkit_)};
+    CacheKey key{target_.architecture, false, "step" + digest + digest_of(step.job, toolkit_, scanner_)};
     if (std::optional<NvrtcResult> entry = cache_.find(key)) {
       result = {.log = std::move(entry->log), .ptx = std::move(entry->cubin)};
     } else {

@@ -25,8 +25,8 @@ class Build {
   using OnRejection = std::function<void(const NvrtcJob&, const NvrtcResult&)>;
 
   /// `cache` keeps the steps on the way. `whole` is the job of the `kernel_source`.
-  Build(const Nvrtc& nvrtc, const Toolkit& toolkit, const KernelCache& cache, std::span<const Variant> variants,
-        const NvrtcJob& whole, OnRejection on_rejection);
+  Build(const Nvrtc& nvrtc, const Toolkit& toolkit, IncludeScanner& scanner, const KernelCache& cache,
+        std::span<const Variant> variants, const NvrtcJob& whole, OnRejection on_rejection);
 
   /// Throws CompileError.
   [[nodiscard]] NvrtcResult run();
@@ -50,6 +50,7 @@ class Build {
 
   const Nvrtc& nvrtc_;
   const Toolkit& toolkit_;
+  IncludeScanner& scanner_;
   const KernelCache& cache_;
   std::span<const Variant> variants_;
   const NvrtcJob& whole_;

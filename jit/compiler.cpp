@@ -92,11 +92,12 @@ Compiler::Obtained Compiler::obtain(std::span<const Variant> variants, const Tar
 
   for (auto& [origin, toolkit, objection] : findings_.candidates) {
     if (!objection.empty()) continue;
-    const CacheKey key{target.architecture, false, digest_of(job) + digest_of(job, toolkit)};
+    IncludeScanner scanner;
+    const CacheKey key{target.architecture, false, digest_of(job) + digest_of(job, toolkit, scanner)};
     if (auto cached = cache.find(key)) return finish(std::move(*cached), true);
     const std::optional<Nvrtc> nvrtc = Nvrtc::load(toolkit, objection);
     if (!nvrtc) continue;
-    NvrtcResult result = compile(*nvrtc, toolkit, job, variants);
+    NvrtcResult result = compile(*nvrtc, toolkit, scanner, job, variants);
     if (!options_.ahead_of_time) cache.store(key, result);
     return finish(std::move(result), false);
   }
@@ -115,7 +116,7 @@ Compiler::Obtained Compiler::obtain(std::span<const Variant> variants, const Tar
   throw CompileError(lack + findings_.complaint());
 }
 
-NvrtcResult Compiler::compile(const Nvrtc& nvrtc, const Toolkit& toolkit, const NvrtcJob& job,
+NvrtcResult Compiler::compile(const Nvrtc& nvrtc, const Toolkit& toolkit, IncludeScanner& scanner, const NvrtcJob& job,
                               std::span<const Variant> variants) const {
   if (options_.on_compile) {
     const KernelCache& cache = options_.cache;
@@ -130,7 +131,7 @@ NvrtcResult Compiler::compile(const Nvrtc& nvrtc, const Toolkit& toolkit, const 
   };
   // A cache that is filled ahead of time is to be copied, so it gets nothing but kernels.
   const KernelCache steps = options_.ahead_of_time ? KernelCache(std::filesystem::path()) : options_.cache;
-  return Build(nvrtc, toolkit, steps, variants, job, keep_rejected).run();
+  return Build(nvrtc, toolkit, scanner, steps, variants, job, keep_rejected).run();
 }
 
 void Compiler::keep(const NvrtcJob& job, std::span<const Variant> variants, const NvrtcResult& result) const {

@@ -52,8 +52,8 @@ class Compiler {
 
   [[nodiscard]] Obtained obtain(std::span<const Variant> variants, const Target& target);
   [[nodiscard]] NvrtcJob whole_job(std::span<const Variant> variants, const Target& target, int blocks = 1) const;
-  [[nodiscard]] NvrtcResult compile(const Nvrtc& nvrtc, const Toolkit& toolkit, const NvrtcJob& job,
-                                    std::span<const Variant> variants) const;
+  [[nodiscard]] NvrtcResult compile(const Nvrtc& nvrtc, const Toolkit& toolkit, IncludeScanner& scanner,
+                                    const NvrtcJob& job, std::span<const Variant> variants) const;
   void keep(const NvrtcJob& job, std::span<const Variant> variants, const NvrtcResult& result) const;
 
   CompilerOptions options_;

@@ -29,7 +29,9 @@ std::string checks(const TypeRecord& type, const std::string& entry, const Targe
   }
   const bool streaming = type.definition.scope == Scope::streaming;
   const int limit = target.shared_bytes - kReservedSharedBytes - (streaming ? kLeastStages * kStageBytes : 0);
-  return fmt::format("#line 1 {}\n", string_literal("the registration of " + type.definition.name)) +
+  // The scope decides what is a misuse, so it must be in the cache's keys.
+  return fmt::format("// Scope {}\n#line 1 {}\n", static_cast<int>(type.definition.scope),
+                     string_literal("the registration of " + type.definition.name)) +
          check(fmt::format("everkernel::detail::HasArguments<{}>", entry),
                "it must name its argument struct with 'using Arguments = ...'.") +
          named_fields +
@@ -110,11 +112,22 @@ std::string own_line_after(std::string_view source) {
   return fmt::format("#line {} \"{}\"\n", std::ranges::count(source, '\n') + 2, kSourceName);
 }
 
+/// As a user's block and grid tasks may, and the sort and the primitives. A Decoder and the loading of its model do
+/// not.
+bool may_chain_block_tasks(std::span<const Variant> variants) {
+  const bool streams = std::ranges::any_of(variants, is_streaming);
+  return std::ranges::any_of(variants, [&](const Variant& variant) {
+    return is_built_in(*variant.type) ? !streams && variant.type->definition.scope == Scope::grid
+                                      : !is_streaming(variant);
+  });
+}
+
 std::string resident_source(std::span<const Variant> variants, const Target& target, int blocks, bool links) {
   std::string source = size_macros(target, blocks) + "#include <device/main_loop.cuh>\n";
   const auto is_users = [](const Variant& variant) { return !is_built_in(*variant.type); };
   if (std::ranges::any_of(variants, is_users)) source.insert(0, "#define EVERKERNEL_USER_TYPES\n");
   if (target.branches || needs_dynamic_kernel(variants)) source.insert(0, "#define EVERKERNEL_DYNAMIC\n");
+  if (may_chain_block_tasks(variants)) source.insert(0, "#define EVERKERNEL_CHAINS\n");
   if (target.trace) source.insert(0, "#define EVERKERNEL_TRACE\n");
   source.insert(0, checked_macro(variants, target));
   std::string cases[2];

@@ -58,8 +58,8 @@ void refuse_misuse(std::span<const Variant> variants, std::string_view ptx, cons
   // A grid type explains the barrier, so correct kernels come here too. Most have no suspect, and lose no time.
   const bool is_explained = std::ranges::any_of(variants, is_grid_type);
   const std::vector<Variant> suspects = suspects_among(variants, [&](const Variant& variant) {
-    return !is_grid_type(variant) &&
-           (!is_explained || spells("this_grid", variant.source->text, variant.source->include_folders));
+    return !is_grid_type(variant) && (!is_explained || IncludeScanner().spells("this_grid", variant.source->text,
+                                                                               variant.source->include_folders));
   });
   if (is_explained && (suspects.empty() || !has_grid_barrier(ptx_of(suspects)))) return;
   throw CompileError(culprit_among(suspects, has_grid_barrier, ptx_of) +

@@ -62,18 +62,18 @@ std::string identity_of(const fs::path& library) {
 }  // namespace
 
 std::string digest_of(const NvrtcJob& job) {
-  std::string inputs = digest(job.source) + digest_of_includes(job.source, job.folders);
+  std::string inputs = digest(job.source) + IncludeScanner().digest_of_includes(job.source, job.folders);
   inputs += std::to_string(job.target.acts_as);
   for (const std::string& option : options_of(job)) inputs += ' ' + option;
   for (const BundledHeader& header : bundled_headers()) inputs += header.name + digest(header.text);
   return digest(inputs);
 }
 
-std::string digest_of(const NvrtcJob& job, const Toolkit& toolkit) {
+std::string digest_of(const NvrtcJob& job, const Toolkit& toolkit, IncludeScanner& scanner) {
   const std::string first = preamble(toolkit.cccl, job.target);
   std::string inputs = toolkit.version.text() + identity_of(toolkit.nvrtc) + identity_of(toolkit.builtins);
   for (const std::string& option : options_of(job, toolkit.version)) inputs += ' ' + option;
-  return digest(inputs + first + digest_of_includes(first + job.source, include_path(job, toolkit)));
+  return digest(inputs + first + scanner.digest_of_includes(first + job.source, include_path(job, toolkit)));
 }
 
 std::optional<Nvrtc> Nvrtc::load(const Toolkit& toolkit, std::string& why) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "jit/digest.hpp"
 #include "jit/os/system.hpp"
 #include "jit/toolkit.hpp"
 
@@ -42,7 +43,7 @@ struct NvrtcResult {
 std::string digest_of(const NvrtcJob& job);
 
 /// A digest of the toolkit's part in the result: NVRTC, and the headers that the job reaches. It loads nothing.
-std::string digest_of(const NvrtcJob& job, const Toolkit& toolkit);
+std::string digest_of(const NvrtcJob& job, const Toolkit& toolkit, IncludeScanner& scanner);
 
 class Nvrtc {
  public:

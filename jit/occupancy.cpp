@@ -22,7 +22,7 @@ int blocks_by_definitions(std::span<const Variant> variants, const Target& targe
     const auto& definition = variant.type->definition;
     if (definition.blocks_per_sm > 0) {
       blocks = std::min(blocks, definition.blocks_per_sm);
-    } else if (definition.scope != Scope::block) {
+    } else if (is_streaming(variant) || definition.scope == Scope::grid) {
       return 1;
     }
   }
@@ -43,9 +43,9 @@ int blocks_by_code(const NvrtcResult& alone, const Target& target) {
 }
 
 /// Such a type cannot tell how many tiles it has, so no buffer of its has an element for each. tile.hpp leaves these
-/// marks.
+/// marks. But with an atomic operation, its tiles could number themselves.
 bool only_takes_a_share(std::string_view ptx) {
-  return mentions(ptx, "everkernel: takes a share") && !mentions(ptx, "%ctaid.z");
+  return mentions(ptx, "everkernel: takes a share") && !mentions(ptx, "%ctaid.z") && !mentions(ptx, "atom.");
 }
 
 }  // namespace

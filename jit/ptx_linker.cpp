@@ -19,6 +19,10 @@ using PtxTokens = std::vector<std::string_view>;
 
 bool is_in_ptx_word(unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '$' || c == '%' || c == '.'; }
 
+bool is_ptx_name(std::string_view token) {
+  return std::isalpha(static_cast<unsigned char>(token.front())) != 0 || token.front() == '_' || token.front() == '$';
+}
+
 std::size_t ptx_token_size(std::string_view text) {
   const auto through = [&](std::string_view end) {
     return std::min(text.find(end, 2), text.size() - end.size()) + end.size();
@@ -58,7 +62,7 @@ std::vector<PtxStatement> statements_of(std::string_view ptx) {
     if (first == '{' || first == '(') ++depth;
     if (first == '}' || first == ')') --depth;
     if (depth > 0) continue;
-    if (open.name.empty() && (std::isalpha(first) != 0 || first == '_' || first == '$')) open.name = token;
+    if (open.name.empty() && is_ptx_name(token)) open.name = token;
     has_value = has_value || first == '=';
     const bool takes_a_line = open.is_header() || open.tokens.front() == ".file";
     if (takes_a_line ? first == '\n' : first == ';' || (first == '}' && !has_value)) {
@@ -78,6 +82,29 @@ void turn_into_function(PtxStatement& kernel, std::string_view name) {
   function.emplace_back(")\n");
   function.insert(function.end(), std::ranges::find(tokens, "{"), tokens.end());
   kernel = {std::move(function), name};
+}
+
+/// In the name of what is static or in an unnamed namespace, the compiler puts a tag of the module.
+std::string without_module_tag(std::string name) {
+  constexpr std::string_view kInternal = "_INTERNAL_";
+  const std::size_t at = name.find(kInternal);
+  if (!name.starts_with("_Z") || at == std::string::npos) return name;
+  std::size_t size = 0;
+  std::from_chars(name.data() + name.find_last_not_of("0123456789", at - 1) + 1, name.data() + at, size);
+  if (size <= kInternal.size()) return name;
+  const std::string tag = name.substr(at + kInternal.size(), size - kInternal.size());
+  for (const std::string_view kind : {kInternal, std::string_view("_GLOBAL__N__")}) {
+    const std::string part = fmt::format("{}{}{}", kind.size() + tag.size(), kind, tag);
+    for (auto found = name.find(part); found != std::string::npos; found = name.find(part)) {
+      name.replace(found, part.size(), kind);
+    }
+  }
+  return name;
+}
+
+/// Such as a string or a table of virtual functions, whose name says nothing of what it points to.
+bool is_compilers_own(std::string_view name) {
+  return name.find('$') != std::string_view::npos || name.starts_with("__") || name.starts_with("_ZT");
 }
 
 class PtxLinker {
@@ -102,13 +129,23 @@ class PtxLinker {
   /// Finds the statement a name that is free. Returns false if an earlier module's stands for it.
   bool declare(const PtxStatement& statement) {
     const std::string name(statement.name);
-    if (names_.contains(name)) return true;  // A function that was announced.
-    const bool is_shareable = !statement.has(".func") && name.find(kTypeNamespace) == std::string::npos;
-    const std::string declaration = is_shareable ? text_of(statement) : "";
-    const auto [earlier, is_new] = declarations_.emplace(name, declaration);
-    if (!is_new && (statement.has(".extern") || (is_shareable && earlier->second == declaration))) return false;
-    names_[name] = is_new ? name : own(name);
-    return true;
+    if (names_.contains(name)) return !statement.has(".extern");  // A function that was announced.
+    const std::string key = without_module_tag(name);
+    const bool is_shareable = !statement.has(".func") && key.find(kTypeNamespace) == std::string::npos;
+    const std::string form = is_shareable ? form_of(statement) : "";
+    const auto [earlier, is_new] = declarations_.emplace(key, Declaration{name, form});
+    const bool is_shared = !is_new && (statement.has(".extern") || (is_shareable && earlier->second.form == form));
+    names_[name] = is_new || is_shared ? earlier->second.name : own(name);
+    return !is_shared;
+  }
+
+  /// What two declarations of one variable have in common. Each module has its own copy of a function or a string that
+  /// the variable points to at first, under its own name.
+  std::string form_of(const PtxStatement& variable) {
+    if (is_compilers_own(variable.name)) return text_of(variable);
+    std::string form;
+    for (const std::string_view token : variable.tokens) form += is_ptx_name(token) ? "&" : token;
+    return form;
   }
 
   [[nodiscard]] std::string own(std::string_view name) const { return fmt::format("{}_in_{}", name, modules_); }
@@ -133,8 +170,13 @@ class PtxLinker {
     return text;
   }
 
+  struct Declaration {
+    std::string name;
+    std::string form;  // Empty unless modules may share it.
+  };
+
   std::string text_;
-  std::map<std::string, std::string> declarations_;        // Of all modules. The text of those that they may share.
+  std::map<std::string, Declaration> declarations_;        // Of all modules.
   std::map<std::string, std::string, std::less<>> names_;  // What this module's have become.
   int modules_ = 0;
   // Line information numbers the source files. The first is that of the source that carries the PTX.

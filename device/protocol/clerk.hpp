@@ -1,7 +1,6 @@
 // The clerk, one to an SM: turns commands into that SM's stream of Work, well ahead of its being run.
 #pragma once
 
-#include <device/protocol/look.hpp>
 #include <device/protocol/route.hpp>
 #include <device/protocol/slot.hpp>
 
@@ -51,7 +50,7 @@ class Clerk {
 
   EVERKERNEL_PORTABLE bool begin_round(const Launch& launch, const Mailbox* mailbox, Command& command) {
     if (runs_left_ > 0 && command.until != nullptr) {
-      const std::uint32_t verdict = from_first_lane(look_for(launch.device->control.verdict, rounds_ * 2));
+      const std::uint32_t verdict = from_first_lane(load_acquire(launch.device->control.verdict));
       if (!reached(verdict, rounds_ * 2)) return false;
       // A later verdict is a solo command's, which can only have followed this command's last run.
       if (verdict != rounds_ * 2 + 1) runs_left_ = 0;
@@ -104,7 +103,7 @@ class Clerk {
         has_fetched_ahead_ = true;
       }
       // No later verdict can replace this one, since the next round needs this SM too.
-      const std::uint32_t verdict = from_first_lane(look_for(launch.device->control.verdict, rounds_ * 2));
+      const std::uint32_t verdict = from_first_lane(load_acquire(launch.device->control.verdict));
       if (!reached(verdict, rounds_ * 2)) return false;
       enters = verdict % 2 == 1;
     }

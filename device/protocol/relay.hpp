@@ -52,6 +52,20 @@ class Relay {
     if (stamped) last_ = relayed_;
   }
 
+  /// For the gaps between block tasks, which a poll would lengthen. While a command runs and no other was waiting at
+  /// the last poll, it is true but for once in a long while.
+  EVERKERNEL_PORTABLE bool puts_poll_off(const Mailbox& mailbox) {
+    constexpr std::uint32_t kPauseCycles = 1 << 18;
+    if (!caught_up_ && !came_alone_) return false;
+    if (relayed_ == from_first_lane(load_relaxed<kBlock>(mailbox.completed))) return false;
+    busy_at_ = now_ns();
+    running_at_ = now_cycles();
+    if (from_first_lane(running_at_ - relayed_at_) < kPauseCycles) return true;
+    relayed_at_ = running_at_;
+    came_alone_ = false;
+    return false;
+  }
+
  private:
   /// A poll takes this warp, and the bus, for over a microsecond, so there are times when it is better left.
   EVERKERNEL_PORTABLE bool should_rest(std::uint32_t unfinished) {
@@ -93,7 +107,7 @@ class Relay {
   std::uint64_t began_ = 0;
   std::uint64_t busy_at_ = 0;
   std::uint32_t relayed_ = 0;
-  std::uint32_t relayed_at_ = 0;
+  std::uint32_t relayed_at_ = 0;  // Or when a pause ended.
   std::uint32_t running_at_ = 0;
   std::uint32_t last_ = 0;  // Once leaving, the last command that this launch must run.
   bool came_alone_ = false;

@@ -53,11 +53,6 @@ EVERKERNEL_PORTABLE Found read_relayed(const Launch& launch, const Mailbox* mail
                                        Command& command) {
   const Found found = mailbox != nullptr ? read_head<kBlock>(mailbox->latest, number, command) : Found::overwritten;
   if (found != Found::overwritten) return found;
-  if constexpr (kSharesSm) {
-    // As in `look_at`. So many blocks would also keep L2 busy if each read the whole head.
-    const Head& head = launch.device->slots[number % kQueueSlots].head;
-    if (mailbox == nullptr && !all_lanes(reached(load_relaxed(head[0]) >> 32, number))) return Found::not_yet;
-  }
   return read_head<kDevice>(launch.device->slots[number % kQueueSlots].head, number, command);
 }
 

@@ -1,8 +1,8 @@
 // What an SM waits for before an instruction, and what it signals after.
 #pragma once
 
+#include <device/protocol/atomics.hpp>
 #include <device/protocol/lanes.hpp>
-#include <device/protocol/look.hpp>
 
 namespace everkernel::detail {
 
@@ -24,7 +24,7 @@ class Waits {
   EVERKERNEL_PORTABLE bool met() {
     bool all = true;
     for (int i = 0; i < kEach; ++i) {
-      if (word_[i] != nullptr && reached(look_for(*word_[i], target_[i]), target_[i])) word_[i] = nullptr;
+      if (word_[i] != nullptr && reached(load_acquire(*word_[i]), target_[i])) word_[i] = nullptr;
       all = all && word_[i] == nullptr;
     }
     return all_lanes(all);
@@ -110,7 +110,7 @@ class Gate {
 
   /// Polls once.
   EVERKERNEL_PORTABLE bool decided() {
-    if (!is_decided()) seen_ = look_at(word_, [&](std::uint64_t seen) { return seen >= target_ || seen % 2 == 1; });
+    if (!is_decided()) seen_ = load_acquire(word_);
     return is_decided();
   }
 

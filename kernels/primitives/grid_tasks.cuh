@@ -28,7 +28,7 @@ struct ItemOf {
 
 /// The runtime orders what precedes and follows a task, so it needs no barriers of its own for that.
 template <int kBytes = kGridSharedBytes>
-using TaskPrimitives = GridPrimitives<kBlockThreads, kBytes, false>;
+using TaskPrimitives = GridPrimitives<kBlockThreads, kBytes, false, primitives::TaskScratch<kMaxSms> >;
 
 template <class T>
 __device__ __forceinline__ ItemOutput<T> items_of(const Out<void>& view) {

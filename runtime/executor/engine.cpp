@@ -93,7 +93,8 @@ Engine::Engine(const RuntimeOptions& options, std::uint32_t origin, std::unique_
                return describe_view(kernel_.code_of(variant), offset);
              }),
       allocator_(*executor_, queue_, mutex_, fork_mark_),
-      kernel_(*executor_, make_compiler(*executor_, options), allocator_, queue_, trace_, mutex_, on_warning_) {
+      kernel_(*executor_, make_compiler(*executor_, options), allocator_, queue_, trace_, mutex_, on_warning_,
+              [this] { fit_programs(); }) {
   if (!on_warning_) on_warning_ = [](const std::string& warning) { fmt::print(stderr, "everkernel: {}\n", warning); };
 }
 
@@ -204,8 +205,11 @@ std::shared_ptr<ProgramState> Engine::compile(const std::shared_ptr<GraphState>&
                                                              std::make_shared<const TaskNames>(std::move(names))});
   place_on(*program, device().sms * kernel_report().blocks_per_sm);
   const std::lock_guard lock(mutex_);
-  fit_to_kernel(*program);
+  fit_to_kernel(*program, true);
   refresh(*program);
+  if (programs_.size() == programs_.capacity())
+    std::erase_if(programs_, [](const auto& each) { return each.expired(); });
+  programs_.push_back(program);
   return program;
 }
 
@@ -217,22 +221,37 @@ void Engine::place_on(ProgramState& program, int blocks) {
   program.blocks = blocks;
 }
 
-void Engine::fit_to_kernel(ProgramState& program) {
+void Engine::fit_programs() {
+  for (const std::weak_ptr<ProgramState>& each : programs_) {
+    try {
+      if (const std::shared_ptr<ProgramState> program = each.lock()) fit_to_kernel(*program, true);
+    } catch (const std::exception&) {
+      // The kernel may serve other Programs. This one's next submit tries again, and throws.
+    }
+  }
+}
+
+void Engine::fit_to_kernel(ProgramState& program, bool may_wait) {
   if (program.kernel_builds == kernel_.builds()) return;
 
-  // New code for a type may choose its tiles differently. Any number of them runs on the SMs that the task has.
-  bool is_placed = program.blocks == queue_.blocks();
+  // New code for a type may choose its tiles differently.
+  const int blocks = queue_.blocks();
   for (std::size_t index = 0; index < program.shapes.size(); ++index) {
     TaskShape& shape = program.shapes[index];
     const void* arguments = Private::arguments(program.dependencies.task(index)).data();
     kernel_.require_aligned(shape.variant, arguments);
     const std::uint32_t tiles = kernel_.count_tiles(shape.variant, arguments);
-    if (std::exchange(shape.tiles, tiles) == tiles) continue;
-    program.generation.reset();
-    // But a grid task needs them all, and another thread may have changed their number during `compile`.
-    if (kernel_.code_of(shape.variant).definition.scope == Scope::grid) is_placed = false;
+    if (stride_of(tiles, blocks) != stride_of(shape.tiles, blocks)) program.blocks = 0;
+    if (std::exchange(shape.tiles, tiles) != tiles) program.generation.reset();
   }
-  if (!is_placed) place_on(program, queue_.blocks());
+  if (program.blocks != blocks) {
+    // An allocation may wait for the queued commands, and one of them for the caller.
+    if (!may_wait && !queue_.is_empty()) {
+      throw OutOfMemory(
+          "There was no memory to fit this Program to the new kernel. Submit it when no other command is queued.");
+    }
+    place_on(program, blocks);
+  }
   program.kernel_builds = kernel_.builds();
 }
 
@@ -253,7 +272,7 @@ Ticket Engine::submit(ProgramState& program, std::span<const Change> changes, co
   if (!kernel_.runs_all()) {
     for (const TaskShape& shape : program.shapes) kernel_.require_runnable(shape.variant);
   }
-  fit_to_kernel(program);
+  fit_to_kernel(program, false);
   Command command = command_for(*executor_, options);
   command.program = static_cast<InstructionList*>(program.memory.get());
   command.changes = static_cast<std::uint16_t>(changes.size());

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "jit/os/process.hpp"
 #include "runtime/executor/allocator.hpp"
@@ -65,7 +66,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// Deals out a Program's tiles to so many blocks, and gives it memory.
   void place_on(ProgramState& program, int blocks);
   /// Fits a Program to the kernel, if that has changed. No queued command uses it then.
-  void fit_to_kernel(ProgramState& program);
+  void fit_to_kernel(ProgramState& program, bool may_wait);
+  /// Does so for all, while a new kernel is still parked, so that no submit has to allocate.
+  void fit_programs();
   /// Writes it to the device again, after that or a failure.
   void refresh(ProgramState& program);
 
@@ -81,6 +84,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Queue queue_;
   Allocator allocator_;
   KernelBuilder kernel_;
+  std::vector<std::weak_ptr<ProgramState>> programs_;
 };
 
 }  // namespace everkernel::detail

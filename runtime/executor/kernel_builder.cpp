@@ -25,20 +25,6 @@ void require_cpu_version(const TypeRecord& type, const DeviceInfo& device) {
   }
 }
 
-/// What got worse from one kernel to the next, or nothing. One of several `blocks` has only harmless spills.
-std::string regressions(const KernelReport& before, const KernelReport& after, int blocks) {
-  std::string text;
-  if (after.spill_bytes > before.spill_bytes && blocks == 1) {
-    text += fmt::format("The kernel now spills {} bytes of registers per thread. ", after.spill_bytes);
-  }
-  if (after.serialised_wgmma && !before.serialised_wgmma) {
-    text +=
-        "The compiler now serialises wgmma in the whole kernel; printf, assert or a function that is not inlined "
-        "can cause that. ";
-  }
-  return text;
-}
-
 /// The names of the types that are new or have new code, each after a space.
 std::string newcomers(const VariantTable& before, const VariantTable& after) {
   std::set<std::string> names;
@@ -52,6 +38,23 @@ std::string newcomers(const VariantTable& before, const VariantTable& after) {
 }
 
 }  // namespace
+
+std::string regressions(const KernelReport& before, const KernelReport& after) {
+  // One of several blocks has only harmless spills, of which nobody has been told.
+  const auto harmful_spills = [](const KernelReport& kernel) {
+    return kernel.blocks_per_sm > 1 ? 0 : kernel.spill_bytes;
+  };
+  std::string text;
+  if (harmful_spills(after) > harmful_spills(before)) {
+    text += fmt::format("The kernel now spills {} bytes of registers per thread. ", after.spill_bytes);
+  }
+  if (after.serialised_wgmma && !before.serialised_wgmma) {
+    text +=
+        "The compiler now serialises wgmma in the whole kernel; printf, assert or a function that is not inlined "
+        "can cause that. ";
+  }
+  return text;
+}
 
 void KernelBuilder::install(const std::shared_ptr<const TypeRecord>& type, std::shared_ptr<const TypeRecord> code) {
   if (!compiler_) require_cpu_version(*code, executor_.info());
@@ -85,7 +88,9 @@ bool KernelBuilder::lacks(std::span<const Task> tasks, bool branches) {
 
 std::uint32_t KernelBuilder::count_tiles(std::uint16_t variant, const void* arguments) const {
   const int sms = executor_.info().sms;
-  const bool spreads = std::ranges::binary_search(occupancy_.spreading, variant);
+  // The JIT has judged only the device code, and a CPU version may use its Tile in another way.
+  const bool is_known = executor_.info().kind == Device::gpu || code_of(variant).definition.blocks_per_sm > 0;
+  const bool spreads = is_known && std::ranges::binary_search(occupancy_.spreading, variant);
   return detail::count_tiles(code_of(variant), arguments, sms, spreads ? queue_.blocks() : sms);
 }
 
@@ -116,8 +121,7 @@ void KernelBuilder::rebuild(VariantTable table, bool branches) {
 
   auto views = views_of_variants(table.all(), kernel ? kernel->cubin : std::string_view());
   Occupancy occupancy = kernel ? kernel->occupancy : Occupancy{};
-  std::string warning = regressions(report_, report, occupancy.blocks);
-  if (!warning.empty()) warning += "New in it:" + newcomers(variants_, table);
+  std::string warning;
   {
     const std::lock_guard lock(mutex_);
     allocator_.park();
@@ -125,6 +129,8 @@ void KernelBuilder::rebuild(VariantTable table, bool branches) {
     queue_.set_trace(trace_.memory());
     executor_.load(table.all(), kernel ? &*kernel : nullptr);
     report.blocks_per_sm = executor_.blocks_per_sm();
+    warning = regressions(report_, report);
+    if (!warning.empty()) warning += "New in it:" + newcomers(variants_, table);
     queue_.set_blocks(report.blocks_per_sm * executor_.info().sms);
     occupancy_ = std::move(occupancy);
     std::swap(variants_, table);
@@ -134,6 +140,7 @@ void KernelBuilder::rebuild(VariantTable table, bool branches) {
                                     [&](const Variant& each) { return can_run(*each.type, executor_.info()); });
     report_ = std::move(report);
     ++builds_;
+    on_load_();
   }
   if (!warning.empty()) warn_(warning);
 }

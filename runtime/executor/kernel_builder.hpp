@@ -6,6 +6,7 @@
 #include <mutex>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "runtime/executor/allocator.hpp"
@@ -14,18 +15,23 @@
 
 namespace everkernel::detail {
 
+/// What got worse from one kernel to the next, or nothing.
+std::string regressions(const KernelReport& before, const KernelReport& after);
+
 class KernelBuilder {
  public:
-  /// `mutex` is the one that guards `executor`.
+  /// `mutex` is the one that guards `executor`. `on_load` is called under it, before a new kernel can run.
   KernelBuilder(Executor& executor, std::unique_ptr<Compiler> compiler, Allocator& allocator, Queue& queue,
-                TraceBuffer& trace, std::recursive_mutex& mutex, const std::function<void(const std::string&)>& warn)
+                TraceBuffer& trace, std::recursive_mutex& mutex, const std::function<void(const std::string&)>& warn,
+                std::function<void()> on_load)
       : executor_(executor),
         compiler_(std::move(compiler)),
         allocator_(allocator),
         queue_(queue),
         trace_(trace),
         mutex_(mutex),
-        warn_(warn) {}
+        warn_(warn),
+        on_load_(std::move(on_load)) {}
 
   // For any thread that does not hold the mutex.
   void install(const std::shared_ptr<const TypeRecord>& type, std::shared_ptr<const TypeRecord> code);
@@ -57,6 +63,7 @@ class KernelBuilder {
   TraceBuffer& trace_;
   std::recursive_mutex& mutex_;
   const std::function<void(const std::string&)>& warn_;
+  std::function<void()> on_load_;
 
   // Held through a compile, which keeps no other thread from submitting. Taken before `mutex_`.
   std::mutex compiler_mutex_;

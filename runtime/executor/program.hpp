@@ -14,7 +14,7 @@ struct ProgramState {
   std::vector<Branch> branches;
   SharedTaskNames names;
   Placement placement{};
-  /// How many blocks `placement` and `memory` are for.
+  /// How many blocks `placement` and `memory` are for, or 0 if they are of no use.
   int blocks = 0;
   std::shared_ptr<void> memory{};
   /// The queue's generation for which `memory` was last written.

@@ -25,7 +25,7 @@ class Placer {
                             .task = task,
                             .argument_bytes = static_cast<std::uint16_t>(arguments.size()),
                             .argument_offset = static_cast<std::uint32_t>(placement_.arguments.size()),
-                            .stride = std::clamp<std::uint32_t>(shape.tiles, 1, sms_.size()),
+                            .stride = stride_of(shape.tiles, sms_.size()),
                             .tiles = shape.tiles};
     placement_.arguments.insert(placement_.arguments.end(), arguments.begin(), arguments.end());
     placement_.arguments.resize(round_up(placement_.arguments.size(), 16));
@@ -177,6 +177,8 @@ std::uint32_t count_tiles(const TypeRecord& type, const void* arguments, int sms
   }
   return static_cast<std::uint32_t>(tiles);
 }
+
+std::uint32_t stride_of(std::uint32_t tiles, std::size_t sms) { return std::clamp<std::uint32_t>(tiles, 1, sms); }
 
 std::uint16_t flags_of(const TypeRecord& type) {
   if (type.definition.scope == Scope::block) return Instruction::kWholeBlock;

@@ -17,6 +17,9 @@ struct TaskShape {
 /// As an Instruction holds it. Throws InvalidArgument if the type asks for too many, or could change its own TileCount.
 std::uint32_t count_tiles(const TypeRecord& type, const void* arguments, int sms, int by_default);
 
+/// How many of the `sms` get an instruction of a task with so many tiles.
+std::uint32_t stride_of(std::uint32_t tiles, std::size_t sms);
+
 /// The flags that follow from the type alone.
 std::uint16_t flags_of(const TypeRecord& type);
 

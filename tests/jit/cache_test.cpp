@@ -125,7 +125,10 @@ TEST(CacheKeys, ChangeWithEachThingThatTheKernelDependsOnAndWithNothingElse) {
   detail::NvrtcJob job{
       "#include <everkernel/portable.hpp>\n#include <library.cuh>\n", detail::usual_target(90), {root.path / "user"}};
   fs::path home = root.path / "cuda";
-  const auto key = [&] { return detail::digest_of(job) + detail::digest_of(job, detail::toolkits_in(home).at(0)); };
+  const auto key = [&] {
+    detail::IncludeScanner scanner;
+    return detail::digest_of(job) + detail::digest_of(job, detail::toolkits_in(home).at(0), scanner);
+  };
   std::string last = key();
   const auto changed = [&] { return std::exchange(last, key()) != key(); };
 

@@ -3,9 +3,11 @@
 
 #include <array>
 #include <cmath>
-#include <utility>
+#include <filesystem>
+#include <string>
 
 #include "jit/os/system.hpp"
+#include "jit/ptx_linker.hpp"
 #include "tests/jit/folder.hpp"
 #include "tests/support/executors.hpp"
 
@@ -69,6 +71,25 @@ TEST_P(Linking, TypesShareALibrarysVariablesAndKeepTheirOwn) {
   expect_results(GetParam(), definitions, 1e6F, {{1, 1, 'b', 1}, {2, 1, 'd', 1}, {3, 1, 'b', 1}});
 }
 
+TEST_P(Linking, ALibrarysVariableIsOneEvenIfItIsStaticOrPointsSomewhere) {
+  const Folder folder;
+  folder.write("library.cuh", R"(
+    static __device__ int plain;
+    namespace library { static __device__ int named; }
+    namespace { __device__ int unnamed; }
+    inline __device__ int add(int x) { return x + 1; }
+    __device__ int (*current)(int) = add;
+    __device__ const char* word = "a";)");
+  // What a source defines first gives the compiler its tag for static names.
+  std::vector definitions{lone("plain = 1; library::named = 2; unnamed = 3; current = nullptr; word = \"b\";",
+                               "__device__ int writer = 1;\n#include <library.cuh>"),
+                          lone("on.out[0] = plain; on.out[1] = library::named; on.out[2] = unnamed; on.out[3] = "
+                               "current == nullptr; on.out[4] = *word;",
+                               "__device__ const char* of_the_reader = \"c\";\n#include <library.cuh>")};
+  for (auto& definition : definitions) definition.include_folders = {folder.path};
+  expect_results(GetParam(), definitions, 0, {{0, 0, 0, 0, 0}, {1, 2, 3, 1, 'b'}});
+}
+
 TEST_P(Linking, AnOptionHoldsForOneTypeEvenBesideAStreamingOne) {
   // A product that is not rounded, and one that is subnormal.
   constexpr const char* kBody = "on.out[0] = on.x * on.x - 1; on.out[1] = (on.x - 1) * 0x1p-120F;";
@@ -79,33 +100,55 @@ TEST_P(Linking, AnOptionHoldsForOneTypeEvenBesideAStreamingOne) {
   expect_results(GetParam(), definitions, kX, {{fused, 0x1p-132F}, {0x1p-11F, 0}, {fused, 0x1p-132F}});
 }
 
+TEST(PtxLinker, KeepsOneOfEachVariableAndAllFunctionsAndStrings) {
+  const auto module = [](const std::string& tag, int letter) {
+    return fmt::format(
+        ".func add() {{ ret; }}\n.global .b8 $str[2] = {{{1}}};\n.global .u64 current = add;\n"
+        ".global .u64 word = generic($str);\n.global .u32 _ZN11_INTERNAL_{0}7library5countE;\n"
+        ".func use_{0}() {{ st.global.u32 [_ZN11_INTERNAL_{0}7library5countE], 1; }}\n",
+        tag, letter);
+  };
+  const std::string first = module("a", 97);
+  const std::string source = detail::linked_source(std::array{detail::PtxPart{"tile", first}}, module("b", 98));
+  EXPECT_THAT(source, HasSubstr(".func add_in_2()"));
+  EXPECT_THAT(source, HasSubstr("$str_in_2[2] = {98}"));
+  EXPECT_THAT(source, HasSubstr("use_b() { st.global.u32 [_ZN11_INTERNAL_a7library5countE]"));
+  for (const char* second : {"current_in_2", "word_in_2", "_INTERNAL_b"})
+    EXPECT_THAT(source, ::testing::Not(HasSubstr(second)));
+}
+
 TEST(Turnaround, AnEditCompilesOnlyItsOwnType) {
   const Folder folder;
   const ScopedVariable cache("EVERKERNEL_CACHE_DIR", folder.path);
-  std::size_t known = 0;
+  // Each entry that has been seen gets a second name. One that is compiled again is a new file, which has none.
+  const Folder seen;
+  int names = 0;
   const auto new_entries = [&] {
-    const std::size_t before = std::exchange(known, detail::files_in(folder.path).size());
-    return known - before;
+    const int before = names;
+    for (const std::filesystem::path& file : detail::files_in(folder.path)) {
+      if (hard_link_count(file) == 1) create_hard_link(file, seen.path / std::to_string(names++));
+    }
+    return names - before;
   };
   Runtime runtime = compiling_runtime();
   const TaskType<LoneArguments> first(lone("on.out[0] = 1;"));
   const TaskType<LoneArguments> second(lone("int idle; on.out[0] = 2;"));
   runtime.prepare(std::array{first({}), second({})});
-  EXPECT_EQ(new_entries(), 4U);  // Two types, the core and the kernel.
+  EXPECT_EQ(new_entries(), 4);  // Two types, the core and the kernel.
 
   auto edited = lone("on.out[0] = 3;");
   runtime.replace_type(first, edited);
-  EXPECT_EQ(new_entries(), 2U);
+  EXPECT_EQ(new_entries(), 2);
   EXPECT_THAT(runtime.kernel_report().log, HasSubstr("\"idle\" was declared but never referenced"));
 
   edited.compiler_options = {"--use_fast_math"};
   runtime.replace_type(first, edited);
-  EXPECT_EQ(new_entries(), 2U);
+  EXPECT_EQ(new_entries(), 2);
 
   // Another kernel takes the type from the cache too, wherever it stands.
   runtime = compiling_runtime();
   runtime.prepare(std::array{second({}), first({})});
-  EXPECT_EQ(new_entries(), 1U);
+  EXPECT_EQ(new_entries(), 1);
 }
 
 TEST(CompilerOptions, ThoseThatCannotHoldForOneTypeAreRefused) {

@@ -60,6 +60,16 @@ TEST(Misuse, AGridBarrierIsRefusedInABlockTaskButNotBesideOne) {
   EXPECT_NO_THROW(prepare_together({meeting, bystander}));
 }
 
+TEST(Misuse, AGridBarrierIsRefusedInABlockTaskThatTheCacheKnowsAsAGridTask) {
+  auto meeting =
+      doing("Meeting", "cooperative_groups::this_grid().sync();", "#include <cooperative_groups.h>", Scope::grid);
+  meeting.blocks_per_sm = 1;
+  EXPECT_NO_THROW(prepare_together({meeting}));
+  meeting.scope = Scope::block;
+  EXPECT_THAT([&] { prepare_together({meeting}); },
+              refuses<CompileError>("Task type Meeting: it waits at a grid barrier"));
+}
+
 TEST(Misuse, AGridBarrierIsRefusedInAStreamingTaskAndTheKernelInUseStays) {
   Runtime runtime = compiling_runtime();
   const auto streamer =

@@ -11,6 +11,9 @@
 #include <random>
 #include <thread>
 
+#include "runtime/executor/kernel_builder.hpp"
+#include "runtime/executor/program.hpp"
+#include "runtime/graph/private.hpp"
 #include "tests/runtime/executor/probes.hpp"
 
 namespace everkernel::test {
@@ -27,7 +30,7 @@ struct TallyArguments {
   InOut<std::uint32_t> tiles;
 };
 
-/// Adds one to each value, and counts its tiles. `more` goes into `run`.
+/// Adds one to each value, and counts its tiles without learning the count. `more` goes into `run`.
 TypeDefinition<TallyArguments> tally(std::string_view more = "", std::string_view shared = "char unused;") {
   return {.name = "Tally",
           .source = fmt::format(R"(struct Tally {{
@@ -36,7 +39,7 @@ TypeDefinition<TallyArguments> tally(std::string_view more = "", std::string_vie
             static __device__ void run(const Arguments& on, everkernel::Tile tile, Shared&) {{
               const auto [begin, end] = tile.share(on.values.size());
               for (auto i = begin + threadIdx.x; i < end; i += everkernel::kBlockThreads) ++on.values[i];
-              if (threadIdx.x == 0) atomicAdd(on.tiles.data(), 1);
+              if (threadIdx.x == 0) asm volatile("red.relaxed.gpu.global.add.u32 [%0], 1;" ::"l"(on.tiles.data()));
               {}
             }}
           }};)",
@@ -72,18 +75,53 @@ INSTANTIATE_TEST_SUITE_P(On, Occupancy, ::testing::Values(Device::cpu, Device::g
 TEST_P(Occupancy, ATypeGetsMoreTilesOnlyIfItCannotTellOrAgrees) {
   Runtime runtime = whole_runtime();
   const auto sharing = runtime.add_type(tally());
-  EXPECT_EQ(tiles_on_each_sm(runtime, sharing), 3);
+  // Nobody has seen what its CPU version does.
+  EXPECT_EQ(tiles_on_each_sm(runtime, sharing), on_gpu() ? 3 : 1);
 
   // It may have a buffer with an element for each SM.
   const auto indexing = runtime.add_type(tally(kReadsItsIndex));
   EXPECT_EQ(tiles_on_each_sm(runtime, indexing), 1);
-  EXPECT_EQ(tiles_on_each_sm(runtime, sharing), 3);
+  EXPECT_EQ(tiles_on_each_sm(runtime, sharing), on_gpu() ? 3 : 1);
 
   auto agreeing = tally(kReadsItsIndex);
   agreeing.blocks_per_sm = 2;
   runtime.replace_type(indexing, agreeing);
   EXPECT_EQ(tiles_on_each_sm(runtime, indexing), 2);
-  EXPECT_EQ(tiles_on_each_sm(runtime, sharing), 2);
+  EXPECT_EQ(tiles_on_each_sm(runtime, sharing), on_gpu() ? 2 : 1);
+}
+
+TEST_P(Occupancy, ANewKernelPlacesProgramsAgainBeforeTheirSubmit) {
+  Runtime runtime = whole_runtime();
+  const auto sharing = runtime.add_type(tally());
+  const auto indexing = runtime.add_type(tally(kReadsItsIndex));
+  const auto values = runtime.allocate<std::uint32_t>(5000);
+  const auto tiles = runtime.allocate<std::uint32_t>(1);
+  const auto stop = runtime.allocate<std::uint32_t>(1, Memory::host);
+  Graph graph;
+  graph.add(indexing, {values, tiles});
+  const Program program = runtime.compile(graph);
+  const auto blocks_with_tiles = [&] {
+    return std::ranges::count_if(detail::Private::state(program)->placement.lists,
+                                 [](const auto& list) { return list.front().tiles > 0; });
+  };
+  const int sms = runtime.device().sms;
+  EXPECT_EQ(blocks_with_tiles(), sms);
+
+  // First only the task's tiles change, and then the kernel's blocks too.
+  auto agreeing = tally(kReadsItsIndex);
+  const auto idle_tiles = runtime.allocate<std::uint32_t>(1);
+  for (const int blocks : {3, 2}) {
+    agreeing.blocks_per_sm = blocks;
+    runtime.replace_type(indexing, agreeing);
+    ASSERT_EQ(blocks_with_tiles(), blocks * sms);
+    std::atomic_ref(*stop.data()) = 0;
+    runtime.submit(sharing({{}, idle_tiles}), {.until = stop});
+    const Ticket ticket = runtime.submit(program);
+    std::atomic_ref(*stop.data()) = 1;
+    ticket.wait();
+  }
+  EXPECT_THAT(runtime.download(values), Each(2));
+  EXPECT_THAT(runtime.download(tiles), ElementsAre(5 * sms));
 }
 
 TEST_P(Occupancy, ProgramsAndTracesOutliveAChangeInTheNumberOfBlocks) {
@@ -210,6 +248,28 @@ TEST(BlocksOnAnSm, AreAsManyAsRegistersAndSharedMemoryAllow) {
   auto too_hopeful = tally(holding(140));
   too_hopeful.blocks_per_sm = 2;
   EXPECT_EQ(blocks_for(too_hopeful), 1);
+}
+
+TEST(BlocksOnAnSm, GiveNoMoreTilesToATypeThatCouldNumberThemItself) {
+  Runtime runtime({.compile_for = 90});
+  Graph graph;
+  graph.add(TaskType<TallyArguments>(tally()), {});
+  graph.add(TaskType<TallyArguments>(tally("if (threadIdx.x == 0) on.tiles[1 + atomicAdd(&on.tiles[0], 1)] = 0;")), {});
+  const Program program = runtime.compile(graph);
+  const auto tiles = [](int count) { return Field(&detail::TaskShape::tiles, count); };
+  const int sms = runtime.device().sms;
+  EXPECT_THAT(detail::Private::state(program)->shapes, ElementsAre(tiles(3 * sms), tiles(sms)));
+}
+
+TEST(BlocksOnAnSm, HideNoSpillOfALaterKernel) {
+  KernelReport several;
+  several.spill_bytes = 100;
+  several.blocks_per_sm = 2;
+  KernelReport one;
+  one.spill_bytes = 8;
+  EXPECT_EQ(detail::regressions(one, several), "");
+  EXPECT_THAT(detail::regressions(several, one), ::testing::HasSubstr("spills 8 bytes"));
+  EXPECT_EQ(detail::regressions(one, one), "");
 }
 
 TEST(BlocksOnAnSm, AreOneWhereATypeOrTheRuntimeCountsOnThat) {

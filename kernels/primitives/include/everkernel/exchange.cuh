@@ -8,6 +8,29 @@
 #include <everkernel/primitives/intrinsics.cuh>
 
 namespace everkernel {
+namespace detail::primitives {
+
+/// The scratch of a built-in task. Its exchanges use memory of the kernel's own instead, where the rounds count on from
+/// task to task, so none needs a grid barrier. That takes a grid barrier between tasks, and always the same grid.
+template <U32 kMostBlocks>
+struct TaskScratch {
+  void* memory;
+
+  __device__ __forceinline__ TaskScratch(void* given) : memory(given) {}
+  __device__ __forceinline__ operator void*() const { return memory; }
+};
+
+template <U32 kWords, U32 kMostBlocks>
+struct alignas(kScratchAlignment) LastingExchange {
+  U64 words[kExchangeSlots * kWords * kMostBlocks];
+  U32 last_round[kMostBlocks];  ///< That each block has posted.
+};
+
+/// One for each size of value, so that every word is written again within four rounds, long before their numbers wrap.
+template <U32 kWords, U32 kMostBlocks>
+__device__ LastingExchange<kWords, kMostBlocks> lasting_exchange;
+
+}  // namespace detail::primitives
 
 /// In each round, every block posts a value, and collects the sum of the blocks before it and the sum of all. The
 /// order of the additions depends on the number of blocks alone, so floating-point sums repeat bit for bit.
@@ -38,6 +61,18 @@ class GridExchange {
   __device__ __forceinline__ GridExchange(Shared& shared, void* scratch)
       : shared_(shared), words_(detail::primitives::aligned_scratch<U64>(scratch)) {}
 
+  /// For built-in tasks. A block barrier must lie between this and the first `post`.
+  template <U32 kMostBlocks>
+  __device__ __forceinline__ GridExchange(Shared& shared, detail::primitives::TaskScratch<kMostBlocks>)
+      : shared_(shared), opened_(true) {
+    auto& memory = detail::primitives::lasting_exchange<kWords, kMostBlocks>;
+    words_ = memory.words;
+    last_rounds_ = memory.last_round;
+    const U32 last = last_rounds_[blockIdx.x];
+    seen_[0] = U64{last} << 32;
+    posted_ = collected_ = last + 1;
+  }
+
   /// Posts the value of the block's first thread. A block may have posted two rounds that it has not collected.
   __device__ __forceinline__ void post(const T& value) {
     if (detail::primitives::thread_index() == 0) {
@@ -51,6 +86,7 @@ class GridExchange {
           detail::primitives::store_relaxed(word(posted_ + slot, i, blockIdx.x), U64{posted_} << 32 | parts[i]);
         }
       }
+      if (last_rounds_ != nullptr) last_rounds_[blockIdx.x] = posted_;
     }
     if (!opened_) cooperative_groups::this_grid().sync();
     opened_ = true;
@@ -130,6 +166,7 @@ class GridExchange {
 
   Shared& shared_;
   U64* words_;
+  U32* last_rounds_ = nullptr;
   U64 seen_[kWords] = {~U64{0}};  // Of another round, until `read` finds this one's.
   U32 posted_ = 0;
   U32 collected_ = 0;

@@ -14,8 +14,8 @@ namespace everkernel {
 /// output overlaps no other array, except that a scan may be in place.
 ///
 /// Each call passes a grid barrier before it reads and after it writes. Without `kBarriers` it leaves both to the
-/// caller, who needs one between any two calls too.
-template <int kThreads, int kSharedBytes = 48 * 1024, bool kBarriers = true>
+/// caller, who needs one between any two calls too. Leave `Scratch` as it is.
+template <int kThreads, int kSharedBytes = 48 * 1024, bool kBarriers = true, class Scratch = void*>
 class GridPrimitives {
   using U64 = detail::primitives::U64;
   using Pick = detail::primitives::Pick;
@@ -128,7 +128,7 @@ class GridPrimitives {
   }
 
   Shared* shared_;
-  void* scratch_;
+  Scratch scratch_;
 };
 
 }  // namespace everkernel

@@ -9,8 +9,8 @@ namespace everkernel::detail::primitives {
 /// One block reads this much in about the time of a grid barrier.
 constexpr U64 kMostReducedAlone = 64 * 1024;
 
-template <int kThreads, int kSharedBytes, class T, class Sum, class Op>
-__device__ __forceinline__ void reduce(void* memory, void* scratch, const T* items, U64 count, Sum* result,
+template <int kThreads, int kSharedBytes, class T, class Sum, class Op, class Scratch>
+__device__ __forceinline__ void reduce(void* memory, Scratch scratch, const T* items, U64 count, Sum* result,
                                        const Sum& identity, Op op) {
   using Scan = cub::BlockScan<Sum, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   using Exchange = GridExchange<kThreads, Sum>;
@@ -23,13 +23,13 @@ __device__ __forceinline__ void reduce(void* memory, void* scratch, const T* ite
 
   const bool alone = count * sizeof(T) <= kMostReducedAlone;
   if (alone && blockIdx.x > 0) return;
+  Exchange exchange(shared.exchange, scratch);
   Sum mine = identity;
   for_each_item(items, count, threads_of<kThreads>(blockIdx.x, alone ? 1 : gridDim.x),
                 [&](const T& item) { mine = op(mine, convert<Sum>(item)); });
   Sum sum = identity;
   Scan(shared.scan).InclusiveScan(mine, mine, op, sum);
   if (!alone) {
-    Exchange exchange(shared.exchange, scratch);
     exchange.post(sum);
     if (blockIdx.x > 0) return;
     sum = exchange.collect(identity, op).total;

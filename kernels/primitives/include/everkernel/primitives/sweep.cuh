@@ -114,8 +114,8 @@ struct SweepLayout {
   static_assert(sizeof(Shared) <= kSharedBytes);
 };
 
-template <int kThreads, int kSharedBytes, class T, class Pass>
-__device__ __forceinline__ void sweep(void* memory, void* scratch, const T* items, U64 count, Pass pass) {
+template <int kThreads, int kSharedBytes, class T, class Pass, class Scratch>
+__device__ __forceinline__ void sweep(void* memory, Scratch scratch, const T* items, U64 count, Pass pass) {
   using Layout = SweepLayout<kThreads, kSharedBytes, T, Pass>;
   using Sum = typename Pass::Sum;
   using Tile = StagedTile<kThreads, T, Layout::kGroup>;
@@ -147,10 +147,10 @@ __device__ __forceinline__ void sweep(void* memory, void* scratch, const T* item
     commit_copies();
   };
 
+  load(0, 0);
   typename Layout::Exchange exchange(shared.exchange, scratch);
   Sum total = pass.identity;
   TileSums<Sum> summed{total, total, total, 0};
-  load(0, 0);
   U32 stage = 0;
 #pragma unroll 1
   for (U64 round = 0; round < count + per_round; round += per_round) {
