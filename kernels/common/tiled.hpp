@@ -22,6 +22,12 @@ inline constexpr int kMediumRows = 32;
 /// The rows that memory is set aside for.
 EVERKERNEL_PORTABLE constexpr int tiled_rows(int rows) { return ceil_div(rows, 8) * 8; }
 
+/// In a matrix of `rows` rows, if it has the order of squares.
+EVERKERNEL_PORTABLE constexpr std::size_t square_index(unsigned row, unsigned column, int rows) {
+  const std::size_t block = (std::size_t{column / kTiledColumns} * tiled_rows(rows) + row / 8 * 8) * kTiledColumns;
+  return block + column % kTiledColumns / 8 * 64 + row % 8 * 8 + column % 8;
+}
+
 /// In a matrix of `rows` rows.
 EVERKERNEL_PORTABLE constexpr unsigned tiled_index(unsigned row, unsigned column, int rows) {
   const unsigned block = (column / kTiledColumns * tiled_rows(rows) + row / 8 * 8) * kTiledColumns;

@@ -62,6 +62,22 @@ struct RoundArguments {
   float norm_epsilon;
 };
 
+/// Where a pair's input begins, in elements.
+EVERKERNEL_PORTABLE constexpr std::size_t input_of(int pair, int choices, int columns, bool input_per_choice) {
+  return static_cast<std::size_t>(input_per_choice ? pair : pair / choices) * columns;
+}
+
+/// For the task that puts the pairs' inputs into their sorted order, tiled as for a wide GEMM.
+struct GatherArguments {
+  In<void> input;
+  In<std::int32_t> groups;
+  Out<void> tiled;
+  ChoiceShape shape;
+  int columns;
+  int padded_columns;
+  bool input_per_choice;
+};
+
 struct GroupedShape {
   int rows;
   int choices;
@@ -85,11 +101,12 @@ EVERKERNEL_PORTABLE void clamp_swiglu(float& gate, float& up, float limit) {
   up = ((up < -limit ? -limit : up) + 1) * (1 / kSlope);
 }
 
-/// Only the narrow product takes gates and a residual.
+/// Only the narrow product takes gates and a residual. The wide one's input has been gathered.
+template <class Input>
 struct GroupedArguments {
   Streamed<void> weights;  // Of all experts.
   Streamed<std::int32_t> groups;
-  Handed<void> input;
+  Input input;
   In<float> bias;
   In<float> gates;
   Handed<float> residual;
@@ -101,9 +118,8 @@ struct GroupedArguments {
 
   EVERKERNEL_PORTABLE Groups<const std::int32_t> grouped() const { return {groups.data(), shape.rows * shape.choices}; }
 
-  /// In elements.
-  EVERKERNEL_PORTABLE std::size_t input_of(int pair) const {
-    return static_cast<std::size_t>(shape.input_per_choice ? pair : pair / shape.choices) * shape.columns;
+  EVERKERNEL_PORTABLE Span<const void> weights_of(int expert) const {
+    return {weights.template as<const char>() + expert_bytes * expert, weights.bytes() - expert_bytes * expert};
   }
 
   EVERKERNEL_PORTABLE const float* bias_of(int expert) const {
@@ -111,7 +127,16 @@ struct GroupedArguments {
   }
 };
 
-static_assert(sizeof(GroupedArguments) <= kStagedArgumentBytes);
+using NarrowGroupedArguments = GroupedArguments<Handed<void>>;
+using WideGroupedArguments = GroupedArguments<Streamed<void>>;
+
+static_assert(sizeof(NarrowGroupedArguments) <= kStagedArgumentBytes);
+
+/// The narrow product's warps take a strip's units in turn. Each keeps the input of so many of its units in registers.
+EVERKERNEL_PORTABLE constexpr int narrow_slots(int units, int unit_columns) {
+  const int slots = smaller(ceil_div(units, kStreamingThreads / 32), 512 / unit_columns);
+  return slots > 3 ? round_up(slots, 2) : slots;
+}
 
 /// For the task that adds up the wide product's terms.
 struct MixArguments {

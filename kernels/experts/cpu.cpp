@@ -73,14 +73,40 @@ void sort_pairs(const ChoiceShape& shape, std::span<const std::int32_t> chosen, 
     std::ranges::copy(pairs_of[expert], groups.sorted_pairs() + place);
     place += count;
   }
+  groups.sorted_count() = place;
   const std::size_t rows = place / shape.choices;
   if (rows == 0 || 2 * rows > tally.size()) return;
   tally[2 * rows - 2] += 1;
   tally[2 * rows - 1] += std::ranges::count_if(pairs_of, [](const std::vector<int>& pairs) { return !pairs.empty(); });
 }
 
+/// [group.count][columns]
+std::vector<std::uint16_t> group_input(const NarrowGroupedArguments& arguments, const PairGroup& group) {
+  const GroupedShape& shape = arguments.shape;
+  std::vector<std::uint16_t> input;
+  for (const int pair : std::span(arguments.grouped().sorted_pairs() + group.first, group.count)) {
+    const std::uint16_t* row = arguments.input.as<const std::uint16_t>() +
+                               input_of(pair, shape.choices, shape.columns, shape.input_per_choice);
+    input.insert(input.end(), row, row + shape.columns);
+  }
+  return input;
+}
+
+std::vector<std::uint16_t> group_input(const WideGroupedArguments& arguments, const PairGroup& group) {
+  std::vector<std::uint16_t> input;
+  for (int place = group.first; place < group.first + group.count; ++place) {
+    for (int column = 0; column < arguments.shape.columns; ++column) {
+      input.push_back(
+          arguments.input.as<const std::uint16_t>()[square_index(place, column, arguments.grouped().pairs)]);
+    }
+  }
+  return input;
+}
+
 /// [group.count][outputs] from the plain sums of each gated strip.
-std::vector<float> clamped_products(const GroupedArguments& arguments, int expert, const std::vector<float>& sums) {
+template <class Input>
+std::vector<float> clamped_products(const GroupedArguments<Input>& arguments, int expert,
+                                    const std::vector<float>& sums) {
   const std::size_t outputs = arguments.shape.outputs;
   const auto bias = [&](std::size_t row) { return arguments.bias.empty() ? 0 : arguments.bias_of(expert)[row]; };
   std::vector<float> products(sums.size() / 2);
@@ -95,19 +121,15 @@ std::vector<float> clamped_products(const GroupedArguments& arguments, int exper
 }
 
 /// [group.count][outputs], of which only the columns of the tile's strips are computed.
-std::vector<float> multiply_group(const GemmTypes& types, const GroupedArguments& arguments, const PairGroup& group,
-                                  Tile tile) {
+template <class Input>
+std::vector<float> multiply_group(const GemmTypes& types, const GroupedArguments<Input>& arguments,
+                                  const PairGroup& group, Tile tile) {
   const GroupedShape& shape = arguments.shape;
-  std::vector<std::uint16_t> input;
-  for (const int pair : std::span(arguments.grouped().sorted_pairs() + group.first, group.count)) {
-    const std::uint16_t* row = arguments.input.as<const std::uint16_t>() + arguments.input_of(pair);
-    input.insert(input.end(), row, row + shape.columns);
-  }
+  const std::vector<std::uint16_t> input = group_input(arguments, group);
   const bool clamps = shape.swiglu_limit != 0;
   const int outputs = clamps ? 2 * shape.outputs : shape.outputs;
   std::vector<float> products(std::size_t{1} * group.count * outputs);
-  const Span<const void> weights(arguments.weights.data(), arguments.weights.bytes());
-  NarrowArguments<Streamed<void>> product{.weights = weights.slice(arguments.expert_bytes * group.expert),
+  NarrowArguments<Streamed<void>> product{.weights = arguments.weights_of(group.expert),
                                           .input = Span(input.data(), input.size()),
                                           .output = Span(products.data(), products.size()),
                                           .shape = {.rows = group.count,
@@ -134,7 +156,8 @@ void mix_element(const MixArguments& arguments, std::size_t row, std::size_t col
   arguments.output[index] = (arguments.residual.empty() ? 0 : arguments.residual[index]) + sum;
 }
 
-void mix_columns(const GroupedArguments& arguments, const std::vector<float>& terms, Range columns) {
+template <class Input>
+void mix_columns(const GroupedArguments<Input>& arguments, const std::vector<float>& terms, Range columns) {
   const GroupedShape& shape = arguments.shape;
   const std::size_t pairs = arguments.grouped().pairs;
   const std::size_t outputs = arguments.output.bytes() / sizeof(float);
@@ -142,12 +165,40 @@ void mix_columns(const GroupedArguments& arguments, const std::vector<float>& te
                             .experts = Span(arguments.grouped().experts(), pairs),
                             .gates = arguments.gates,
                             .residual = Span(arguments.residual.data(), arguments.residual.empty() ? 0 : outputs),
-                            .output = Span(arguments.output.as<float>(), outputs),
+                            .output = Span(arguments.output.template as<float>(), outputs),
                             .shape = {shape.rows, shape.choices},
                             .width = shape.outputs};
   for (int row = 0; row < mixing.shape.live_rows(arguments.live_rows); ++row) {
     for (std::size_t column = columns.begin; column < columns.end; ++column) mix_element(mixing, row, column);
   }
+}
+
+/// A tile takes the same strips of every group.
+template <class Input>
+void multiply_groups(GemmTypes types, const GroupedArguments<Input>& arguments, Tile tile) {
+  const GroupedShape& shape = arguments.shape;
+  types.layout.columns = shape.columns;
+  const std::size_t outputs = shape.outputs;
+  const std::size_t strip_columns = shape.gated ? 8 : kBlockSide;
+  const Range strips = tile.share(shape.strips);
+  const Range columns{strips.begin * strip_columns, std::min(strips.end * strip_columns, outputs)};
+  if (strips.begin == strips.end) return;
+
+  const auto groups = arguments.grouped();
+  const bool mixes = !arguments.gates.empty();
+  std::vector<float> terms(mixes ? groups.pairs * outputs : 0);
+  void* to = mixes ? terms.data() : arguments.output.data();
+  for (int index = 0; index < groups.count(); ++index) {
+    const PairGroup group = groups.group(index);
+    const std::vector<float> products = multiply_group(types, arguments, group, tile);
+    with_type(shape.output_type, [&]<class T>(T) {
+      for (int place = 0; place < group.count; ++place) {
+        T* row = static_cast<T*>(to) + groups.sorted_pairs()[group.first + place] * outputs;
+        for (std::size_t i = columns.begin; i < columns.end; ++i) row[i] = T(products[place * outputs + i]);
+      }
+    });
+  }
+  if (mixes) mix_columns(arguments, terms, columns);
 }
 
 }  // namespace
@@ -188,31 +239,26 @@ void round_on_cpu(DataType type, const RoundArguments& arguments, Tile tile) {
   }
 }
 
-// A tile takes the same strips of every group.
-void grouped_gemm_on_cpu(GemmTypes types, const GroupedArguments& arguments, Tile tile) {
-  const GroupedShape& shape = arguments.shape;
-  types.layout.columns = shape.columns;
-  const std::size_t outputs = shape.outputs;
-  const std::size_t strip_columns = shape.gated ? 8 : kBlockSide;
-  const Range strips = tile.share(shape.strips);
-  const Range columns{strips.begin * strip_columns, std::min(strips.end * strip_columns, outputs)};
-  if (strips.begin == strips.end) return;
-
-  const auto groups = arguments.grouped();
-  const bool mixes = !arguments.gates.empty();
-  std::vector<float> terms(mixes ? groups.pairs * outputs : 0);
-  void* to = mixes ? terms.data() : arguments.output.data();
-  for (int index = 0; index < groups.count(); ++index) {
-    const PairGroup group = groups.group(index);
-    const std::vector<float> products = multiply_group(types, arguments, group, tile);
-    with_type(shape.output_type, [&]<class T>(T) {
-      for (int place = 0; place < group.count; ++place) {
-        T* row = static_cast<T*>(to) + groups.sorted_pairs()[group.first + place] * outputs;
-        for (std::size_t i = columns.begin; i < columns.end; ++i) row[i] = T(products[place * outputs + i]);
-      }
-    });
+void gather_on_cpu(const GatherArguments& arguments, Tile tile) {
+  const Groups<const std::int32_t> groups{arguments.groups.data(), arguments.shape.pairs()};
+  const auto [begin, end] = tile.share(groups.sorted_count());
+  for (std::size_t place = begin; place < end; ++place) {
+    const std::uint16_t* row =
+        arguments.input.as<const std::uint16_t>() +
+        input_of(groups.sorted_pairs()[place], arguments.shape.choices, arguments.columns, arguments.input_per_choice);
+    for (int column = 0; column < arguments.padded_columns; ++column) {
+      arguments.tiled.as<std::uint16_t>()[square_index(place, column, groups.pairs)] =
+          column < arguments.columns ? row[column] : 0;
+    }
   }
-  if (mixes) mix_columns(arguments, terms, columns);
+}
+
+void grouped_gemm_on_cpu(GemmTypes types, const NarrowGroupedArguments& arguments, Tile tile) {
+  multiply_groups(types, arguments, tile);
+}
+
+void grouped_gemm_on_cpu(GemmTypes types, const WideGroupedArguments& arguments, Tile tile) {
+  multiply_groups(types, arguments, tile);
 }
 
 void mix_on_cpu(const MixArguments& arguments, Tile tile) {

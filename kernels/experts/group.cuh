@@ -34,7 +34,27 @@ class PairSorter {
     });
   }
 
+  /// For a single row, whose experts differ and so need no sorting. Each lane of the first warp has one choice or -1,
+  /// and none follows a -1.
+  __device__ void list(int expert, const InOut<std::uint64_t>& tally) const {
+    const int pair = tile_.thread, count = __popc(__ballot_sync(0xFFFFFFFF, expert >= 0));
+    if (pair >= shape_.choices) return;
+    groups_.experts()[pair] = expert;
+    groups_.sorted_pairs()[pair] = pair;
+    groups_.set_group(pair, {expert, pair, 1});
+    if (pair == 0) finish(count, count, count, tally);
+  }
+
  private:
+  __device__ void finish(int groups, int pairs, int experts, const InOut<std::uint64_t>& tally) const {
+    groups_.count() = groups;
+    groups_.sorted_count() = pairs;
+    const std::size_t rows = pairs / shape_.choices;
+    if (rows == 0 || 2 * rows > tally.size()) return;
+    add_relaxed(tally[2 * rows - 2], std::uint64_t{1});
+    add_relaxed(tally[2 * rows - 1], static_cast<std::uint64_t>(experts));
+  }
+
   template <class Visit>
   __device__ void for_each_pair(const std::int32_t* chosen, int live, Visit visit) const {
     constexpr int kBatch = 4;
@@ -90,12 +110,7 @@ class PairSorter {
       }
       place += count;
     }
-    if (tile_.thread != 31) return;
-    groups_.count() = group;
-    const std::size_t rows = place / shape_.choices;
-    if (rows == 0 || 2 * rows > tally.size()) return;
-    add_relaxed(tally[2 * rows - 2], std::uint64_t{1});
-    add_relaxed(tally[2 * rows - 1], static_cast<std::uint64_t>(used));
+    if (tile_.thread == 31) finish(group, place, used, tally);
   }
 
   const ChoiceShape& shape_;

@@ -3,7 +3,9 @@
 
 #include <cstdint>
 #include <limits>
+#include <string>
 #include <tuple>
+#include <type_traits>
 #include <vector>
 
 #include "kernels/built_in.hpp"
@@ -89,7 +91,8 @@ GroupedGemm cut_to_size(GroupedGemm gemm, const ChoiceShape& shape) {
     gemm.residual = exactly_handed("GroupedGemm::residual", gemm.residual, shape.rows, outputs, 16);
   const std::size_t rounded = input_type == DataType::fp32 ? input.bytes() / 2 : 0;
   const std::size_t terms = mixes && rows > kNarrowRows ? sizeof(float) * pairs * outputs : 0;
-  gemm.temporary = exactly("GroupedGemm::temporary", gemm.temporary, rounded + terms, 16);
+  const std::size_t gathered = rows > kNarrowRows ? rows * gathered_row_bytes(shape.choices, matrix.columns) : 0;
+  gemm.temporary = exactly("GroupedGemm::temporary", gemm.temporary, rounded + gathered + terms, 16);
 
   const Span<const void> residual(gemm.residual.data(), gemm.residual.bytes());
   require_apart("GroupedGemm::input", input, "GroupedGemm::output", output);
@@ -110,20 +113,27 @@ TaskType<RoundArguments> round_type(DataType type) {
        .cpu = [type](const RoundArguments& given, Tile tile) { round_on_cpu(type, given, tile); }});
 }
 
-/// One variant serves all shapes.
-TaskType<GroupedArguments> grouped_type(const PackedMatrix& matrix, int rows) {
+TaskType<GatherArguments> gather_type() {
+  return built_in<GatherArguments>("kernels/experts/gather.cuh",
+                                   {.name = "GatherPairs", .scope = Scope::streaming, .cpu = gather_on_cpu});
+}
+
+template <class Arguments>
+TaskType<Arguments> grouped_type(const PackedMatrix& matrix) {
+  constexpr bool kIsNarrow = std::is_same_v<Arguments, NarrowGroupedArguments>;
   const GemmTypes types{matrix.type, matrix.type, layout_of(matrix), matrix.storage != Storage::plain};
-  const bool is_narrow = rows <= kNarrowRows;
-  const auto tiles = [](const GroupedArguments& given, int sms) {
+  std::vector<std::string> parameters{format_parameter(types)};
+  if (kIsNarrow) parameters.push_back(parameter(narrow_slots(types.layout.units(), types.layout.unit_columns())));
+  const auto tiles = [](const Arguments& given, int sms) {
     return given.gates.empty() ? sms : smaller(sms, given.shape.strips);
   };
-  return built_in<GroupedArguments>(
-      is_narrow ? "kernels/experts/narrow.cuh" : "kernels/experts/wide.cuh",
-      {.name = is_narrow ? "NarrowGroupedGemm" : "WideGroupedGemm",
+  return built_in<Arguments>(
+      kIsNarrow ? "kernels/experts/narrow.cuh" : "kernels/experts/wide.cuh",
+      {.name = kIsNarrow ? "NarrowGroupedGemm" : "WideGroupedGemm",
        .scope = Scope::streaming,
-       .parameters = {format_parameter(types)},
+       .parameters = parameters,
        .tiles = tiles,
-       .cpu = [types](const GroupedArguments& given, Tile tile) { grouped_gemm_on_cpu(types, given, tile); }});
+       .cpu = [types](const Arguments& given, Tile tile) { grouped_gemm_on_cpu(types, given, tile); }});
 }
 
 TaskType<MixArguments> mix_type() {
@@ -148,42 +158,34 @@ GroupedShape grouped_shape(const GroupedGemm& gemm) {
           .hands_off = gemm.hands_off};
 }
 
-std::vector<Task> grouped_tasks(const GroupedGemm& given) {
-  const CheckedGrouping grouping(given.grouping);
-  const ChoiceShape& shape = grouping.shape;
-  const ExpertStack stack = checked_stack(given.weights, shape.experts);
-  check_options(given, shape);
-  const GroupedGemm gemm = cut_to_size(given, shape);
-  const PackedMatrix& matrix = gemm.weights.front();
-  GroupedArguments product{.weights = stack.all,
-                           .groups = grouping.words,
-                           .input = {gemm.input.data, gemm.polls_input},
-                           .bias = gemm.bias,
-                           .live_rows = grouping.live_rows,
-                           .output = gemm.output.data,
-                           .expert_bytes = stack.expert_bytes,
-                           .shape = grouped_shape(gemm),
-                           .compressed = matrix.storage == Storage::compressed};
+template <class Arguments>
+Arguments product_arguments(const GroupedGemm& gemm, const CheckedGrouping& grouping, const ExpertStack& stack) {
+  return {.weights = stack.all,
+          .groups = grouping.words,
+          .bias = gemm.bias,
+          .live_rows = grouping.live_rows,
+          .output = gemm.output.data,
+          .expert_bytes = stack.expert_bytes,
+          .shape = grouped_shape(gemm),
+          .compressed = gemm.weights.front().storage == Storage::compressed};
+}
 
-  std::vector<Task> tasks;
-  Span<void> temporary = gemm.temporary;
-  if (gemm.input.type == DataType::fp32) {
-    const Span<void> rounded = temporary.slice(0, gemm.input.data.bytes() / 2);
-    temporary = temporary.slice(rounded.bytes());
-    const Handed<float> input(gemm.input.data.as<const float>(), gemm.polls_input);
-    tasks.push_back(round_type(matrix.type)(
-        {input, gemm.norm, grouping.live_rows, rounded, shape.rows, matrix.columns, gemm.norm_epsilon}));
-    product.input = rounded;
-  }
-  if (gemm.gates.empty() || shape.rows <= kNarrowRows) {
-    product.gates = gemm.gates;
-    product.residual = gemm.residual;
-    tasks.push_back(grouped_type(matrix, shape.rows)(product));
-    return tasks;
-  }
-  product.output = temporary;
-  tasks.push_back(grouped_type(matrix, shape.rows)(product));
-  tasks.push_back(mix_type()({.terms = temporary.as<float>(),
+/// The input has the weights' type, and the temporary memory is all theirs.
+void add_wide_tasks(std::vector<Task>& tasks, const GroupedGemm& gemm, const CheckedGrouping& grouping,
+                    const ExpertStack& stack) {
+  const ChoiceShape& shape = grouping.shape;
+  const PackedMatrix& matrix = gemm.weights.front();
+  const PackedLayout layout = layout_of(matrix);
+  const Span<void> gathered = gemm.temporary.slice(0, shape.rows * gathered_row_bytes(shape.choices, matrix.columns));
+  const Span<void> terms = gemm.temporary.slice(gathered.bytes());
+  tasks.push_back(gather_type()({gemm.input.data, grouping.words, gathered, shape, matrix.columns,
+                                 layout.units() * layout.unit_columns(), gemm.input_per_choice}));
+  auto product = product_arguments<WideGroupedArguments>(gemm, grouping, stack);
+  product.input = gathered;
+  if (!gemm.gates.empty()) product.output = terms;
+  tasks.push_back(grouped_type<WideGroupedArguments>(matrix)(product));
+  if (gemm.gates.empty()) return;
+  tasks.push_back(mix_type()({.terms = terms.as<float>(),
                               .experts = Span(product.grouped().experts(), shape.pairs()),
                               .gates = gemm.gates,
                               .residual = Span(gemm.residual.data(), gemm.residual.bytes() / sizeof(float)),
@@ -191,11 +193,45 @@ std::vector<Task> grouped_tasks(const GroupedGemm& given) {
                               .output = gemm.output.data.as<float>(),
                               .shape = shape,
                               .width = product.shape.outputs}));
+}
+
+std::vector<Task> grouped_tasks(const GroupedGemm& given) {
+  const CheckedGrouping grouping(given.grouping);
+  const ChoiceShape& shape = grouping.shape;
+  const ExpertStack stack = checked_stack(given.weights, shape.experts);
+  check_options(given, shape);
+  GroupedGemm gemm = cut_to_size(given, shape);
+  const PackedMatrix& matrix = gemm.weights.front();
+
+  std::vector<Task> tasks;
+  if (gemm.input.type == DataType::fp32) {
+    const Span<void> rounded = gemm.temporary.slice(0, gemm.input.data.bytes() / 2);
+    const Handed<float> input(gemm.input.data.as<const float>(), gemm.polls_input);
+    tasks.push_back(round_type(matrix.type)(
+        {input, gemm.norm, grouping.live_rows, rounded, shape.rows, matrix.columns, gemm.norm_epsilon}));
+    gemm.temporary = gemm.temporary.slice(rounded.bytes());
+    gemm.input = {rounded, matrix.type};
+    gemm.polls_input = false;
+  }
+  if (shape.rows > kNarrowRows) {
+    add_wide_tasks(tasks, gemm, grouping, stack);
+    return tasks;
+  }
+  auto product = product_arguments<NarrowGroupedArguments>(gemm, grouping, stack);
+  product.input = {gemm.input.data, gemm.polls_input};
+  product.gates = gemm.gates;
+  product.residual = gemm.residual;
+  tasks.push_back(grouped_type<NarrowGroupedArguments>(matrix)(product));
   return tasks;
 }
 
 }  // namespace
 }  // namespace detail
+
+// The one more is for the pairs that fill the last block of 8. No format has wider units.
+std::size_t gathered_row_bytes(int choices, int columns) {
+  return std::size_t{2} * (choices + 1) * detail::round_up(columns, 128);
+}
 
 std::vector<Task> grouped_gemm(const GroupedGemm& description) { return detail::grouped_tasks(description); }
 

@@ -1,10 +1,10 @@
 // The memory of a Grouping. A *pair* is one choice of one row, and its number is `row * choices + choice`. A *group* is
 // some pairs that chose one expert, as many as a product takes at once.
 //
-//   | number of groups | groups, by expert | the pairs, by expert | each pair's expert, or -1 |
-//     4 words            4 words a pair      1 word a pair          1 word a pair
+//   | numbers of groups and of their pairs | groups, by expert | the pairs, by expert | each pair's expert, or -1 |
+//     4 words                                4 words a pair      1 word a pair          1 word a pair
 //
-// The order of one expert's pairs is left to chance. No result depends on it.
+// The order of one expert's pairs is left to chance, and a single row's experts may be in any. No result depends on it.
 #pragma once
 
 #include <everkernel/router.hpp>
@@ -13,8 +13,8 @@
 
 namespace everkernel::detail {
 
-/// The most pairs in a group, for more than kNarrowRows rows.
-inline constexpr int kWideGroupPairs = 64;
+/// The most pairs in a group, for more than kNarrowRows rows. They lie within 24 blocks of 8, wherever they begin.
+inline constexpr int kWideGroupPairs = 184;
 inline constexpr int kMostNarrowPairs = kNarrowRows * kMostChoices;
 
 EVERKERNEL_PORTABLE constexpr int most_group_pairs(int rows) {
@@ -37,6 +37,7 @@ struct Groups {
   int pairs;
 
   EVERKERNEL_PORTABLE Word& count() const { return words[0]; }
+  EVERKERNEL_PORTABLE Word& sorted_count() const { return words[1]; }
   EVERKERNEL_PORTABLE Word* sorted_pairs() const { return words + kHeadWords + 4 * pairs; }
   EVERKERNEL_PORTABLE Word* experts() const { return sorted_pairs() + pairs; }
 

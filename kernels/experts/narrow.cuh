@@ -1,205 +1,150 @@
-// The grouped product for up to 8 rows, whose time is that of reading the chosen weights.
-//
-// Without gates, the tiles share all jobs evenly. With gates, a tile takes some strips of every group instead. It then
-// has all terms of its outputs, and adds them up itself.
+// The grouped product for up to 8 rows, whose time is that of reading the chosen weights. All warps share each job, and
+// take its units in turn. The input in their registers is that of 8 neighbours among the sorted pairs, so one fetch
+// serves several groups.
 #pragma once
 
 #include <kernels/experts/narrow_input.cuh>
+#include <kernels/experts/narrow_output.cuh>
+#include <kernels/gemm/stage_loader.cuh>
 
 namespace everkernel::detail {
 
-template <class Format>
+/// kSlots is `narrow_slots`.
+template <class Format, int kSlots>
 struct NarrowGroupedGemm {
-  using Arguments = GroupedArguments;
-  using Number = typename Format::Number;
-  using Stages = ExpertStages<Format>;
-  using Input = PairInput<Number>;
+  using Arguments = NarrowGroupedArguments;
+  using Stages = JobStages<Format>;
+  using Input = PairInput<Format, kSlots>;
 
   static constexpr bool kCompiledApart = true;
-  static constexpr int kStageCapacity = Stages::kCapacity;
-  /// The ring is empty when the experts become known.
-  static constexpr int kBytesInFlight = kDefaultBytesInFlight * 3 / 2;
-  static constexpr int kBatchUnits = Input::kSteps / Format::kUnitSteps;
+  static constexpr int kStageCapacity = Stages::kUnits * Format::kMostUnitBytes;
+  /// A warp unpacks so many units side by side.
+  static constexpr int kAtOnce = kSlots % 2 == 0 ? 2 : kSlots;
+  /// Whether a strip may have more units than the registers have input for.
+  static constexpr bool kMaySlice = kSlots == narrow_slots(1 << 20, Format::kUnitSteps* kBlockSide);
 
+  struct alignas(4) Group {
+    std::uint16_t expert;
+    std::uint8_t first;
+    std::uint8_t count;
+  };
+  static_assert(kMostNarrowPairs <= 256 && kStreamingThreads % kMostNarrowPairs == 0);
+
+  /// It has a copy of the Grouping, since each of a job's loads from there would wait for the one before.
   struct Shared {
-    float terms[kMostNarrowPairs][kBlockSide];  // [strip of the pass][pair]
+    JobSums sums;
+    Group groups[kMostNarrowPairs + 1];  // A job looks one ahead.
+    std::uint8_t pairs[kMostNarrowPairs];
   };
 
-  /// The jobs from `begin` to `end`, among those of some strips of each group.
-  struct Pass {
-    int first_strip;
-    int strips;
-    int begin;
-    int end;
-
-    __device__ int group_of(int job) const { return static_cast<unsigned>(job) / strips; }
-    __device__ int strip_of(int job) const { return first_strip + static_cast<unsigned>(job) % strips; }
-  };
-
-  template <class Visit>
-  static __device__ void for_each_pass(const Arguments& arguments, Tile tile, Visit visit) {
-    const GroupedShape& shape = arguments.shape;
-    const int groups = arguments.grouped().count();
-    const bool mixes = !arguments.gates.empty();
-    const Range share = tile.share(static_cast<std::uint32_t>(mixes ? shape.strips : groups * shape.strips));
-    const int end = share.end;
-    const int most = mixes ? kMostNarrowPairs / (shape.rows * shape.choices) : end;
-#pragma unroll 1
-    for (int first = share.begin; first < end; first += most) {
-      const int strips = min(most, end - first);
-      visit(mixes ? Pass{first, strips, 0, groups * strips} : Pass{0, shape.strips, first, end});
-    }
-  }
-
-  /// The units of each job in a stage: a power of two, so that no stage reaches into the next batch.
-  static __device__ int span_of(int jobs) {
-    return min(kBatchUnits, 4 * jobs <= Stages::kUnits ? 4 : 2 * jobs <= Stages::kUnits ? 2 : 1);
-  }
+  // More would leave a GPU with 99 KiB no ring of four NVFP4 stages.
+  static_assert(sizeof(Shared) <= 17664);
 
   static __device__ void load(const Arguments& arguments, LoadingTile& tile) {
-    for_each_pass(arguments, tile, [&](const Pass& pass) {
-#pragma unroll 1
-      for (int first = pass.begin; first < pass.end; first += kJobsAtOnce) {
-        const int jobs = min(kJobsAtOnce, pass.end - first);
-        const int job = first + min(static_cast<int>(tile.lane), jobs - 1);
-        const int expert = arguments.grouped().group(pass.group_of(job)).expert;
-        Stages::load(arguments, expert, pass.strip_of(job), jobs, span_of(jobs), tile);
-      }
+    const auto groups = arguments.grouped();
+    // These come with the number of groups, and not after it.
+    const int early = groups.group(min(static_cast<int>(tile.lane), groups.pairs - 1)).expert;
+    // More than the usual bytes, since the ring is empty when the experts become known. Much more would delay
+    // the hand-offs, which count most for a single row.
+    const int units = arguments.shape.units;
+    const std::uint32_t stage_units = quotient(units, ceil_div(units, Stages::kUnits));
+    const std::uint32_t in_flight = quotient(kDefaultBytesInFlight / 4 * (arguments.shape.rows == 1 ? 5 : 6),
+                                             stage_units * Format::matrix_of(arguments).unit_bytes);
+    for_each_pass(arguments, groups.count(), tile, [&](const JobPass& pass) {
+      const int expert = pass.group < 32 ? __shfl_sync(0xFFFFFFFF, early, pass.group) : groups.group(pass.group).expert;
+      load_stages<false>(Stages(arguments, pass, expert), max(in_flight, 2U), false, tile);
     });
   }
 
   static __device__ void run(const Arguments& arguments, StreamingTile& tile, Shared& shared) {
-    const bool mixes = !arguments.gates.empty();
-    if (mixes) {
-      // A choice of none has no job.
-      for (int i = tile.thread; i < kMostNarrowPairs * kBlockSide; i += kStreamingThreads) {
-        shared.terms[i / kBlockSide][i % kBlockSide] = 0;
-      }
-    }
-    for_each_pass(arguments, tile, [&](const Pass& pass) {
-      std::uint32_t residual = 0;
-      if (mixes) {
-        const int index = output_index(arguments, pass, tile.thread);
-        poll(residual, arguments.residual.data() + index, index >= 0 && !arguments.residual.empty());
-        tile.sync();
-      }
+    const auto groups = arguments.grouped();
+    const int count = groups.count(), sorted = groups.sorted_count();
+    const int place = tile.thread % kMostNarrowPairs, own = min(place, groups.pairs - 1);
+    const PairGroup copied = groups.group(own);
+    shared.pairs[place] = groups.sorted_pairs()[own];
+    shared.groups[place] = {static_cast<std::uint16_t>(copied.expert), static_cast<std::uint8_t>(copied.first),
+                            static_cast<std::uint8_t>(copied.count)};
+    NarrowJobOutput<typename Format::Number> output(arguments, shared.sums, tile);
+    output.prepare();
+    tile.sync();
+
+    // Each job would otherwise read these anew.
+    const int units = arguments.shape.units;
+    const std::uint32_t unit_bytes = Format::matrix_of(arguments).unit_bytes;
+    Input input;
+    int window = -kNarrowRows;  // The first of the sorted pairs that `input` has.
+    for_each_pass(arguments, count, tile, [&](JobPass pass) {
+      output.begin_pass(pass);
+      if (!arguments.bias.empty()) prefetch_biases(arguments, pass, shared, tile.thread);
 #pragma unroll 1
-      for (int first = pass.begin; first < pass.end; first += kJobsAtOnce) do_job(arguments, pass, first, tile, shared);
-      if (mixes) mix(arguments, pass, residual, tile, shared);
+      do {
+        Group next = shared.groups[pass.group];
+#pragma unroll 1
+        while (pass.jobs > 0 && output.has_room(next.count)) {
+          const PairGroup group{next.expert, next.first, next.count};
+          const int strip = pass.strip;
+          pass.advance();
+          next = shared.groups[pass.group];
+          float sums[4] = {};
+          int unit = 0;
+#pragma unroll 1
+          do {
+            const bool is_held = group.first >= window && group.first + group.count <= window + kNarrowRows;
+            if (!is_held || (kMaySlice && units > Input::kSliceUnits)) {
+              window = group.first;
+              const int at = window + tile.thread % 32 / 4;
+              input.fetch(arguments, at < sorted ? shared.pairs[at] : -1, unit, tile.thread);
+            }
+            const ExpertMatrix expert(arguments, group.expert);
+            multiply(sums, {expert.weights, Format::kVaries ? unit_bytes : Format::kMostUnitBytes}, input, units - unit,
+                     tile);
+            unit += Input::kSliceUnits;
+          } while (kMaySlice && unit < units);
+#pragma unroll
+          for (float& sum : sums) sum *= Input::kGain;
+          output.add_job(sums, strip, group, window);
+        }
+        output.flush(pass, shared.pairs);
+      } while (pass.jobs > 0);
+      output.end_pass(pass);
     });
   }
 
-  /// A warp that is left over repeats the last job, for no pairs.
-  static __device__ void do_job(const Arguments& arguments, const Pass& pass, int first, StreamingTile& tile,
-                                Shared& shared) {
-    forget(tile.thread);
-    const int lane = tile.thread % 32;
-    const int warp = tile.thread / 32;
-    const int jobs = min(kJobsAtOnce, pass.end - first);
-    const int piece = min(warp, jobs - 1);
-    const int strip = pass.strip_of(first + piece);
-    const auto groups = arguments.grouped();
-    const PairGroup group = groups.group(pass.group_of(first + piece));
-    const auto pair_at = [&](int place) {
-      return warp < jobs && place < group.count ? groups.sorted_pairs()[group.first + place] : -1;
-    };
-    const int pairs[2] = {pair_at(lane % 4 * 2), pair_at(lane % 4 * 2 + 1)};
-    Input input(arguments, pair_at(lane / 4), lane);
-    const JobOutput<Number> output(arguments, group.expert, strip, lane);
-    const bool mixes = !arguments.gates.empty();
-    float gates[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) gates[i] = mixes && pairs[i] >= 0 ? arguments.gates[pairs[i]] : 0;
-
-    float sums[4] = {};
-    multiply(sums, arguments, input, group.expert, piece, span_of(jobs), tile);
-
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (!mixes) {
-        output.store(pairs[i], sums[i], sums[2 + i]);
-      } else if (pairs[i] >= 0) {
-        const float2 both = output.values(sums[i], sums[2 + i]);
-        float* terms = shared.terms[(strip - pass.first_strip) * groups.pairs + pairs[i]];
-        terms[lane / 4] = gates[i] * both.x;
-        terms[lane / 4 + 8] = gates[i] * both.y;
-      }
-    }
+  /// They come from DRAM, and a flush waits for them. A thread takes a job.
+  static __device__ void prefetch_biases(const Arguments& arguments, const JobPass& pass, const Shared& shared,
+                                         unsigned thread) {
+    if (thread >= pass.jobs) return;
+    const GroupedShape& shape = arguments.shape;
+    const unsigned further = quotient(pass.strip + thread, pass.strips);
+    const int strip = pass.first_strip + pass.strip + thread - further * pass.strips;
+    const float* bias =
+        arguments.bias_of(shared.groups[pass.group + further].expert) + strip * (shape.gated ? 8 : kBlockSide);
+    prefetch_to_l2(bias);
+    if (shape.gated) prefetch_to_l2(bias + shape.outputs);
   }
 
-  /// The warp's strip is piece `piece` of each stage.
-  static __device__ void multiply(float (&sums)[4], const Arguments& arguments, Input& input, int expert, int piece,
-                                  int span, StreamingTile& tile) {
+  /// One slice of a strip, which has `units` from there on.
+  static __device__ void multiply(float (&sums)[4], const StoredMatrix<In<void>>& matrix, const Input& input, int units,
+                                  StreamingTile& tile) {
     const unsigned lane = tile.thread % 32;
     RingReader& ring = tile.ring();
-#pragma unroll 1
-    for (int left = arguments.shape.units; left > 0; left -= kBatchUnits) {
-      uint2 operands[Input::kSteps];
-      input.take(operands);
-      StageRun stage{};
-      std::uint32_t seen = 0;
 #pragma unroll
-      for (int unit = 0; unit < kBatchUnits; ++unit) {
-        if (unit >= left) break;
-        const int within = unit & (span - 1);
-        const int piece_units = min(span, left - (unit - within));
-        if (within == 0) stage = ring.acquire_run(1, lane);
-        typename Format::Codes codes;
-        seen |= Stages::read(codes, arguments, expert, ring.data(stage.first), piece * piece_units + within, lane);
-        if (within == piece_units - 1) ring.release_seen(stage, 1, seen, lane);
-        accumulate(sums, codes, operands + unit * Format::kUnitSteps);
-      }
+    for (int slot = 0; slot < kSlots; slot += kAtOnce) {
+      const int left = min(units - slot * kComputeWarps, kAtOnce * kComputeWarps);
+      if (slot > 0 && left <= 0) break;
+      const unsigned stages = (left + Stages::kUnits - 1U) / Stages::kUnits;
+      const StageRun run = ring.acquire_run(stages, lane);
+      // Any unit will do beyond the strip's end, where the input is zero.
+      const auto unit_at = [&](int i) {
+        const unsigned unit = min(i * kComputeWarps + tile.thread / 32, left - 1U);
+        return static_cast<const char*>(ring.data(ring.place(run.first, unit / Stages::kUnits))) +
+               unit % Stages::kUnits * matrix.unit_bytes;
+      };
+      typename Format::Codes codes[kAtOnce];
+      ring.release_seen(run, stages, Format::template read<kAtOnce>(codes, matrix, unit_at, lane), lane);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) input.accumulate(sums, codes[i], slot + i);
     }
-  }
-
-  static __device__ void accumulate(float (&sums)[4], const typename Format::Codes& codes, const uint2* operands) {
-#pragma unroll
-    for (int first = 0; first < Format::kUnitSteps; first += Format::kGroupSteps) {
-      float product[4] = {};
-#pragma unroll
-      for (int step = first; step < first + Format::kGroupSteps; ++step) {
-        mma<Number>(product, codes.unscaled(step), operands[step].x, operands[step].y);
-      }
-      const float2 scales = codes.scales(first);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums[i] += product[i] * (i < 2 ? scales.x : scales.y);
-    }
-  }
-
-  /// The items of a pass are [row][strip][column]. It is negative for one that is no output.
-  static __device__ int output_index(const Arguments& arguments, const Pass& pass, unsigned item) {
-    const GroupedShape& shape = arguments.shape;
-    const int row = item / (pass.strips * kBlockSide);
-    const int column = pass.first_strip * kBlockSide + item % (pass.strips * kBlockSide);
-    const bool is_output = row < GemmShape{shape.rows}.live_rows(arguments.live_rows) && column < shape.outputs;
-    return is_output ? row * shape.outputs + column : -1;
-  }
-
-  /// `residual` is that of the thread's first item, or 0.
-  static __device__ void mix(const Arguments& arguments, const Pass& pass, std::uint32_t residual, StreamingTile& tile,
-                             const Shared& shared) {
-    const GroupedShape& shape = arguments.shape;
-    const unsigned width = pass.strips * kBlockSide;
-    tile.sync();
-#pragma unroll 1
-    for (unsigned item = tile.thread; item < shape.rows * width; item += kStreamingThreads) {
-      const int index = output_index(arguments, pass, item);
-      if (index >= 0) {
-        if (residual == 0 && !arguments.residual.empty()) {
-          tile.wait_until([&] {
-            poll(residual, arguments.residual.data() + index);
-            return residual != 0 || !arguments.residual.polled();
-          });
-        }
-        const int first = (item % width / kBlockSide * shape.rows + item / width) * shape.choices;
-        float sum = 0;
-#pragma unroll 4
-        for (int choice = 0; choice < shape.choices; ++choice) sum += shared.terms[first + choice][item % kBlockSide];
-        hand(arguments.output.as<float>() + index, __uint_as_float(residual) + sum, shape.hands_off);
-      }
-      residual = 0;
-    }
-    __syncwarp();
   }
 };
 

@@ -22,6 +22,8 @@ struct RoundRows {
     const int columns = arguments.columns;
     const bool has_norm = !arguments.norm.empty();
     const Activations<const float> gains(arguments.norm);
+    // They come from DRAM, and can be on their way while a row is measured.
+    if (has_norm) prefetch_to_l2(&arguments.norm[min(static_cast<int>(32 * tile.thread), columns - 1)]);
 #pragma unroll 1
     for (int row = tile.index * kWarps + tile.thread / 32; row < rows; row += tile.count * kWarps) {
       const float scale = has_norm ? norm_scale(arguments, row, tile) : 1;

@@ -28,8 +28,9 @@ struct ChooseExperts {
     const ChoiceShape& shape = arguments.shape;
     const int lane = tile.thread % 32;
     const int rows = shape.live_rows(arguments.live_rows);
-    const bool sorts = !arguments.groups.empty();
+    const bool sorts = !arguments.groups.empty() && shape.rows > 1;
     PairSorter sorter(shape, arguments.groups.data(), shared.sorter, tile);
+    int expert = -1;
 #pragma unroll 1
     for (int row = tile.index * kWarps + tile.thread / 32; row < rows; row += tile.count * kWarps) {
       const Choice choice = arguments.uses(row) ? choose(arguments, row, tile) : Choice{};
@@ -37,9 +38,11 @@ struct ChooseExperts {
         const int pair = row * shape.choices + lane;
         arguments.chosen[pair] = choice.expert;
         arguments.gates[pair] = choice.gate;
-        if (sorts) shared.chosen[pair] = choice.expert;
+        expert = choice.expert;
+        if (sorts) shared.chosen[pair] = expert;
       }
     }
+    if (shape.rows == 1 && tile.thread < 32) sorter.list(expert, arguments.tally);
     if (sorts) sorter.sort(shared.chosen, rows * shape.choices, arguments.tally);
   }
 

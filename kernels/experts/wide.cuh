@@ -1,171 +1,113 @@
-// The grouped product for more than 8 rows. An item is eight strips of one group. Its warps share the group's input,
-// which they gather into shared memory, a chunk of 64 columns at a time.
+// The grouped product for more than 8 rows. An item is eight strips of one group, multiplied as in the wide GEMM.
 #pragma once
 
-#include <kernels/experts/jobs.cuh>
+#include <kernels/experts/expert_matrix.cuh>
+#include <kernels/experts/job_output.cuh>
+#include <kernels/gemm/wide_product.cuh>
 
 namespace everkernel::detail {
 
 template <class Format>
 struct WideGroupedGemm {
-  using Arguments = GroupedArguments;
-  using Number = typename Format::Number;
-  using Stages = ExpertStages<Format>;
+  using Arguments = WideGroupedArguments;
+  using Product = WideProduct<Format>;
 
-  static constexpr bool kCompiledApart = true;
-  static constexpr int kStageCapacity = Stages::kCapacity;
-  static constexpr int kBytesInFlight = kDefaultBytesInFlight * 3 / 2;
-  static constexpr int kChunkSteps = 4;
-  static constexpr int kChunkColumns = kChunkSteps * kBlockSide;
-  /// A patch is 8 pairs, and one B operand.
-  static constexpr int kPatches = kWideGroupPairs / 8;
+  static constexpr int kStageCapacity = Product::kStageCapacity;
+  static constexpr bool kMoreRegisters = true;
+  static constexpr int kHeight = smaller(kMostHeight, 192);
+  /// The epilogue takes so many pairs at a time, and each lane knows one of them.
+  static constexpr int kBatch = 32;
 
-  /// Part p of pair r is at [r][p ^ r % 8], so that ldmatrix finds 8 pairs in different banks.
-  using Chunk = uint4[kWideGroupPairs][kChunkColumns / 8];
-
-  /// Two, used in turn, so that each needs only one barrier.
-  struct Shared {
-    Chunk chunks[2];
-  };
-
+  /// Its rows are sorted pairs, and begin with a whole block of 8. Those before `first_pair` are another group's.
   struct Item {
-    PairGroup group;
+    static constexpr int first_unit = 0;
+    int units;
     int first_strip;
-    int jobs;
+    int first_row;
+    int rows;
+    int first_pair;
+    int expert;
   };
 
-  /// SMs that run at the same time take neighbouring groups, so an expert's later groups find its weights in L2.
+  struct Operands : ExpertMatrix {
+    __device__ Operands(const Arguments& arguments, int expert)
+        : ExpertMatrix(arguments, expert),
+          input(arguments.input),
+          shape{.rows = arguments.grouped().pairs, .strips = arguments.shape.strips, .units = arguments.shape.units} {}
+
+    const Streamed<void>& input;
+    GemmShape shape;
+  };
+
+  /// SMs that run at the same time take the strips of the same few groups, so they share the input through L2.
   template <class Visit>
   static __device__ void for_each_item(const Arguments& arguments, Tile tile, Visit visit) {
-    const int strips = arguments.shape.strips;
-    const unsigned each = ceil_div(strips, kJobsAtOnce);
+    const unsigned each = ceil_div(arguments.shape.strips, kWideStrips);
     const unsigned items = arguments.grouped().count() * each;
 #pragma unroll 1
-    for (unsigned item = tile.index; item < items; item += tile.count) {
-      const int first_strip = item % each * kJobsAtOnce;
-      visit(Item{arguments.grouped().group(item / each), first_strip, min(kJobsAtOnce, strips - first_strip)});
+    for (unsigned index = tile.index; index < items; index += tile.count) {
+      const PairGroup group = arguments.grouped().group(index / each);
+      const int first_strip = index % each * kWideStrips, end = group.first + group.count;
+      int row = group.first / 8 * 8;
+#pragma unroll 1
+      do {
+        visit(Item{arguments.shape.units, first_strip, row, min(kHeight, end - row), group.first, group.expert});
+        row += kHeight;
+      } while (kHeight < kWideGroupPairs && row < end);
     }
   }
 
   static __device__ void load(const Arguments& arguments, LoadingTile& tile) {
-    tile.rereads = arguments.shape.rows > kWideGroupPairs;
     for_each_item(arguments, tile, [&](const Item& item) {
-      const int strip = item.first_strip + min(static_cast<int>(tile.lane), item.jobs - 1);
-      Stages::load(arguments, item.group.expert, strip, item.jobs, 1, tile);
+      const Operands operands(arguments, item.expert);
+      // A full group is likely to be followed by another of its expert.
+      const std::uint32_t row_tiles = item.rows >= smaller(kHeight, kWideGroupPairs) ? 2 : 1;
+      Product::is_tall(item.rows) ? Product::template load<true>(operands, row_tiles, item, tile)
+                                  : Product::template load<false>(operands, row_tiles, item, tile);
     });
   }
 
-  /// A thread's part of the input: 8 columns of two pairs in each chunk. What the group lacks is zeros.
-  class Gatherer {
-   public:
-    __device__ Gatherer(const Arguments& arguments, const PairGroup& group, unsigned thread) : thread_(thread) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int place = thread / 8 + 32 * i;
-        const int pair = arguments.grouped().sorted_pairs()[group.first + min(place, group.count - 1)];
-        from_[i] = arguments.input.as<const Number>() + arguments.input_of(pair) + thread % 8 * 8;
-        columns_[i] = place < group.count ? arguments.shape.columns - static_cast<int>(thread % 8 * 8) : 0;
-      }
-    }
-
-    __device__ void request(uint4 (&words)[2], int column) const {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        words[i] = {};
-        load_past_l1(words[i], reinterpret_cast<const uint4*>(from_[i] + column), column < columns_[i]);
-      }
-    }
-
-    __device__ void store(Chunk& chunk, const uint4 (&words)[2]) const {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) chunk[thread_ / 8 + 32 * i][thread_ % 8 ^ thread_ / 8 % 8] = words[i];
-    }
-
-   private:
-    unsigned thread_;
-    const Number* from_[2];
-    int columns_[2];
-  };
-
-  static __device__ void run(const Arguments& arguments, StreamingTile& tile, Shared& shared) {
+  static __device__ void run(const Arguments& arguments, StreamingTile& tile) {
     for_each_item(arguments, tile, [&](const Item& item) {
       forget(tile.thread);
-      float sums[kPatches][4] = {};
-      multiply(sums, arguments, item, tile, shared);
-      if (static_cast<int>(tile.thread / 32) < item.jobs) store(sums, arguments, item, tile.thread);
+      const Operands operands(arguments, item.expert);
+      int pairs[kHeight / kBatch];
+#pragma unroll
+      for (int i = 0; i < kHeight / kBatch; ++i) {
+        const int row = i * kBatch + tile.thread % 32, place = item.first_row + row;
+        pairs[i] = row < item.rows && place >= item.first_pair ? arguments.grouped().sorted_pairs()[place] : -1;
+      }
+      float sums[kHeight / 2] = {};
+      if (item.rows <= 64) {
+        Product::template multiply<64>(sums, operands, item, tile);
+      } else if (kHeight == 128 || item.rows <= 128) {
+        Product::template multiply<128>(sums, operands, item, tile);
+      } else if constexpr (kHeight == 192) {
+        Product::template multiply<192>(sums, operands, item, tile);
+      }
+      forget(tile.thread);
+      const int strip = item.first_strip + tile.thread / 32;
+      if (strip < arguments.shape.strips) store(sums, pairs, arguments, item, strip, tile.thread % 32);
     });
   }
 
-  /// A warp that is left over repeats the last job.
-  static __device__ void multiply(float (&sums)[kPatches][4], const Arguments& arguments, const Item& item,
-                                  StreamingTile& tile, Shared& shared) {
-    const unsigned lane = tile.thread % 32;
-    const int piece = min(static_cast<int>(tile.thread / 32), item.jobs - 1);
-    const int columns = arguments.shape.units * Stages::kUnitColumns;
-    const Gatherer gatherer(arguments, item.group, tile.thread);
-    RingReader& ring = tile.ring();
-    uint4 ahead[2][2];
-    gatherer.request(ahead[0], 0);
-    gatherer.request(ahead[1], kChunkColumns);
-    // The item before may have ended with the first of the two chunks.
-    tile.sync();
+  static __device__ void store(float (&sums)[kHeight / 2], int (&pairs)[kHeight / kBatch], const Arguments& arguments,
+                               const Item& item, int strip, unsigned lane) {
+    const JobOutput<typename Format::Number> output(arguments, item.expert, strip, lane);
+    const GroupedShape shape = arguments.shape;
+    void* to = arguments.output.data();
+    // Registers have no run-time index, so the batches take turns at the front.
 #pragma unroll 1
-    for (int first = 0; first < columns; first += 2 * kChunkColumns) {
-      typename Format::Codes codes;
+    for (int left = item.rows; left > 0; left -= kBatch) {
 #pragma unroll
-      for (int turn = 0; turn < 2; ++turn) {
-        const int column = first + turn * kChunkColumns;
-        if (turn > 0 && column >= columns) break;
-        gatherer.store(shared.chunks[turn], ahead[turn]);
-        gatherer.request(ahead[turn], column + 2 * kChunkColumns);
-        const int first_step = turn * kChunkSteps % Format::kUnitSteps;
-        if (first_step == 0) {
-          const StageRun stage = ring.acquire_run(1, lane);
-          const std::uint32_t seen =
-              Stages::read(codes, arguments, item.group.expert, ring.data(stage.first), piece, lane);
-          ring.release_seen(stage, 1, seen, lane);
-        }
-        uint4 weights[kChunkSteps];
-#pragma unroll
-        for (int step = 0; step < kChunkSteps; ++step) weights[step] = codes.scaled(first_step + step);
-        tile.sync();
-        accumulate<0, 1>(sums, weights, shared.chunks[turn], lane);
-        if (item.group.count > 8) accumulate<1, 4>(sums, weights, shared.chunks[turn], lane);
-        if (item.group.count > 32) accumulate<4, kPatches>(sums, weights, shared.chunks[turn], lane);
+      for (int i = 0; i < kBatch / 4; ++i) {
+        const int pair = __shfl_sync(0xFFFFFFFF, pairs[0], i / 2 * 8 + lane % 4 * 2 + i % 2);
+        output.store(shape, to, pair, sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]);
       }
-    }
-  }
-
-  /// For the patches from kBegin up to kEnd.
-  template <int kBegin, int kEnd>
-  static __device__ void accumulate(float (&sums)[kPatches][4], const uint4 (&weights)[kChunkSteps], const Chunk& chunk,
-                                    unsigned lane) {
 #pragma unroll
-    for (int step = 0; step < kChunkSteps; step += 2) {
+      for (int i = kBatch / 2; i < kHeight / 2; ++i) sums[i - kBatch / 2] = sums[i];
 #pragma unroll
-      for (int patch = kBegin; patch < kEnd; ++patch) {
-        const uint4 input =
-            load_matrices<4, false>(shared_address(&chunk[8 * patch + lane % 8][(2 * step + lane / 8) ^ lane % 8]));
-        mma<Number>(sums[patch], weights[step], input.x, input.y);
-        mma<Number>(sums[patch], weights[step + 1], input.z, input.w);
-      }
-    }
-  }
-
-  static __device__ void store(float (&sums)[kPatches][4], const Arguments& arguments, const Item& item,
-                               unsigned thread) {
-    const PairGroup& group = item.group;
-    const JobOutput<Number> output(arguments, group.expert, item.first_strip + thread / 32, thread % 32);
-    const std::int32_t* pairs = arguments.grouped().sorted_pairs() + group.first;
-    // Registers have no run-time index, so the patches take turns at the front.
-#pragma unroll 1
-    for (int first = 0; first < group.count; first += 8) {
-      const int place = first + thread % 4 * 2;
-      const int both[2] = {place < group.count ? pairs[place] : -1, place + 1 < group.count ? pairs[place + 1] : -1};
-#pragma unroll
-      for (int i = 0; i < 2; ++i) output.store(both[i], sums[0][i], sums[0][2 + i]);
-#pragma unroll
-      for (int i = 4; i < 4 * kPatches; ++i) sums[i / 4 - 1][i % 4] = sums[i / 4][i % 4];
+      for (int i = 1; i < kHeight / kBatch; ++i) pairs[i - 1] = pairs[i];
     }
   }
 };

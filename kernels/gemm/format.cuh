@@ -34,6 +34,7 @@ struct WeightFormat {
   static constexpr bool kPlain = !kScaled;
   /// Whether a unit's size depends on the matrix.
   static constexpr bool kVaries = false;
+  static constexpr bool kHasFaintCodes = kKind == Quantization::mxfp4 && kIsSame<T, Bf16>;
   static constexpr int kCodeBits = layout().code_bits();
   static constexpr int kMostUnitBytes = layout().unit_bytes();
   static constexpr int kUnitSteps = layout().unit_columns() / kBlockSide;
@@ -117,6 +118,12 @@ struct WeightFormat {
       return {small_pair(step, 0), small_pair(step, 1), small_pair(step, 2), small_pair(step, 3)};
     }
 
+    /// `unscaled` over 2^126, in fewer instructions. It is only for a format that kHasFaintCodes.
+    __device__ uint4 faint(int step) const {
+      const std::uint32_t word = words_[step];
+      return {faint_pair(word, 0), faint_pair(word, 1), faint_pair(word, 2), faint_pair(word, 3)};
+    }
+
     /// Of the lane's upper and lower row.
     __device__ float2 scales(int step) const {
       constexpr float kGain = kKind != Quantization::int4 ? 1 : kIsBf16 ? 64 : 512;
@@ -167,12 +174,12 @@ struct WeightFormat {
       } else if constexpr (kKind == Quantization::fp8) {
         return e4m3_pair(permute_bytes(word, 0, which % 2 == 0 ? 0x9180 : 0xB3A2));
       } else if constexpr (kKind == Quantization::mxfp4) {
-        return e2m1_pair(word >> 4 * which);
+        return e2m1_pair(word, which);
       } else if constexpr (kKind == Quantization::nvfp4) {
         // The product has 6 bits, so T holds it exactly.
         const uint2 blocks = groups_[1 + which % 2];
         const std::uint32_t twice = permute_bytes(step < 4 ? blocks.x : blocks.y, 0, 0x8080 + step % 4 * 0x1111);
-        return multiply_pairs<T>(e2m1_pair(word >> 4 * which), e4m3_pair(twice));
+        return multiply_pairs<T>(e2m1_pair(word, which), e4m3_pair(twice));
       }
       return word;
     }
@@ -183,11 +190,17 @@ struct WeightFormat {
       return kIsBf16 ? multiply_pairs<T>(extended << 4 & 0x87F087F0, 0x7B807B80) : extended << 7 & 0xBF80BF80;
     }
 
-    /// The same for the lowest nibble of each half, whose 0.5 becomes a subnormal number on the way.
-    static __device__ std::uint32_t e2m1_pair(std::uint32_t codes) {
-      const std::uint32_t signs = codes << 12 & 0x80008000;
-      return kIsBf16 ? multiply_pairs<T>(mask_and_set(codes << 6, 0x01C001C0, signs), 0x7E807E80)
-                     : multiply_pairs<T>(mask_and_set(codes << 9, 0x0E000E00, signs), 0x74007400);
+    /// The same for one nibble of each half, whose 0.5 becomes a subnormal number on the way.
+    static __device__ std::uint32_t e2m1_pair(std::uint32_t word, int which) {
+      if constexpr (kIsBf16) return multiply_pairs<T>(faint_pair(word, which), 0x7E807E80);
+      const std::uint32_t codes = word >> 4 * which;
+      return multiply_pairs<T>(mask_and_set(codes << 9, 0x0E000E00, codes << 12 & 0x80008000), 0x74007400);
+    }
+
+    /// That over 2^126, in bf16. One multiplication puts a copy of the nibble at the sign, and one at the exponent.
+    static __device__ std::uint32_t faint_pair(std::uint32_t word, int which) {
+      const std::uint32_t nibbles = word >> which / 2 * 8 & 0x000F000F << which % 2 * 4;
+      return nibbles * (0x1040 >> which % 2 * 4) & 0x81C081C0;
     }
 
     /// A `pair` of INT4 over 64 in bf16 or 512 in fp16, with a third of the shifts. Only sums in fp32 can use it: a

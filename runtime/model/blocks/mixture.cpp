@@ -52,6 +52,11 @@ Vector declare_for_experts(Declarations& declare, const std::string& tensor, int
 
 bool may_poll(const StepBuilder& step) { return step.rows() <= kMostHandedRows; }
 
+/// The floats that a row takes in a product's temporary memory, for its sorted input.
+int gathered_width(const StepBuilder& step, int choices, int columns) {
+  return may_poll(step) ? 0 : static_cast<int>(gathered_row_bytes(choices, columns) / sizeof(float));
+}
+
 Grouping placed(Grouping grouping, const Operand& memory, const Operands& on) {
   grouping.memory = memory.data;
   grouping.live_rows = on.live_rows;
@@ -117,7 +122,8 @@ Value Mixture::widen(StepBuilder& step, const Routed& routed, Value hidden) cons
                          .hands_off = on.outputs[0].polled});
   };
   return step.add({.inputs = {{routed.groups}, {hidden, may_poll(step)}},
-                   .outputs = {{choices_ * ffn_, step.type(), may_poll(step)}, {hidden_, step.type()}},
+                   .outputs = {{choices_ * ffn_, step.type(), may_poll(step)},
+                               {hidden_ / 2 + gathered_width(step, choices_, hidden_)}},
                    .vectors = {norm_.gains, up_.bias},
                    .matrices = up_.matrices,
                    .tasks = tasks})[0];
@@ -141,7 +147,7 @@ Value Mixture::apply(StepBuilder& step, const Routed& routed, Value hidden, std:
   std::vector<Input> inputs{{routed.groups}, {routed.gates}, {widen(step, routed, hidden), polls}};
   if (residual) inputs.push_back({*residual, polls});
   std::vector<Output> outputs{{.width = hidden_, .can_hand_off = polls}};
-  if (!polls) outputs.push_back({choices_ * hidden_});
+  if (!polls) outputs.push_back({choices_ * hidden_ + gathered_width(step, choices_, ffn_)});
   return step.add(
       {.inputs = inputs, .outputs = outputs, .vectors = {down_.bias}, .matrices = down_.matrices, .tasks = tasks})[0];
 }

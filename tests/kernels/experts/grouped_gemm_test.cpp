@@ -15,6 +15,13 @@ namespace {
 
 EVERKERNEL_SUITE(GroupedProduct);
 
+void expect_reference(Runtime runtime, std::deque<GroupedTrial>& trials) {
+  Graph graph;
+  for (const GroupedTrial& trial : trials) graph.add(trial.tasks());
+  runtime.submit(runtime.compile(graph)).wait();
+  for (std::size_t i = 0; i < trials.size(); ++i) EXPECT_TRUE(matches(trials[i].output(), trials[i].expected())) << i;
+}
+
 /// A gated stack as a layer's first product, and a plain one as its second and on its own. The columns fill no whole
 /// unit or batch, and the plain one's outputs no whole strip or item.
 void expect_reference_products(Runtime runtime, StackCase format) {
@@ -36,7 +43,7 @@ void expect_reference_products(Runtime runtime, StackCase format) {
             .rows = rows, .choices = 3, .norm = rows != 48, .bias = bias, .rounds_output = true, .live_rows = live});
     trials.emplace_back(runtime, down,
                         GroupedCase{.rows = rows,
-                                    .choices = rows == 8 ? 20 : 2,
+                                    .choices = rows == 8 ? kMostChoices : 2,
                                     .input_per_choice = true,
                                     .bias = bias,
                                     .mixes = true,
@@ -44,11 +51,7 @@ void expect_reference_products(Runtime runtime, StackCase format) {
   }
   trials.emplace_back(runtime, down, GroupedCase{.rows = 3, .choices = 2, .rounds_output = true});
   trials.emplace_back(runtime, down, GroupedCase{.rows = 3, .choices = 2, .norm = true, .mixes = true, .live_rows = 0});
-
-  Graph graph;
-  for (const GroupedTrial& trial : trials) graph.add(trial.tasks());
-  runtime.submit(runtime.compile(graph)).wait();
-  for (std::size_t i = 0; i < trials.size(); ++i) EXPECT_TRUE(matches(trials[i].output(), trials[i].expected())) << i;
+  expect_reference(runtime, trials);
 }
 
 TEST_P(GroupedProduct, AgreesWithTheReferenceInPlainFp16) {
@@ -73,6 +76,27 @@ TEST_P(GroupedProduct, AgreesWithTheReferenceInNvfp4) {
 
 TEST_P(GroupedProduct, AgreesWithTheReferenceInMxfp4WithAClampedGate) {
   expect_reference_products(make_runtime(), {.quantization = Quantization::mxfp4, .swiglu_limit = 1.5F});
+}
+
+TEST_P(GroupedProduct, AgreesWithTheReferenceForLongRowsAndLargeGroups) {
+  for (const StackCase& format : {StackCase{.compressed = true}, StackCase{.quantization = Quantization::mxfp4}}) {
+    Runtime runtime = make_runtime();
+    std::deque<TrialStack> stacks;
+    std::deque<GroupedTrial> trials;
+    const auto add = [&](int inputs, int rows, int choices) {
+      StackCase shaped = format;
+      shaped.experts = 4;
+      shaped.inputs = inputs;
+      shaped.outputs = 24;
+      trials.emplace_back(runtime, stacks.emplace_back(runtime, shaped),
+                          GroupedCase{.rows = rows, .choices = choices, .input_per_choice = true, .mixes = true});
+    };
+    // A warp holds the input of 1 to 8 of its units, and the last needs it in two slices.
+    for (const int inputs : {768, 1480, 2880, 5128}) add(inputs, 5, 3);
+    // The first expert gets over half of the pairs: groups of each height, and more than one.
+    for (const int rows : {90, 150, 250}) add(72, rows, 2);
+    expect_reference(runtime, trials);
+  }
 }
 
 TEST_P(GroupedProduct, GivesTheSameBitsOnAnyNumberOfSms) {
@@ -116,6 +140,13 @@ TEST_P(GroupedProduct, RunsTheExampleOfTheGuide) {
   std::vector<float> expected(outputs, 192);
   expected.resize(rows * outputs, 64);
   EXPECT_EQ(runtime.download(y), expected);
+}
+
+TEST(GroupedKernel, FitsTheLargestStagesIntoAGpuWithLittleSharedMemory) {
+  Runtime runtime({.device = Device::cpu, .check_architecture = 86});
+  const TrialStack stack(runtime, {.experts = 3, .inputs = 128, .outputs = 16, .quantization = Quantization::nvfp4});
+  const GroupedTrial trial(runtime, stack, {.rows = 8, .choices = kMostChoices, .mixes = true});
+  EXPECT_NO_THROW(runtime.prepare(trial.tasks()));
 }
 
 TEST(GroupedGemmDescription, IsRefusedIfItDoesNotFit) {

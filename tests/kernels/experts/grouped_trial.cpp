@@ -33,6 +33,11 @@ std::vector<std::int32_t> random_choices(std::mt19937& engine, int pairs, int ex
   return chosen;
 }
 
+std::size_t temporary_floats(const GroupedCase& given, int columns, int outputs) {
+  const std::size_t wide = gathered_row_bytes(given.choices, columns) / 4 + (given.mixes ? given.choices * outputs : 0);
+  return given.rows * ((given.norm ? columns / 2 : 0) + (given.rows > kMostHandedRows ? wide : 0));
+}
+
 }  // namespace
 
 // It is packed on the CPU, which gives the same bits and spares the GPU a compile.
@@ -102,8 +107,7 @@ GroupedTrial::GroupedTrial(Runtime runtime, const TrialStack& stack, const Group
       output_buffer_(runtime, (given.mixes ? given.rows : chosen_.size()) * outputs_,
                      given.rounds_output ? matrix_.type : DataType::fp32),
       groups_(runtime, given.rows * grouping_row_bytes(given.choices) / sizeof(float)),
-      temporary_(runtime, (given.norm ? input_.size() / 2 : 0) +
-                              (given.mixes && given.rows > kMostHandedRows ? chosen_.size() * outputs_ : 0)),
+      temporary_(runtime, temporary_floats(given, matrix_.columns, outputs_)),
       chosen_buffer_(runtime.upload(chosen_)),
       live_buffer_(runtime.upload(std::vector{given.live_rows})) {}
 

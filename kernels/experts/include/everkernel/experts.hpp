@@ -72,12 +72,15 @@ struct GroupedGemm {
   /// each of the row's products times its gate, added in the order of the choices.
   Span<const float> gates{};
   Handed<float> residual{};  ///< Shaped and aligned like that output, and may be the same memory. It needs `gates`.
-  /// Aligned to 16, and it need not be zero. An input of fp32 takes 2 bytes for each of its numbers. With `gates`, more
-  /// than kMostHandedRows rows also take 4 bytes for each of [rows][choices][outputs].
+  /// Aligned to 16, and it need not be zero. An input of fp32 takes 2 bytes for each of its numbers. More than
+  /// kMostHandedRows rows also take gathered_row_bytes each, and with `gates` 4 bytes for each of
+  /// [rows][choices][outputs].
   Span<void> temporary{};
   bool polls_input = false;
   bool hands_off = false;
 };
+
+std::size_t gathered_row_bytes(int choices, int columns);
 
 /// The tasks to run in this order. Throws InvalidArgument.
 std::vector<Task> grouped_gemm(const GroupedGemm& description);

@@ -7,7 +7,7 @@ namespace everkernel {
 
 inline constexpr int kMostExperts = 512;
 /// For one row.
-inline constexpr int kMostChoices = 32;
+inline constexpr int kMostChoices = 16;
 
 enum class RouterScore : std::uint8_t { softmax, sigmoid };
 
