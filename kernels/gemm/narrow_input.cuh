@@ -30,7 +30,9 @@ class InputSlice {
   // What must be converted takes more registers on its way.
   static constexpr bool kReady = !kNorm && kIsSame<Input, Weight>;
   static constexpr int kMostFoldedColumns = 8192 * (kReady ? 2 : 1);
-  static constexpr int kMostColumns = kMostFoldedColumns / (kFolded ? 1 : 4);
+  // Matching rows are those of large models, whose strips would otherwise fetch the input again and again.
+  static constexpr bool kHoldsMore = kMatches && !kReady && !Format::kScaled && EVERKERNEL_SM90A;
+  static constexpr int kMostColumns = kMostFoldedColumns / (kFolded ? 1 : kHoldsMore && kInputs <= 4096 ? 2 : 4);
 
  public:
   static constexpr int kStageSteps = 64 / Format::kCodeBits;
@@ -53,7 +55,7 @@ class InputSlice {
   /// Registers have no run-time index, so after each slice the chains move on by its runs.
   static constexpr int kSliceRuns = kSlices > 1 ? kSteps / kRun : 0;
   static constexpr int kHeld = kFolded ? ceil_div(kSteps, 8 * kRun) * kRun : kSteps;
-  static constexpr int kAtOnce = kReady || kHeld <= 8 ? kHeld : kHeld / 2;
+  static constexpr int kAtOnce = kReady || kHeld <= 8 ? kHeld : kHeld / (kHoldsMore && kHeld > 16 ? 4 : 2);
   static constexpr bool kInOneGo = kSlices == 1 && kAtOnce == kHeld;
 
  public:
