@@ -34,15 +34,21 @@ struct AddNormed {
     int indices[kBatch];
     float values[2][kBatch];
     float gains[2][kBatch];
+    float outer_gains[kBatch];
+    float residual[kBatch];
 
-    __device__ Batch(const Arguments& on, const Team& team, int first, StreamingTile& tile) {
+    /// Only one that `is_written` has the last two.
+    __device__ void load(const Arguments& on, const Team& team, int first, bool is_written, StreamingTile& tile) {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int column = min(first + i * team.size, on.width - 1);
         indices[i] = team.row * on.width + column;
         gains[0][i] = kBoth ? on.inner_gains[column] : 1;
         if constexpr (kBoth) gains[1][i] = on.inner_gains[on.width + column];
+        outer_gains[i] = is_written ? on.gains[column] : 0;
+        residual[i] = 0;
       }
+      if (is_written) receive(residual, on.residual, indices, tile);
       receive(values[0], on.first, indices, tile);
       if constexpr (kBoth) receive(values[1], on.second, indices, tile);
     }
@@ -54,14 +60,14 @@ struct AddNormed {
     const bool alone = rows <= tile.count || rows <= kComputeWarps;
     Team team = alone ? Team{static_cast<int>(tile.index), thread, kStreamingThreads}
                       : Team{static_cast<int>(thread / 32 * tile.count + tile.index), thread % 32, 32};
-    // They come from DRAM, and can be on their way while the row is measured.
-    prefetch_to_l2(&on.gains[min(32 * thread, on.width - 1)]);
     const float scale = on.scale.empty() ? 1 : on.scale[0];
 #pragma unroll 1
     for (; team.row < rows; team.row += tile.count * (alone ? 1 : kComputeWarps)) {
       if (alone && team.row >= tile.count) tile.sync();
       if (on.rows[team.row].position >= 0) {
-        write(on, team, measure(on, team, tile, shared), scale, tile);
+        Batch batch;
+        const float2 factors = measure(on, team, batch, tile, shared);
+        write(on, team, batch, factors, scale, tile);
         continue;
       }
 #pragma unroll 1
@@ -71,15 +77,20 @@ struct AddNormed {
     }
   }
 
-  /// What the two inputs are multiplied by, besides their gains.
-  static __device__ float2 measure(const Arguments& on, const Team& team, StreamingTile& tile, Shared& shared) {
+  /// What the two inputs are multiplied by, besides their gains. It goes backwards and ends with the first batch, so a
+  /// row that has only one is loaded once.
+  static __device__ float2 measure(const Arguments& on, const Team& team, Batch& batch, StreamingTile& tile,
+                                   Shared& shared) {
     float sums[kSums] = {};
+    const int stride = kBatch * team.size;
+    int column = team.member;
+    while (column - team.member + stride < on.width) column += stride;
 #pragma unroll 1
-    for (int first = team.member; first < on.width; first += kBatch * team.size) {
-      const Batch batch(on, team, first, tile);
+    do {
+      batch.load(on, team, column, column == team.member, tile);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (first + i * team.size >= on.width) continue;
+        if (column + i * team.size >= on.width) continue;
         const float a = batch.values[0][i];
         sums[0] += a * a;
         if constexpr (kBoth) {
@@ -90,7 +101,8 @@ struct AddNormed {
           sums[4] += c * d;
         }
       }
-    }
+      column -= stride;
+    } while (column >= 0);
     add_up(sums, team, tile, shared);
 
     const float share = __fdividef(1, static_cast<float>(on.width));
@@ -122,21 +134,17 @@ struct AddNormed {
     }
   }
 
-  static __device__ void write(const Arguments& on, const Team& team, float2 factors, float scale,
+  static __device__ void write(const Arguments& on, const Team& team, Batch& batch, float2 factors, float scale,
                                StreamingTile& tile) {
 #pragma unroll 1
     for (int first = team.member; first < on.width; first += kBatch * team.size) {
-      float gains[kBatch], residual[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) gains[i] = on.gains[min(first + i * team.size, on.width - 1)];
-      const Batch batch(on, team, first, tile);
-      receive(residual, on.residual, batch.indices, tile);
+      if (first != team.member) batch.load(on, team, first, true, tile);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         float value = batch.values[0][i] * batch.gains[0][i] * factors.x;
         if constexpr (kBoth) value += batch.values[1][i] * batch.gains[1][i] * factors.y;
         if (first + i * team.size < on.width) {
-          send(&on.output[batch.indices[i]], (residual[i] + value * gains[i]) * scale, on.hands_off);
+          send(&on.output[batch.indices[i]], (batch.residual[i] + value * batch.outer_gains[i]) * scale, on.hands_off);
         }
       }
     }
