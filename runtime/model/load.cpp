@@ -86,11 +86,14 @@ void require_free_memory(Runtime& runtime, std::size_t needed) {
 
 // A variance of 1 / inputs keeps each product as large as its input. Attention is turned down because it hands all
 // positions much the same average, and a model that hears little else repeats one token. Routers would
-// hear that average, and the biases, above a small embedding, and send all tokens to the same experts.
+// hear that average, and the biases, above a small embedding, and send all tokens to the same experts. Experts are
+// turned down too, or one near tie in a router would change the choices of all later layers, and the logits with them.
 Task random_rows(const Upload& upload, const Inventory& inventory, Span<void> staging) {
   const std::uint32_t columns = inventory.matrices[upload.matrix].columns;
-  const float gain = upload.part->name.ends_with("o_proj") ? 0.125F : 1;
-  const bool is_loud = inventory.matrices[upload.matrix].role == MatrixRole::embeddings && !inventory.tallies.empty();
+  const DeclaredMatrix& matrix = inventory.matrices[upload.matrix];
+  const bool ends_an_expert = matrix.tally.index >= 0 && !matrix.gated;
+  const float gain = ends_an_expert ? 0.0625F : upload.part->name.ends_with("o_proj") ? 0.125F : 1;
+  const bool is_loud = matrix.role == MatrixRole::embeddings && !inventory.tallies.empty();
   const RandomSequence sequence{upload.part_number, gain * std::sqrt(3.0F / static_cast<float>(is_loud ? 1 : columns))};
   return fill_random(staging.as<Bf16>().slice(0, std::size_t{columns} * upload.chunk.rows()), {sequence, columns},
                      upload.chunk.first_row());
