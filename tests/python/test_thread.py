@@ -204,7 +204,8 @@ def test_the_thread_does_not_keep_its_decoder(model):
 
 LEAVES_IT_RUNNING = """
 import os, sys, threading, everkernel as ek
-decoder = ek.Decoder(ek.Model.load(ek.Runtime(device=sys.argv[2], sms=2), sys.argv[1]), cache_tokens=8192)
+runtime = ek.Runtime(device=sys.argv[2], sms=2, on_compile=lambda _: None)
+decoder = ek.Decoder(ek.Model.load(runtime, sys.argv[1]), cache_tokens=8192)
 decoder.start_thread()
 told = threading.Event()
 decoder.generate([1], on_token=lambda *_: told.set())

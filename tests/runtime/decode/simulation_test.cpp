@@ -256,7 +256,7 @@ TEST_P(Simulation, SoItIsWithADeltaNetAndExperts) {
   add_experts(checkpoint, 4, on_gpu() ? 4 : 2, 8);
   model = Model::load(model->runtime(), checkpoint.folder());
   run({.cache_tokens = 7 * kPageTokens, .cache_states = 3}, 4, 15);
-  run({.cache_tokens = 20 * kPageTokens, .chunk_tokens = 32}, 16, 40);
+  run({.cache_tokens = 20 * kPageTokens, .chunk_tokens = 32}, 16, 70);
   expect_all_events(5);
 }
 
