@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <fstream>
 #include <nlohmann/json.hpp>
+#include <random>
 #include <stdexcept>
 
 #include "support/median.hpp"
@@ -30,9 +31,11 @@ struct Frame {
   std::vector<Colour> picture;
   std::uint64_t pairs;
   double median_us;
+  double edit_us;
 };
 
-Frame render(everkernel::Runtime& runtime, const std::vector<Gaussian>& scene, const Camera& camera, int trials) {
+Frame render(everkernel::Runtime& runtime, const std::vector<Gaussian>& scene, const Camera& camera, int trials,
+             bool times_edit) {
   const everkernel::TaskType<Project::Arguments> project({.name = "Project", .source = kSource, .cpu = Project::run});
   const everkernel::TaskType<ListPairs::Arguments> list(
       {.name = "ListPairs", .source = kSource, .cpu = ListPairs::run});
@@ -74,7 +77,15 @@ Frame render(everkernel::Runtime& runtime, const std::vector<Gaussian>& scene, c
 
   const everkernel::Program program = runtime.compile(graph);
   const double time = median_us([&] { runtime.submit(program).wait(); }, trials);
-  return {runtime.download(splats), runtime.download(picture), runtime.download(pairs)[0], time};
+  const auto edit = [&] {
+    // No cache can have this source.
+    const std::string edited = fmt::format("{}constexpr unsigned kEdit = {};\n", kSource, std::random_device()());
+    runtime.replace_type(
+        blend, {.name = "Blend", .source = edited, .tiles = [](auto&, int) { return kPatches; }, .cpu = Blend::run});
+    runtime.submit(program).wait();
+  };
+  const double edit_us = times_edit ? time_us(edit) : 0;
+  return {runtime.download(splats), runtime.download(picture), runtime.download(pairs)[0], time, edit_us};
 }
 
 void save(const std::string& path, const std::vector<Colour>& picture) {
@@ -92,6 +103,7 @@ int main(int argc, char** argv) {
   std::string device = "auto";
   std::string picture;
   int check_architecture = 0;
+  bool times_edit = false;
   bool json = false;
   CLI::App app("Renders a cloud of Gaussians in one submit.");
   app.add_option("--count", count, "How many Gaussians")->check(CLI::Range(0, 1 << 26))->capture_default_str();
@@ -100,6 +112,7 @@ int main(int argc, char** argv) {
   app.add_option("--picture", picture, "Save the picture to this PPM file");
   app.add_option("--check-architecture", check_architecture, "On the CPU, also compile the kernel: 90 for sm_90a")
       ->check(CLI::Range(80, 200));
+  app.add_flag("--time-edit", times_edit, "Also time an edit of one type, up to the next frame");
   app.add_flag("--json", json, "Print one JSON object");
   CLI11_PARSE(app, argc, argv);
 
@@ -107,20 +120,22 @@ int main(int argc, char** argv) {
     using everkernel::Device;
     everkernel::Runtime runtime({.device = kDevices.at(device), .check_architecture = check_architecture});
     const bool on_gpu = runtime.device().kind == Device::gpu;
-    const Frame frame = render(runtime, make_scene(count), circling(angle), on_gpu ? kFrameTrials : 1);
+    const Frame frame = render(runtime, make_scene(count), circling(angle), on_gpu ? kFrameTrials : 1, times_edit);
     if (!picture.empty()) save(picture, frame.picture);
     const bool right = is_picture_of(frame.picture, frame.splats);
     if (json) {
-      const nlohmann::json report{{"device", on_gpu ? "gpu" : "cpu"},
-                                  {"device_name", runtime.device().name},
-                                  {"count", count},
-                                  {"pairs", frame.pairs},
-                                  {"right", right},
-                                  {"median_us", frame.median_us}};
+      nlohmann::json report{{"device", on_gpu ? "gpu" : "cpu"},
+                            {"device_name", runtime.device().name},
+                            {"count", count},
+                            {"pairs", frame.pairs},
+                            {"right", right},
+                            {"median_us", frame.median_us}};
+      if (times_edit) report["edit_us"] = frame.edit_us;
       fmt::print("{}\n", report.dump());
     } else {
       fmt::print("{}: {} Gaussians in {} pairs of a splat and a patch, {:.1f} us per frame.\n", runtime.device().name,
                  count, frame.pairs, frame.median_us);
+      if (times_edit) fmt::print("{:.2f} s from an edit to the next frame.\n", frame.edit_us / 1e6);
     }
     if (right) return 0;
     fmt::print(stderr, "The picture differs from a direct blend of all splats.\n");

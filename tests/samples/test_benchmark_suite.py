@@ -357,7 +357,8 @@ def test_users_tasks_are_timed_beside_ordinary_kernels(run, plan):
 
 def test_a_frame_is_timed_beside_ordinary_kernels(run, plan):
     status, sections = run("splats", plan=dataclasses.replace(plan, splat_counts=(50,)))
-    (row,) = sections["splats"]["rows"]
+    row, edit = sections["splats"]["rows"]
+    assert edit["us"] > 0
     assert status == 0
     assert row["us"] > 0
     assert row["pairs"] > 50

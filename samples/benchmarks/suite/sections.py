@@ -151,12 +151,16 @@ def splats(session: Session) -> list[Json]:
         report = session.programs.run(Command("../splats", ["--json", "--count", str(count)]))
         return {"us": report["median_us"], "pairs": report["pairs"]}
 
-    return [
+    def edit() -> Json:
+        return {"us": session.programs.run(Command("../splats", ["--json", "--count", "0", "--time-edit"]))["edit_us"]}
+
+    frames = [
         {"name": f"a frame of {count:,} Gaussians"}
         | outcome(ours, count)
         | {"peers": {"ordinary kernels": outcome(session.programs.run, Command("splat_kernels", [str(count)]))}}
         for count in session.plan.splat_counts
     ]
+    return [*frames, {"name": "from an edit of one type to the next frame"} | outcome(edit)]
 
 
 SECTIONS = {
