@@ -88,9 +88,8 @@ Task compress_task(const PackedMatrix& plain, Span<std::uint32_t> records, Span<
 }  // namespace
 
 bool is_compressed_by(Compression choice, DataType type, Quantization quantization) {
-  require_rule(choice == Compression::automatic || choice == Compression::off,
-               "The choice of compression must be automatic or off.");
-  return choice == Compression::automatic && type == DataType::bf16 && quantization == Quantization::none;
+  require_rule(choice <= Compression::always, "The choice of compression must be automatic, off or always.");
+  return choice != Compression::off && type == DataType::bf16 && quantization == Quantization::none;
 }
 
 std::size_t compressed_bytes(const PackedMatrix& matrix, std::size_t records) {

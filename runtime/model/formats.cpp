@@ -109,4 +109,20 @@ void choose_formats(ModelSource& source, const LoadOptions& options) {
   }
 }
 
+void spare_small_layers(Config& config, const DeviceInfo& device) {
+  // On an H100 a layer's chain of tasks takes as long as reading so much. The GPUs of sm_100 read faster still.
+  constexpr std::size_t kChainBytes = std::size_t{36} << 20;
+  // The shrunken models of tests take the path of those that they stand for.
+  constexpr std::size_t kShrunkenBytes = std::size_t{32} << 20;
+  std::size_t bytes = 0;
+  for (const DeclaredMatrix& matrix : config.inventory.matrices) {
+    if (matrix.role == MatrixRole::projection) bytes += sizeof(Bf16) * matrix.members * matrix.rows * matrix.columns;
+  }
+  const bool reads_fast = device.architecture / 10 == 9 || device.architecture / 10 == 10;
+  if (!reads_fast || bytes < kShrunkenBytes || bytes >= kChainBytes * config.info.layers) return;
+  for (DeclaredMatrix& matrix : config.inventory.matrices) {
+    if (matrix.role == MatrixRole::projection) matrix.format.compress = false;
+  }
+}
+
 }  // namespace everkernel::detail

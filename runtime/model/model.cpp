@@ -11,6 +11,7 @@
 #include "runtime/graph/private.hpp"
 #include "runtime/model/drafters/drafters.hpp"
 #include "runtime/model/drafting.hpp"
+#include "runtime/model/formats.hpp"
 #include "runtime/model/head.hpp"
 #include "runtime/model/source.hpp"
 #include "runtime/model/state.hpp"
@@ -97,7 +98,12 @@ void add_forward(const Model& model, Graph& graph, const ForwardStep& step, cons
 }  // namespace detail
 
 Model Model::load(const Runtime& runtime, const std::string& source, const LoadOptions& options) {
-  return Model(detail::load_model(runtime, detail::open_source(source, options), options));
+  detail::ModelSource opened = detail::open_source(source, options);
+  if (options.compress == Compression::automatic) {
+    detail::spare_small_layers(opened.config, runtime.device());
+    if (opened.drafter) detail::spare_small_layers(opened.drafter->config, runtime.device());
+  }
+  return Model(detail::load_model(runtime, opened, options));
 }
 
 ModelInfo Model::inspect(const std::string& source, const LoadOptions& options) {

@@ -100,9 +100,10 @@ Span<std::uint64_t> Recording::placed(family::Tally tally) const {
 }
 
 bool Recording::has_own_format(family::Matrix matrix) const {
-  const Quantization own = declared(matrix).format.quantization;
+  const MatrixFormat own = declared(matrix).format;
   return std::ranges::none_of(inventory_.matrices, [own](const DeclaredMatrix& other) {
-    return other.role == MatrixRole::projection && other.format.quantization == own;
+    return other.role == MatrixRole::projection && other.format.quantization == own.quantization &&
+           other.format.compress == own.compress;
   });
 }
 

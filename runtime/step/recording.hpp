@@ -65,7 +65,7 @@ class Recording {
   [[nodiscard]] Span<void> placed(family::State state) const;
   [[nodiscard]] Span<std::uint64_t> placed(family::Tally tally) const;
 
-  /// Whether no projection is quantised as it is, which holds for the head of a quantised model.
+  /// Whether no projection is quantised and compressed as it is, as for the head of a quantised model.
   [[nodiscard]] bool has_own_format(family::Matrix matrix) const;
 
   /// Refuses, as `what`, a value that is not of this step or does not have this width or type.

@@ -21,7 +21,8 @@ inline const std::map<std::string, everkernel::KvType> kKvTypes{{"auto", everker
                                                                 {"int8", everkernel::KvType::int8}};
 
 inline const std::map<std::string, everkernel::Compression> kCompressions{{"auto", everkernel::Compression::automatic},
-                                                                          {"off", everkernel::Compression::off}};
+                                                                          {"off", everkernel::Compression::off},
+                                                                          {"always", everkernel::Compression::always}};
 
 /// In the order of everkernel::Quantization.
 inline const std::vector<std::string> kQuantizations = everkernel::quantization_names();

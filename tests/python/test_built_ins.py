@@ -87,7 +87,7 @@ def test_a_runtime_packs_a_matrix_that_keeps_every_weight(runtime, run, pruned, 
 def test_packing_refuses_what_it_cannot_do():
     runtime, shape = ek.Runtime(device="cpu"), ek.PackedMatrix(rows=16, columns=64)
     weights = np.ones((16, 64), np.float32)
-    with pytest.raises(ek.InvalidArgument, match="`compress` takes one of 'auto', 'off', not True"):
+    with pytest.raises(ek.InvalidArgument, match="`compress` takes one of 'auto', 'off', 'always', not True"):
         runtime.pack(shape, weights, compress=True)
     with pytest.raises(ek.InvalidArgument, match="source"):
         runtime.pack(shape, weights[:8])

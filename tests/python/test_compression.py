@@ -70,7 +70,7 @@ def check(device: str, folder: Path, text: Sequence[int], exact: Sequence[int], 
     plain = load(device, folder, "off")
     expected = exact_logits(plain, text, exact)
     plain.model.runtime.park()
-    compressed = load(device, folder, "auto")
+    compressed = load(device, folder, "always")
     assert np.array_equal(exact_logits(compressed, text, exact), expected)
     # At a real model's first position, transformers' error is so large that it would loosen the bound.
     last = {request: tokens[-1:] for request, tokens in run_steps(compressed, text, wider).items()}
@@ -108,5 +108,5 @@ def test_compression_is_the_default_and_stays_within_what_inspect_tells(planted:
 
 @pytest.mark.parametrize("given", ["on", "automatic", True])
 def test_an_unknown_compression_is_refused_before_the_model_is_looked_for(given: object) -> None:
-    with pytest.raises(ek.InvalidArgument, match=f"`compress` takes one of 'auto', 'off', not {given!r}"):
+    with pytest.raises(ek.InvalidArgument, match=f"`compress` takes one of 'auto', 'off', 'always', not {given!r}"):
         ek.Model.load(ek.Runtime(device="cpu"), "nowhere", compress=given)

@@ -190,7 +190,7 @@ def assert_refused(result, cause):
         (("--seed", -1), "--seed"),
         (("--batch", 0), "--batch"),
         (("--kv-dtype", "int4"), "--kv-dtype"),
-        (("--compress", "on"), "--compress: on not in {auto,off}"),
+        (("--compress", "on"), "--compress: on not in {always,auto,off}"),
         (("--page-size", 24), "--page-size"),
         (("--speculate", 32), "--speculate"),
         (("--draft-tokens", 8), "--draft-tokens"),

@@ -40,7 +40,7 @@ static_assert(sizeof(EverkernelTopToken) == sizeof(TopToken));
 LoadOptions load_options(const EverkernelLoadOptions& from) {
   const auto last_format = static_cast<Quantization>(quantization_names().size() - 1);
   LoadOptions options{.quantize = choice(from.quantize, last_format, "quantize"),
-                      .compress = choice(from.compress, Compression::off, "compress")};
+                      .compress = choice(from.compress, Compression::always, "compress")};
   if (const int dtype = choice<int>(from.dtype, EVERKERNEL_DTYPE_FP16, "dtype"); dtype != EVERKERNEL_DTYPE_AUTO) {
     options.dtype = dtype == EVERKERNEL_DTYPE_BF16 ? DataType::bf16 : DataType::fp16;
   }

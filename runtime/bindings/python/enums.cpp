@@ -74,7 +74,9 @@ void bind_enums(nb::module_& module) {
                       {{"bf16", DataType::bf16}, {"fp16", DataType::fp16}, {"fp32", DataType::fp32}});
   bind_quantization(module);
   bind_primitive_enums(module);
-  bind_enum<Compression>(module, "_Compression", {{"auto", Compression::automatic}, {"off", Compression::off}});
+  bind_enum<Compression>(
+      module, "_Compression",
+      {{"auto", Compression::automatic}, {"off", Compression::off}, {"always", Compression::always}});
   bind_enum<Storage>(
       module, "_Storage",
       {{"plain", Storage::plain}, {"compressed", Storage::compressed}, {"kept_plain", Storage::kept_plain}});

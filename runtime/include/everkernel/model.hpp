@@ -63,7 +63,7 @@ struct LoadOptions {
   /// Rounds the layers' matrices to this format, unless they have as few bits already. The embeddings and the head
   /// stay as they are.
   Quantization quantize = Quantization::none;
-  /// For all bf16 matrices that are not quantised. It saves a quarter of their memory, and changes no weight.
+  /// For bf16 matrices that are not quantised. It saves a quarter of their memory, and changes no weight.
   Compression compress = Compression::automatic;
   /// Families of your own. One wins over a built-in one of the same `model_type`.
   std::vector<Family> families{};

@@ -117,7 +117,8 @@ TEST(CompressRefusal, NamesWhatIsWrong) {
   const auto more = runtime.allocate<Bf16>(ones.size() + 128);
   EXPECT_THAT([&] { pack(runtime, shape, ones.slice(128)); }, refuses<InvalidArgument>("source of pack has 3840"));
   EXPECT_THAT([&] { pack(runtime, shape, more); }, refuses<InvalidArgument>("source of pack has 4352"));
-  EXPECT_THAT([&] { pack(runtime, shape, ones, Compression{2}); }, refuses<InvalidArgument>("automatic or off"));
+  EXPECT_THAT([&] { pack(runtime, shape, ones, Compression{3}); },
+              refuses<InvalidArgument>("automatic, off or always"));
 
   const OwnedMatrix owned = pack(runtime, shape, ones);
   EXPECT_THAT([&] { pack(owned.matrix, ones); }, refuses<InvalidArgument>("cannot be written"));

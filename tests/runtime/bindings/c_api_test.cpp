@@ -386,10 +386,10 @@ TEST(CApiDecoding, WeightsAreCompressedUnlessThatIsTurnedOff) {
   options.compress = EVERKERNEL_COMPRESS_OFF;
   EXPECT_LT(by_default, bytes_with(options));
 
-  options.compress = 2;
+  options.compress = 3;
   EverkernelModel* model = nullptr;
   EXPECT_THAT(failure_of(everkernel_model_load, c.runtime, checkpoint.folder().c_str(), &options, &model),
-              HasSubstr("`compress` is 2"));
+              HasSubstr("`compress` is 3"));
   options.size = offsetof(EverkernelLoadOptions, dtype);  // An older program's struct ends here.
   EXPECT_EQ(bytes_with(options), by_default);
 }

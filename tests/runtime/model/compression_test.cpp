@@ -101,8 +101,24 @@ TEST(CompressedModels, IncludeTheTableAndHeadOfAQuantisedOneButNoFp16) {
   EXPECT_THAT(storages_in(expect_same_logits(runtime, checkpoint, {.quantize = Quantization::int4})),
               ElementsAre(compressed, plain, plain, plain, plain, compressed));
   EXPECT_THAT(storages_in(Model::load(runtime, checkpoint.folder(), {.dtype = DataType::fp16})), Each(plain));
-  EXPECT_THAT([&] { Model::inspect(checkpoint.folder(), {.compress = Compression{2}}); },
-              refuses<InvalidArgument>("automatic or off"));
+  EXPECT_THAT([&] { Model::inspect(checkpoint.folder(), {.compress = Compression{3}}); },
+              refuses<InvalidArgument>("automatic, off or always"));
+}
+
+TEST(CompressedModels, LeaveSmallLayersPlainOnlyByDefaultAndOnGpusWithFastMemory) {
+  const auto compressed_roles = [](const char* preset, int architecture, Compression compress) {
+    const Model model = Model::load(Runtime({.compile_for = architecture}), preset, {.compress = compress});
+    std::set<detail::MatrixRole> roles;
+    for (const auto& matrix : detail::Private::state(model)->config.inventory.matrices) {
+      if (matrix.format.compress) roles.insert(matrix.role);
+    }
+    return roles;
+  };
+  using enum detail::MatrixRole;
+  EXPECT_THAT(compressed_roles("smollm2-135m", 90, Compression::automatic), ElementsAre(embeddings));
+  EXPECT_THAT(compressed_roles("smollm2-135m", 90, Compression::always), ElementsAre(embeddings, projection));
+  EXPECT_THAT(compressed_roles("smollm2-135m", 89, Compression::automatic), ElementsAre(embeddings, projection));
+  EXPECT_THAT(compressed_roles("llama-3.2-1b", 90, Compression::automatic), ElementsAre(embeddings, projection));
 }
 
 std::set<std::string> step_variants(const Model& model) {

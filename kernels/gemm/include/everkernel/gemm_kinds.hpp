@@ -16,8 +16,9 @@ enum class Quantization : std::uint8_t {
 
 /// Whether bf16 weights are stored in 12 bits each, which changes none of them.
 enum class Compression : std::uint8_t {
-  automatic,  ///< Every matrix that gains from it.
+  automatic,  ///< As `always`, but for a model's layers if they are so small that this GPU would run them slower.
   off,
+  always,  ///< Every matrix that shrinks.
 };
 
 /// What became of a matrix's compression.

@@ -11,7 +11,7 @@ from everkernel._uses import Uses
 
 Activation: TypeAlias = Literal["none", "silu", "gelu_tanh"]
 Quantization: TypeAlias = Literal["none", "int4", "fp8", "mxfp4", "nvfp4"]
-Compression: TypeAlias = Literal["auto", "off"]
+Compression: TypeAlias = Literal["auto", "off", "always"]
 Storage: TypeAlias = Literal["plain", "compressed", "kept_plain"]
 
 
