@@ -24,7 +24,7 @@ void expect_reference(Runtime runtime, std::deque<GroupedTrial>& trials) {
 
 /// A gated stack as a layer's first product, and a plain one as its second and on its own. The columns fill no whole
 /// unit or batch, and the plain one's outputs no whole strip or item.
-void expect_reference_products(Runtime runtime, StackCase format) {
+void expect_reference_products(const Runtime& runtime, StackCase format) {
   const auto shaped = [&](int experts, int inputs, int outputs, bool gated) {
     format.experts = experts;
     format.inputs = inputs;
