@@ -39,8 +39,9 @@ Frame render(everkernel::Runtime& runtime, const std::vector<Gaussian>& scene, c
   const everkernel::TaskType<Project::Arguments> project({.name = "Project", .source = kSource, .cpu = Project::run});
   const everkernel::TaskType<ListPairs::Arguments> list(
       {.name = "ListPairs", .source = kSource, .cpu = ListPairs::run});
-  const everkernel::TaskType<Blend::Arguments> blend(
-      {.name = "Blend", .source = kSource, .tiles = [](auto&, int) { return kPatches; }, .cpu = Blend::run});
+  const everkernel::TypeDefinition<Blend::Arguments> blending{
+      .name = "Blend", .source = kSource, .tiles = [](auto&, int) { return kPatches; }, .cpu = Blend::run};
+  const everkernel::TaskType<Blend::Arguments> blend(blending);
 
   // The device counts the pairs in each frame. The host does so once, to see how much memory they take.
   std::size_t room = 0;
@@ -78,10 +79,10 @@ Frame render(everkernel::Runtime& runtime, const std::vector<Gaussian>& scene, c
   const everkernel::Program program = runtime.compile(graph);
   const double time = median_us([&] { runtime.submit(program).wait(); }, trials);
   const auto edit = [&] {
+    everkernel::TypeDefinition<Blend::Arguments> edited = blending;
     // No cache can have this source.
-    const std::string edited = fmt::format("{}constexpr unsigned kEdit = {};\n", kSource, std::random_device()());
-    runtime.replace_type(
-        blend, {.name = "Blend", .source = edited, .tiles = [](auto&, int) { return kPatches; }, .cpu = Blend::run});
+    edited.source += fmt::format("constexpr unsigned kEdit = {};\n", std::random_device()());
+    runtime.replace_type(blend, edited);
     runtime.submit(program).wait();
   };
   const double edit_us = times_edit ? time_us(edit) : 0;
