@@ -15,6 +15,7 @@
 #include "kernels/attention/attention_tasks.hpp"
 #include "kernels/built_in.hpp"
 #include "kernels/common/tiled.hpp"
+#include "kernels/draft/cycle.hpp"
 
 namespace everkernel {
 namespace detail {
@@ -85,6 +86,7 @@ Span<T> optional(std::string_view what, Span<T> span, std::size_t size) {
 
 RareAttentionArguments arguments_of(const Attention& description, const CacheLayout& layout, const Links& links) {
   const int rows = description.rows;
+  if (links.matches_one_row) require_range("Attention::rows", rows, 1, kMatchedRows);
   const bool many = rows > kMaxRows || description.separate_rows || layout.is_sliced();
   const auto scratch_bytes = links.matches_one_row ? matching_scratch_bytes : attention_scratch_bytes;
   const auto scratch = exactly("Attention::scratch", description.scratch, scratch_bytes(description.shape, rows), 4);
@@ -237,25 +239,13 @@ std::vector<Task> row_after_row(const Attention& description, const CacheLayout&
   return tasks;
 }
 
-/// The first task is there to append. It sees no other token, and its output lands at the scratch's end.
-std::vector<Task> matching_tasks(const CacheLayout& layout, DataType type, const RareAttentionArguments& arguments) {
-  const AttentionOperands& operands = arguments.operands;
-  RareAttentionArguments append = arguments;
-  append.operands.window = 1;
-  append.operands.hands_off = false;
-  std::byte* end = operands.scratch.as<std::byte>() + operands.rows.size() * ScratchLayout{layout}.decode_bytes();
-  append.operands.output = Span<void>(end, 0);
-  return {task_of(rowwise_kind(), layout, type, append), task_of(rowwise_kind(), layout, type, arguments)};
-}
-
 }  // namespace
 
 bool can_poll(const AttentionShape& shape) { return shape.head_dim <= kLargestWholeHead; }
 
 std::size_t matching_scratch_bytes(const AttentionShape& shape, int rows) {
   if (!can_poll(shape)) return attention_scratch_bytes(shape, rows);
-  const std::size_t output = size_of(shape.type) * shape.heads * shape.head_dim;
-  return kScratchAlignment + rows * (ScratchLayout{cache_layout_of(shape)}.decode_bytes() + output);
+  return kScratchAlignment + rows * ScratchLayout{cache_layout_of(shape)}.decode_bytes();
 }
 
 std::vector<Task> attention_tasks(const Attention& description, const Links& links) {
@@ -271,7 +261,7 @@ std::vector<Task> attention_tasks(const Attention& description, const Links& lin
   append.operands.output = {};
   if (links.only_appends) return {task_of(append_kind(), layout, type, append)};
   if (links.matches_one_row && layout.is_sliced()) return row_after_row(description, layout);
-  if (links.matches_one_row) return matching_tasks(layout, type, arguments);
+  if (links.matches_one_row) return {task_of(rowwise_kind(), layout, type, arguments)};
 
   const bool suits_a_warp = description.rows > kMostSharedRows && layout.head_dim <= kLargestSeparateHead;
   if (description.separate_rows && suits_a_warp && !links.polls_input && !links.hands_off) {

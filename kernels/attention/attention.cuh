@@ -8,8 +8,12 @@
 
 namespace everkernel::detail {
 
-template <class Variant, bool kOneRow>
+struct NoEarlierRows {};
+
+/// `Earlier` is for one row of a matched step.
+template <class Variant, bool kOneRow, class Earlier = NoEarlierRows>
 class PagedAttention {
+  static constexpr bool kMends = !kIsSame<Earlier, NoEarlierRows>;
   using Plan = DecodePlan<Variant, kOneRow>;
   using Item = typename Plan::Item;
   using Merge = AttentionMerge<Variant, kOneRow>;
@@ -23,7 +27,10 @@ class PagedAttention {
 
   struct Apart {
     Vectors vectors;
-    typename Merge::Shared merge;
+    union {
+      Earlier earlier;
+      typename Merge::Shared merge;
+    };
   };
   union Overlaid {
     Vectors vectors;
@@ -92,6 +99,7 @@ class PagedAttention {
         if (appends && (kOneRow || item.has_row(lane))) page = Variant::page_of(operands, plan.row());
         if (!kOneRow && takes_fresh)
           find_seen(plan, item, grid.first_column(warp), first_fresh, operands.window, lane, seen);
+        if constexpr (kMends) shared.earlier.prepare(operands, item.bundle.kv_head(), range, tile);
         return true;
       });
       if (kOneRow && item.split >= range.splits) return;
@@ -114,7 +122,8 @@ class PagedAttention {
     const bool has_stale = !kOneRow && __popc(item.fresh) > item.rows;
     const int end = kStepLeaves == 1 ? range.end : min(range.end, range.end_leaf * kLeafTokens);
 
-    const auto add = [&](const void* stage, int place, int leaf) {
+    const auto add = [&](void* stage, int place, int leaf) {
+      if constexpr (kMends) shared.earlier.mend(static_cast<Byte*>(stage) + place * kLeafBytes, leaf, lane);
       const auto from = [&](int token) { return __funnelshift_lc(0, ~0U, max(token - leaf * kLeafTokens, 0)); };
       std::uint32_t live = from(range.begin) & ~from(end);
       if (has_stale) live &= ~or_lanes(from(own_position) & ~from(own_position + 1));
@@ -126,6 +135,7 @@ class PagedAttention {
 
     // Only now, since releasing a stage would wait for these stores.
     if (appends) shared.vectors.append(operands, item, first_fresh, page, tile.thread);
+    if constexpr (kMends) tile.sync();
     Merge::finish(arguments, item, range.splits, running, tile, shared.merge);
   }
 

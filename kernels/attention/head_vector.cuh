@@ -77,7 +77,8 @@ class HeadVector {
     return {Activations<const float>(operands.gains).from(is_query ? 0 : Variant::kHeadDim), thread};
   }
 
-  /// Normalises and rotates a query or a key, and leaves a value as it is.
+  /// Normalises and rotates a query or a key, and leaves a value as it is. Which products are fused is spelt out,
+  /// since matched rows make one key in several places.
   __device__ void prepare(bool is_value, const HeadVector& gains, float epsilon, const Rotation& rotation,
                           unsigned thread) {
     float factor = 1;
@@ -85,17 +86,18 @@ class HeadVector {
       float squares = 0;
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        if (exists(thread, i)) squares += values_[0][i] * values_[0][i] + values_[1][i] * values_[1][i];
+        if (exists(thread, i))
+          squares = fmaf(values_[0][i], values_[0][i], fmaf(values_[1][i], values_[1][i], squares));
       }
-      factor = rsqrtf(sum_across_lanes<1, kLanes / 2>(squares) * (1.0F / Variant::kHeadDim) + epsilon);
+      factor = rsqrtf(fmaf(sum_across_lanes<1, kLanes / 2>(squares), 1.0F / Variant::kHeadDim, epsilon));
     }
     if (is_value) return;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       float lower = values_[0][i], upper = values_[1][i];
       if constexpr (Variant::kNorm) lower *= gains.values_[0][i], upper *= gains.values_[1][i];
-      values_[0][i] = (lower * rotation.cosines_[i] - upper * rotation.sines_[i]) * factor;
-      values_[1][i] = (upper * rotation.cosines_[i] + lower * rotation.sines_[i]) * factor;
+      values_[0][i] = fmaf(lower, rotation.cosines_[i], -upper * rotation.sines_[i]) * factor;
+      values_[1][i] = fmaf(upper, rotation.cosines_[i], lower * rotation.sines_[i]) * factor;
     }
   }
 
@@ -147,7 +149,8 @@ class HeadVector {
       std::uint32_t words[4] = {};
 #pragma unroll
       for (int j = 0; j < kWidth; ++j) {
-        words[code_offset(j) / 4] |= encode(Variant::kType, values_[half][i + j] * inverse) << code_offset(j) % 4 * 8;
+        const std::uint32_t code = encode(Variant::kType, __fmul_rn(values_[half][i + j], inverse));
+        words[code_offset(j) / 4] |= code << code_offset(j) % 4 * 8;
       }
       Byte* address = to + code_offset(half * kHalf + first(thread) + i, stride);
       if constexpr (kWidth == 1) *address = static_cast<Byte>(words[0]);

@@ -1,15 +1,16 @@
-// Attention for a few rows, each with the very sums that it has in a step of its own. So a row reads the rows before it
-// from the cache, and an earlier task must have appended them.
+// Attention for a few rows, each with the very sums that it has in a step of its own. So a row finds the rows before it
+// among the leaves from the cache, where it has put them itself.
 #pragma once
 
 #include <kernels/attention/attention.cuh>
+#include <kernels/attention/earlier_rows.cuh>
 
 namespace everkernel::detail {
 
 /// A job is one tile of one row's own task. Each row has a scratch to itself.
 template <class Variant>
 class RowwiseAttention {
-  using Single = PagedAttention<Variant, true>;
+  using Single = PagedAttention<Variant, true, EarlierRows<Variant>>;
   using Plan = DecodePlan<Variant, true>;
 
  public:
@@ -31,6 +32,7 @@ class RowwiseAttention {
     auto& own = reinterpret_cast<Arguments&>(shared.arguments);
     for_each_job(arguments, tile, tile.thread, [&](int row) {
       if (tile.thread == 0) own = of_row(arguments, row);
+      shared.single.earlier.find(arguments.operands, row, tile.thread);
       tile.sync();
       Single::run(own, tile, shared.single);
       tile.sync();

@@ -20,18 +20,19 @@ class StepVectors {
 
   // A vector gets as many lanes as still let the usual item be loaded at once, or more if registers would run short.
   static constexpr int kUsualVectors = kOneRow ? power_of_two_from(Plan::kBundleHeads + 2) : 32;
-  static constexpr int kVectorLanes =
-      smaller(32, larger(kStreamingThreads / kUsualVectors, power_of_two_from(2 * kBlocks)));
-  static constexpr int kAtOnce = kStreamingThreads / kVectorLanes;
-  using Vector = HeadVector<Variant, kVectorLanes, ceil_div(Variant::kHeadDim / 2, kVectorLanes)>;
 
  public:
+  static constexpr int kVectorLanes =
+      smaller(32, larger(kStreamingThreads / kUsualVectors, power_of_two_from(2 * kBlocks)));
+  using Vector = HeadVector<Variant, kVectorLanes, ceil_div(Variant::kHeadDim / 2, kVectorLanes)>;
+
   /// Takes the item's queries, and the keys and values of these `slots`. All threads call `meanwhile` once the first
   /// loads are on their way; it returns whether the vectors are wanted after all.
   template <class Meanwhile>
   __device__ void prepare(const AttentionOperands& operands, const Item& item, int first_fresh, std::uint32_t slots,
                           StreamingTile& tile, Meanwhile meanwhile) {
     constexpr CacheLayout kLayout = Variant::layout();
+    constexpr int kAtOnce = kStreamingThreads / kVectorLanes;
     const int count = item.columns() + 2 * min(32 - __clz(slots), kLeafTokens);
 #pragma unroll 1
     for (int first = 0; first < (kOneRow && kUsualVectors <= kAtOnce ? 1 : count); first += kAtOnce) {

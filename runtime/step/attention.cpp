@@ -59,11 +59,7 @@ NodeScratch attention_scratch(const Attention& attention, bool matches_one_row) 
   return {fmt::format("{}.{}", kAttentionScratch, bytes), bytes, can_hide};
 }
 
-}  // namespace
-
-family::Value record_attention(Recording& recording, family::Pages pages, family::Value qkv,
-                               const family::AttentionOptions& options) {
-  const Attention attention = describe_attention(recording, pages, qkv, options);
+family::Value add_attention_node(Recording& recording, const Attention& attention, family::Value qkv) {
   const bool polls = can_poll(attention.shape);
   const bool matches = recording.role().matches_one_row;
   const family::Value output =
@@ -77,10 +73,23 @@ family::Value record_attention(Recording& recording, family::Pages pages, family
   return output;
 }
 
+}  // namespace
+
+family::Value record_attention(Recording& recording, family::Pages pages, family::Value qkv,
+                               const family::AttentionOptions& options) {
+  return add_attention_node(recording, describe_attention(recording, pages, qkv, options), qkv);
+}
+
 void record_append(Recording& recording, family::Pages pages, family::Value qkv,
                    const family::AttentionOptions& options) {
   Attention attention = describe_attention(recording, pages, qkv, options);
   attention.both_ways = false;
+  if (attention.rows == 1 && can_poll(attention.shape)) {
+    // It is quicker to let the row attend to itself, since that task polls its input and holds up few SMs.
+    attention.window = 1;
+    add_attention_node(recording, attention, qkv);
+    return;
+  }
   recording.add({.inputs = {{qkv.index}},
                  .outputs = {},
                  .scratch = {kAttentionScratch, attention_scratch_bytes(attention.shape, attention.rows)},
