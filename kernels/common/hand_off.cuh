@@ -35,10 +35,12 @@ __device__ __forceinline__ void poll(uint4& word, const void* address, bool want
 /// Four floats.
 __device__ __forceinline__ bool has_come(uint4 word) { return min(min(word.x, word.y), min(word.z, word.w)) != 0; }
 
-/// Four 16-bit numbers.
-__device__ __forceinline__ bool has_come(uint2 word) {
-  return ((((word.x - 0x00010001) & ~word.x) | ((word.y - 0x00010001) & ~word.y)) & 0x80008000) == 0;
+/// Of four 16-bit numbers. It is not 0 if any has yet to come.
+__device__ __forceinline__ std::uint32_t missing_in(uint2 word) {
+  return (((word.x - 0x00010001) & ~word.x) | ((word.y - 0x00010001) & ~word.y)) & 0x80008000;
 }
+
+__device__ __forceinline__ bool has_come(uint2 word) { return missing_in(word) == 0; }
 
 /// Stores a value that other SMs may be polling, if it is `handed` off.
 __device__ __forceinline__ void hand(float* address, float value, bool handed) {

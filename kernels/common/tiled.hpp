@@ -23,17 +23,17 @@ inline constexpr int kMediumRows = 32;
 EVERKERNEL_PORTABLE constexpr int tiled_rows(int rows) { return ceil_div(rows, 8) * 8; }
 
 /// In a matrix of `rows` rows, if it has the order of squares.
-EVERKERNEL_PORTABLE constexpr std::size_t square_index(unsigned row, unsigned column, int rows) {
-  const std::size_t block = (std::size_t{column / kTiledColumns} * tiled_rows(rows) + row / 8 * 8) * kTiledColumns;
+template <class Index = std::size_t>
+EVERKERNEL_PORTABLE constexpr Index square_index(unsigned row, unsigned column, int rows) {
+  const Index block = (Index{column / kTiledColumns} * tiled_rows(rows) + row / 8 * 8) * kTiledColumns;
   return block + column % kTiledColumns / 8 * 64 + row % 8 * 8 + column % 8;
 }
 
 /// In a matrix of `rows` rows.
 EVERKERNEL_PORTABLE constexpr unsigned tiled_index(unsigned row, unsigned column, int rows) {
+  if (rows > kMediumRows) return square_index<unsigned>(row, column, rows);
   const unsigned block = (column / kTiledColumns * tiled_rows(rows) + row / 8 * 8) * kTiledColumns;
-  const unsigned eight = column % kTiledColumns / 8;
-  if (rows <= kMediumRows) return block + row % 8 * kTiledColumns + column % 8 / 2 * 8 + eight * 2 + column % 2;
-  return block + eight * 64 + row % 8 * 8 + column % 8;
+  return block + row % 8 * kTiledColumns + column % 8 / 2 * 8 + column % kTiledColumns / 8 * 2 + column % 2;
 }
 
 EVERKERNEL_PORTABLE constexpr int square_pitch(int rows) {

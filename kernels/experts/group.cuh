@@ -15,12 +15,11 @@ class PairSorter {
   };
 
   __device__ PairSorter(const ChoiceShape& shape, std::int32_t* groups, Shared& shared, StreamingTile& tile)
-      : shape_(shape), groups_{groups, shape.pairs()}, places_(shared.places), tile_(tile) {
-    for (int expert = tile.thread; expert < shape.experts; expert += kStreamingThreads) places_[expert] = 0;
-  }
+      : shape_(shape), groups_{groups, shape.pairs()}, places_(shared.places), tile_(tile) {}
 
   /// Only the first `live` of `chosen` count. It begins with a barrier.
   __device__ void sort(const std::int32_t* chosen, int live, const InOut<std::uint64_t>& tally) {
+    for (int expert = tile_.thread; expert < shape_.experts; expert += kStreamingThreads) places_[expert] = 0;
     tile_.sync();
     for_each_pair(chosen, live, [&](int pair, int expert) {
       groups_.experts()[pair] = expert;

@@ -28,11 +28,10 @@ class PairInput {
       poll(operands_[step], input + place_of(step), place_of(step) < left);
     }
     const auto has_all = [&] {
-      std::uint32_t zeros = 0;  // The sign of each half tells whether any of those is zero.
+      std::uint32_t missing = 0;
 #pragma unroll
-      for (const uint2& words : operands_)
-        zeros |= ((words.x - 0x00010001) & ~words.x) | ((words.y - 0x00010001) & ~words.y);
-      if (all_lanes((zeros & kMinusZeros) == 0)) return true;
+      for (const uint2& words : operands_) missing |= missing_in(words);
+      if (all_lanes(missing == 0)) return true;
 #pragma unroll
       for (int step = 0; step < kSteps; ++step)
         poll(operands_[step], input + place_of(step), !has_come(operands_[step]));

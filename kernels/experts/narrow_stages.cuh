@@ -4,8 +4,8 @@
 // has all terms of its outputs, and adds them up itself.
 #pragma once
 
+#include <kernels/common/quotient.cuh>
 #include <kernels/experts/expert_matrix.cuh>
-#include <kernels/gemm/wide_plan.cuh>
 
 namespace everkernel::detail {
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <everkernel/streaming.cuh>
+#include <kernels/common/quotient.cuh>
 
 #include <kernels/gemm/arguments.hpp>
 
@@ -12,11 +13,6 @@ static_assert(kWideStrips == kComputeWarps);
 
 /// The sums of taller items need the registers that only sm_90a lends.
 inline constexpr int kMostHeight = EVERKERNEL_SM90A ? kMostWideRows : 128;
-
-/// Exact below 2^21, in a fifth of the instructions. A task's first load waits for a dozen of them.
-__device__ __forceinline__ std::uint32_t quotient(std::uint32_t dividend, std::uint32_t divisor) {
-  return static_cast<std::uint32_t>(__fdividef(dividend + 0.5F, divisor));
-}
 
 /// A whole warp makes it, and every warp of every SM comes to the same.
 struct WidePlan {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <everkernel/hand_off.cuh>
+#include <kernels/common/quotient.cuh>
 
 #include <kernels/common/mma.cuh>
 #include <kernels/norm/add_normed_arguments.hpp>
@@ -83,8 +84,7 @@ struct AddNormed {
                                    Shared& shared) {
     float sums[kSums] = {};
     const int stride = kBatch * team.size;
-    int column = team.member;
-    while (column - team.member + stride < on.width) column += stride;
+    int column = team.member + quotient(on.width - 1, stride) * stride;
 #pragma unroll 1
     do {
       batch.load(on, team, column, column == team.member, tile);
