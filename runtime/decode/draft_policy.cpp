@@ -38,6 +38,9 @@ void Acceptance::count_step(bool has_drafts) {
 Acceptance DraftPolicy::expected() const {
   Acceptance acceptance;
   acceptance.right = overall_.share() * acceptance.tried;
+  // A drafter that has long been wrong is not tried afresh in each turn.
+  const double pause = std::min<double>(acceptance.tried / overall_.share(), kLongestDraftPause);
+  acceptance.pause = std::max(acceptance.pause, static_cast<int>(pause));
   return acceptance;
 }
 

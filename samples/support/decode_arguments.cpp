@@ -55,7 +55,8 @@ void declare(CLI::App& app, DecodeArguments& to) {
                              fmt::join(everkernel::Model::drafter_presets(), ", ")));
   app.add_option("--draft-tokens", to.draft_tokens, "So many from the drafter in each step; by default as many as pay")
       ->check(CLI::Range(0, everkernel::kMaxDrafterTokens));
-  app.add_option("--draft-quantize", to.draft_quantize, "The format of the drafter's weights")
+  app.add_option("--draft-quantize", to.draft_quantize,
+                 "The format of the drafter's weights; by default int4 for an MTP head, and else fp8")
       ->check(CLI::IsMember(kQuantizations));
   const CLI::Range draft(0, everkernel::kMaxDraftTokens);
   auto* speculate = app.add_option("--speculate", to.speculate, "Drafts so many tokens from the context")->check(draft);
@@ -128,7 +129,7 @@ std::optional<int> parse(int argc, char** argv, DecodeArguments& to) {
 everkernel::LoadOptions load_options(const DecodeArguments& arguments) {
   everkernel::LoadOptions options = load_options(arguments.loading);
   if (arguments.draft_tokens != 0 && arguments.time_draft == 0) options.draft = arguments.draft;
-  options.draft_quantize = quantization_named(arguments.draft_quantize);
+  if (!arguments.draft_quantize.empty()) options.draft_quantize = quantization_named(arguments.draft_quantize);
   return options;
 }
 

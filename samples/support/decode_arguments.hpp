@@ -28,7 +28,7 @@ struct DecodeArguments {
   int chunk_size = 0;
   std::optional<std::string> draft;
   std::optional<int> draft_tokens;
-  std::string draft_quantize = "fp8";
+  std::string draft_quantize;
   int speculate = 0;
   int time_draft = 0;
   std::string dump_logits;

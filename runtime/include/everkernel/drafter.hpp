@@ -40,6 +40,8 @@ struct Drafting {
   int most_tokens = kMaxDrafterTokens;
   /// If its head knows only some of the target's tokens: an I64 tensor, with which row i is token i + offsets[i].
   std::string token_offsets{};
+  /// The default of LoadOptions::draft_quantize.
+  Quantization format = Quantization::fp8;
 };
 
 struct Drafter {

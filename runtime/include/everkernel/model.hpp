@@ -72,8 +72,9 @@ struct LoadOptions {
   /// The drafter: what `load` takes, or one of `drafter_presets()`. Empty for none. By default the one that lies in
   /// the checkpoint, if any.
   std::optional<std::string> draft{};
-  /// As `quantize`, for the drafter and its copy of the head. It changes no token.
-  Quantization draft_quantize = Quantization::fp8;
+  /// As `quantize`, for the drafter and its copy of the head. It changes no token. By default INT4 for an MTP head,
+  /// and else FP8.
+  std::optional<Quantization> draft_quantize{};
   /// Kinds of drafter of your own, which are asked first.
   std::vector<DrafterFamily> drafters{};
 };

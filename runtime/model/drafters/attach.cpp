@@ -69,6 +69,7 @@ void declare_drafting(Config& config, const family::Shape& target) {
   const family::Shape& shape = config.architecture.shape;
   require_range("Drafting::most_tokens", drafting.most_tokens, 1, kMaxDrafterTokens);
   require_range("Drafting::mask_token", drafting.mask_token.value_or(0), 0, target.vocabulary - 1);
+  require_format("Drafting::format", drafting.format);
   require_rule(drafting.mask_token || drafting.markov.rank == 0, "Drafting::markov needs a mask_token.");
   require_rule(drafting.token_offsets.empty() || !config.architecture.head.empty(),
                "Drafting::token_offsets needs a head of the drafter's own.");
@@ -187,11 +188,13 @@ std::optional<DrafterFamily> find_drafter_family(const LoadOptions& options, boo
 }
 
 void attach_drafter(ModelSource& target, const LoadOptions& options) {
-  require_format("LoadOptions::draft_quantize", options.draft_quantize);
+  if (options.draft_quantize) require_format("LoadOptions::draft_quantize", *options.draft_quantize);
   if (options.draft && options.draft->empty()) return;
   std::optional<ModelSource> found = options.draft ? open_named(target, options) : open_own(target, options);
   if (!found) return;
-  const LoadOptions formats{.dtype = options.dtype, .quantize = options.draft_quantize, .compress = options.compress};
+  const LoadOptions formats{.dtype = options.dtype,
+                            .quantize = options.draft_quantize.value_or(found->config.drafting->format),
+                            .compress = options.compress};
   target.drafter = std::make_unique<ModelSource>(with_formats(*std::move(found), formats));
 
   Config& drafter = target.drafter->config;

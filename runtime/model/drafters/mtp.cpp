@@ -51,7 +51,8 @@ Drafter describe_mtp(const Setting& config, const HasTensor& has_tensor, const S
   for (int layer = 1; layer < text["mtp_num_hidden_layers"].integer(0, kLargestShape.layers, 1); ++layer) {
     model.ignored_tensors.push_back(detail::layer_prefix(layer, "mtp."));
   }
-  return {std::move(model), {.target_states = {kFinalState}, .lags = true}};
+  // It reads all its weights, and the head, for each token.
+  return {std::move(model), {.target_states = {kFinalState}, .lags = true, .format = Quantization::int4}};
 }
 
 }  // namespace

@@ -68,6 +68,10 @@ TEST(DraftPolicy, AWrongDrafterIsTriedEverLessOftenAndComesBackWhenItIsRight) {
   EXPECT_LE(steps_with_drafts(128, false), 6);
   EXPECT_LE(steps_with_drafts(1024, false), 9);
   EXPECT_THAT(draft_lengths(sizes, {policy.expected()}), ElementsAre(0));
+  const Acceptance first_turn = acceptance;
+  acceptance = policy.expected();
+  EXPECT_LE(steps_with_drafts(128, false), 2);
+  acceptance = first_turn;
   steps_with_drafts(200, true);
   EXPECT_EQ(steps_with_drafts(50, true), 50);
 }

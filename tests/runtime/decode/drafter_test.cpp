@@ -179,6 +179,18 @@ TEST(DrafterFit, AMismatchIsRefusedByName) {
               refuses<InvalidArgument>("has no drafter"));
 }
 
+TEST(DrafterFit, EachKindHasItsDefaultFormat) {
+  const auto bytes = [](const char* target, const LoadOptions& options) {
+    return Model::inspect(target, options).drafter_bytes;
+  };
+  EXPECT_EQ(bytes("qwen3.5-9b", {}), bytes("qwen3.5-9b", {.draft_quantize = Quantization::int4}));
+  EXPECT_LT(bytes("qwen3.5-9b", {}), bytes("qwen3.5-9b", {.draft_quantize = Quantization::fp8}));
+  for (const char* draft : {"qwen3-8b-dflash", "qwen3-0.6b"}) {
+    EXPECT_EQ(bytes("qwen3-8b", {.draft = draft}),
+              bytes("qwen3-8b", {.draft = draft, .draft_quantize = Quantization::fp8}));
+  }
+}
+
 TEST(DrafterFit, ACheckpointsOwnHeadIsTheDefaultAndThePresetsHaveTheirs) {
   DraftingPair pair(DrafterKind::mtp);
   EXPECT_GT(Model::inspect(pair.target.folder()).drafter_bytes, 0);

@@ -40,7 +40,11 @@ def _add_model_options(parser: argparse.ArgumentParser, *, traces: bool = True) 
     add("--compress", choices=get_args(Compression), help="auto, the default, keeps bf16 in 12 bits and loses nothing")
     add("--draft", metavar="FOLDER|HUB-ID|PRESET", help="a model that drafts tokens; default: the checkpoint's own")
     add("--draft-tokens", type=_integer(0, bits=3), metavar="N", help="0 for no drafter; default: as many as pay")
-    add("--draft-quantize", choices=get_args(Quantization), help="the format of the drafter's weights; default: fp8")
+    add(
+        "--draft-quantize",
+        choices=get_args(Quantization),
+        help="the format of the drafter's weights; default: int4 for an MTP head, else fp8",
+    )
     add("--kv-dtype", choices=["bf16", "fp16", "fp8", "int8"], help="the type of the KV cache; default: the model's")
     add("--page-size", type=int, choices=range(16, 129, 16), metavar="N", help="tokens in a page of the KV cache")
     if traces:

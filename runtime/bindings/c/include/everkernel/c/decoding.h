@@ -32,7 +32,7 @@ typedef struct EverkernelLoadOptions {
   const char* adapter;        /* The folder of a LoRA adapter, or null. */
   int64_t compress;           /* EVERKERNEL_COMPRESS_... */
   const char* draft;          /* The drafter, named like a model; "" for none, or null for the checkpoint's own. */
-  int32_t has_draft_quantize; /* 0 for the default, FP8. */
+  int32_t has_draft_quantize; /* 0 for the default of the drafter's kind. */
   int32_t draft_quantize;     /* EVERKERNEL_QUANTIZE_... */
 } EverkernelLoadOptions;
 
