@@ -49,7 +49,7 @@ struct BlockState {
   SharedWord block_request;
   SharedWord leaving;  // They come to exit instead.
   SharedWord aborted;
-  SharedWord stall;           // Why a streaming tile gave up.
+  SharedWord stall;           // Why a task gave up.
   std::uint64_t exit_status;  // The Status to report on leaving.
 
   Mbarrier full[kMaxStages];
@@ -76,7 +76,7 @@ struct BlockState {
   TrackWriter loads;
 
   SharedWord next_tile;   // Of a block task, as one thread has claimed it.
-  SharedWord tile_count;  // Its number of tiles, where blocks share an SM.
+  SharedWord tile_count;  // Its number of tiles.
 };
 static_assert(sizeof(BlockState) <= kReservedSharedBytes);
 
@@ -94,7 +94,7 @@ __device__ __forceinline__ bool spin_until(Predicate done) {
   return true;
 }
 
-/// For a wait inside a streaming tile.
+/// For a wait inside a task.
 template <class Predicate>
 __device__ __forceinline__ bool spin_until(Predicate done, Stall stall) {
   if (spin_until(done)) return true;

@@ -39,59 +39,41 @@ __device__ __forceinline__ void run_block_tile(const Launch& launch, std::uint32
 
 inline constexpr std::uint32_t kNoTile = 0xFFFFFFFF;
 
-#if EVERKERNEL_BLOCKS_PER_SM > 1
+#ifdef EVERKERNEL_DYNAMIC
 
-/// Registers are scarce here, so none is kept through a tile. The other blocks hide the time that a claim takes.
+/// A claim takes a trip through memory, which a tile hides if the next is claimed before it. But then the next waits
+/// for it, while other SMs may be free. So that is done only while each SM has this many tiles to come,
+/// and not where other blocks on the SM hide the trip.
+inline constexpr std::uint32_t kLeastTilesToClaimEarly = 4;
+
+/// Registers may be scarce, so nothing but an early claim is kept through a tile.
 template <class Variants>
 __device__ __forceinline__ void run_block_task(const Launch& launch, std::uint32_t number) {
   BlockState& state = block_state();
-  TileNumber tile{state.work[number % kWorkSlots].instruction.tile, tiles_of(state.work[number % kWorkSlots])};
+  const Work* work = &state.work[number % kWorkSlots];
+  TileNumber tile{work->instruction.tile, tiles_of(*work)};
   if (thread_anew() == kSignallingThread) state.tile_count.store(tile.count);
   while (tile.index < tile.count) {
+    std::uint32_t next = kNoTile;
+    if (!kSharesSm && thread_anew() == kSignallingThread &&
+        tile.count - tile.index > kLeastTilesToClaimEarly * work->instruction.stride) {
+      next = claim_tile(launch, *work, tile.count);
+    }
     run_block_tile<Variants>(launch, number, tile);
-    __syncthreads();
     number = state.block_request.acquire() - 1;
-    tile.count = state.tile_count.acquire();
-    const Work& work = state.work[number % kWorkSlots];
-    if (tile.count <= work.instruction.stride) return;
+    work = &state.work[number % kWorkSlots];
+    if (work->instruction.tiles <= work->instruction.stride) return;
 
+    __syncthreads();
+    tile.count = state.tile_count.acquire();
+    if (tile.count <= work->instruction.stride) return;
     if (thread_anew() == kSignallingThread) {
-      const std::uint32_t next = claim_tile(launch, work, tile.count);
+      if (next == kNoTile) next = claim_tile(launch, *work, tile.count);
       state.next_tile.store(state.aborted.acquire() == 0 ? next : kNoTile);
       note_progress(launch);
     }
     __syncthreads();
     tile.index = state.next_tile.acquire();
-  }
-}
-
-#elif defined(EVERKERNEL_DYNAMIC)
-
-/// A claim takes a trip through memory, which a tile hides if the next is claimed before it. But then the next waits
-/// for it, while other SMs may be free. So that is done only while each SM has this many tiles to come.
-inline constexpr std::uint32_t kLeastTilesToClaimEarly = 4;
-
-template <class Variants>
-__device__ __forceinline__ void run_block_task(const Launch& launch, std::uint32_t number) {
-  BlockState& state = block_state();
-  const Work& work = state.work[number % kWorkSlots];
-  const std::uint32_t tiles = tiles_of(work);
-
-  for (std::uint32_t index = work.instruction.tile; index < tiles; index = state.next_tile.acquire()) {
-    std::uint32_t next = kNoTile;
-    if (threadIdx.x == kSignallingThread && tiles - index > kLeastTilesToClaimEarly * work.instruction.stride) {
-      next = claim_tile(launch, work, tiles);
-    }
-    run_block_tile<Variants>(launch, number, {index, tiles});
-    if (tiles <= work.instruction.stride) return;
-
-    __syncthreads();
-    if (threadIdx.x == kSignallingThread) {
-      if (next == kNoTile) next = claim_tile(launch, work, tiles);
-      state.next_tile.store(state.aborted.acquire() == 0 ? next : kNoTile);
-      note_progress(launch);
-    }
-    __syncthreads();
   }
 }
 

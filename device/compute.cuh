@@ -22,14 +22,15 @@ __device__ __forceinline__ void announce(const Launch& launch, const Work& work,
 #endif
 }
 
-/// The first warp calls it. Returns false if the launch is aborted first.
-__device__ __forceinline__ bool await_work(const Launch& launch, std::uint32_t number) {
+/// One warp calls it, and calls `meanwhile` after each poll in vain. Returns false if the launch is aborted first.
+template <class Meanwhile>
+__device__ __forceinline__ bool await_work(const Launch& launch, std::uint32_t number, Meanwhile meanwhile) {
   BlockState& state = block_state();
   if (has_aborted() || !warp_spin_until([&] { return state.fetched.acquire() != number; })) return false;
   const Work& work = state.work[number % kWorkSlots];
 
   Waits waits = Waits::to_run(launch, work);
-  if (!warp_spin_until([&] { return waits.met(); })) {
+  if (!warp_spin_until([&] { return waits.met() || (meanwhile(), false); })) {
     const Status status = waits.status(work);
     if (lane() == 0) report(status);
     return false;
@@ -40,7 +41,7 @@ __device__ __forceinline__ bool await_work(const Launch& launch, std::uint32_t n
   std::uint32_t sm = blockIdx.x;
   make_opaque(sm);
   Gate gate(launch, sm);
-  spin_until([&] { return gate.decided(); });
+  spin_until([&] { return gate.decided() || (meanwhile(), false); });
   if (gate.settle()) return true;
   report(status_of(work, Stall::gate));
   return false;
@@ -145,7 +146,7 @@ __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t n
   BlockState& state = block_state();
   RingCursor ring = state.ring;
   for (bool is_admitted = false;; ++number) {
-    const bool may_run = is_admitted || all_compute_warps(threadIdx.x >= 32 || await_work(launch, number));
+    const bool may_run = is_admitted || all_compute_warps(threadIdx.x >= 32 || await_work(launch, number, [] {}));
     const Work& work = state.work[number % kWorkSlots];
     const Instruction& instruction = work.instruction;
     if (threadIdx.x == kSignallingThread) trace_run_begins();

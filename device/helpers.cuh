@@ -5,6 +5,8 @@
 
 namespace everkernel::detail {
 
+enum HelperWarp : int { kLoaderWarp = kComputeWarps, kClerkWarp, kRelayWarp, kHeraldWarp };
+
 /// `first` is the number of the first Work since the last block request.
 __device__ __forceinline__ bool has_block_request(std::uint32_t first) {
   return all_lanes(block_state().block_request.acquire() != first);
@@ -45,6 +47,11 @@ __device__ __forceinline__ bool is_time_to_watch() {
   if (now_cycles() - block_state().watched_at <= kWatchCycles) return false;
   block_state().watched_at = now_cycles();
   return true;
+}
+
+/// One thread of the block calls it while it waits: the clerk's first, or another while the clerk is away.
+__device__ __forceinline__ void keep_deadline(const Launch& launch) {
+  if (is_time_to_watch() && block_state().watchdog.expired(launch, now_ns())) block_state().aborted.release(1);
 }
 
 /// Aborts the launch because a task broke its contract.
@@ -131,7 +138,7 @@ __device__ __forceinline__ void be_clerk(const Launch& launch, std::uint32_t num
       reported = retired;
       report_running(launch, state.work[retired % kWorkSlots]);
     }
-    if (lane() == 0 && is_time_to_watch() && state.watchdog.expired(launch, now_ns())) state.aborted.release(1);
+    if (lane() == 0) keep_deadline(launch);
     if (requested) break;
 
     if ((fetched - retired == 1 && before_block_task) || (kChains && has_fetched_enough(number, fetched))) {

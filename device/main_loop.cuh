@@ -2,10 +2,10 @@
 #pragma once
 
 #include <device/block_task.cuh>
+#include <device/chain.cuh>
+#include <device/laps.cuh>
 
 namespace everkernel::detail {
-
-enum HelperWarp : int { kLoaderWarp = kComputeWarps, kClerkWarp, kRelayWarp, kHeraldWarp };
 
 /// Each thread starts with an even share. If a streaming type asks, the helpers lend some outside block tasks.
 inline constexpr int kEvenRegisters = 168, kComputeRegisters = 208, kHelperRegisters = 88;
@@ -28,6 +28,24 @@ __device__ __forceinline__ void set_up_block(const Launch& launch) {
   state.watched_at = now_cycles();
   trace_set_up(launch);
   if (faces_host(launch)) state.relay = Relay(launch, state.mailbox), state.herald = Herald(launch);
+}
+
+/// Runs the task that all warps were called to, and those that it leads on to. `number` becomes that of the last.
+/// Returns false if the launch is aborted between two.
+template <class Variants>
+__device__ __forceinline__ bool run_block_tasks(const Launch& launch, std::uint32_t& number) {
+  const BlockState& state = block_state();
+  number = state.block_request.acquire() - 1;
+  for (;;) {
+    run_block_task<Variants>(launch, number);
+    number = state.block_request.acquire() - 1;
+    const bool laps = may_lap(number), chains = is_chained<Variants>(number);
+    __syncthreads();
+    if (laps && takes_lap(launch, number)) continue;
+    if (thread_anew() == kSignallingThread) retire(launch, number);
+    if (!chains) return true;
+    if (!await_chained(launch, ++number)) return false;
+  }
 }
 
 template <class Variants>
@@ -60,16 +78,10 @@ __device__ __forceinline__ void main_loop(const Launch& launch) {
       if constexpr (kLends) sync_helper_warps(), take_registers<kEvenRegisters>();
     }
     __syncthreads();
-    if (state.leaving.acquire() != 0) {
+    if (state.leaving.acquire() != 0 || !run_block_tasks<Variants>(launch, number)) {
       if (thread_anew() == 0) store_relaxed(launch.device->control.health.compute[blockIdx.x], state.exit_status);
       return;
     }
-
-    number = state.block_request.acquire() - 1;
-    run_block_task<Variants>(launch, number);
-    number = state.block_request.acquire() - 1;
-    __syncthreads();
-    if (thread_anew() == kSignallingThread) retire(launch, number);
   }
 }
 

@@ -124,7 +124,8 @@ std::optional<NvrtcResult> Build::link(Occupancy occupancy) {
   for (std::size_t number = 0; number < variants_.size(); ++number) {
     if (is_streaming(variants_[number])) continue;
     steps.push_back(alone(number, occupancy.blocks, target_.check_indices));
-    parts.push_back({linked_name(number)});
+    parts.push_back(
+        {.function = linked_name(number), .grid_divisor = has_smaller_grid(variants_[number]) ? occupancy.blocks : 1});
   }
   steps.push_back(core(occupancy.blocks));
   const std::vector<NvrtcResult> results = take(steps);

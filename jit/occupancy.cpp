@@ -13,7 +13,6 @@ namespace {
 
 bool counts_its_tiles(const TypeRecord& type) { return type.definition.tiles || tile_count_of(type) != nullptr; }
 
-/// What the definitions allow. A grid task enters all blocks, so its type must agree to have more tiles than SMs.
 int blocks_by_definitions(std::span<const Variant> variants, const Target& target) {
   // The library's types are quickest with an SM to themselves.
   if (std::ranges::all_of(variants, [](const Variant& variant) { return is_librarys(*variant.type); })) return 1;
@@ -22,7 +21,7 @@ int blocks_by_definitions(std::span<const Variant> variants, const Target& targe
     const auto& definition = variant.type->definition;
     if (definition.blocks_per_sm > 0) {
       blocks = std::min(blocks, definition.blocks_per_sm);
-    } else if (is_streaming(variant) || definition.scope == Scope::grid) {
+    } else if (is_streaming(variant)) {
       return 1;
     }
   }
@@ -32,9 +31,10 @@ int blocks_by_definitions(std::span<const Variant> variants, const Target& targe
 bool mentions(std::string_view ptx, std::string_view words) { return ptx.find(words) != std::string_view::npos; }
 
 /// As many as would run of an ordinary kernel with this code.
-int blocks_by_code(const NvrtcResult& alone, const Target& target) {
+int blocks_by_code(const Variant& variant, const NvrtcResult& alone, const Target& target) {
   // It may keep something for each SM.
-  if (mentions(alone.ptx, "%ctaid.x") || mentions(alone.ptx, "%nctaid.x") || mentions(alone.ptx, "%smid")) return 1;
+  const bool numbers_blocks = mentions(alone.ptx, "%ctaid.x") || mentions(alone.ptx, "%nctaid.x");
+  if ((numbers_blocks && !has_smaller_grid(variant)) || mentions(alone.ptx, "%smid")) return 1;
   constexpr int kRegistersOfSm = 64 * 1024;
   const int registers = static_cast<int>(round_up(std::max(resources_in(alone.log).registers, 1), 8));
   int blocks = kRegistersOfSm / (registers * kBlockThreads);
@@ -61,7 +61,11 @@ std::string occupancy_inputs(std::span<const Variant> variants, const Target& ta
 }
 
 bool is_judged_by_its_code(const Variant& variant) {
-  return variant.type->definition.scope == Scope::block && variant.type->definition.blocks_per_sm == 0;
+  return !is_streaming(variant) && variant.type->definition.blocks_per_sm == 0;
+}
+
+bool has_smaller_grid(const Variant& variant) {
+  return variant.type->definition.scope == Scope::grid && is_judged_by_its_code(variant);
 }
 
 Occupancy plan_occupancy(std::span<const Variant> variants, const Target& target, const CompileAlone& compile_alone) {
@@ -79,8 +83,8 @@ Occupancy plan_occupancy(std::span<const Variant> variants, const Target& target
     const TypeRecord& type = *variants[number].type;
     bool spreads = true;
     if (is_judged_by_its_code(variants[number])) {
-      plan.blocks = std::min(plan.blocks, blocks_by_code(*alone, target));
-      spreads = only_takes_a_share(alone->ptx);
+      plan.blocks = std::min(plan.blocks, blocks_by_code(variants[number], *alone, target));
+      spreads = !has_smaller_grid(variants[number]) && only_takes_a_share(alone->ptx);
       ++alone;
     }
     if (spreads) plan.spreading.push_back(static_cast<int>(number));

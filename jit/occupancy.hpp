@@ -21,6 +21,9 @@ std::string occupancy_inputs(std::span<const Variant> variants, const Target& ta
 /// Whether its registers and its use of its Tile decide what it allows.
 bool is_judged_by_its_code(const Variant& variant);
 
+/// A grid type that has not agreed to more tiles than SMs runs on the first so many blocks, and sees them as its grid.
+bool has_smaller_grid(const Variant& variant);
+
 /// Compiles the `source_alone` of each of the variants with these numbers.
 using CompileAlone = std::function<std::vector<NvrtcResult>(std::span<const std::size_t>)>;
 

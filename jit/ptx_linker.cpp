@@ -73,6 +73,8 @@ std::vector<PtxStatement> statements_of(std::string_view ptx) {
   return statements;
 }
 
+constexpr std::string_view kOwnGridSize = "%everkernel_grid";
+
 /// Makes a function of the kernel that a `source_alone` has. The directives before its body are a kernel's.
 void turn_into_function(PtxStatement& kernel, std::string_view name) {
   PtxTokens& tokens = kernel.tokens;
@@ -82,6 +84,14 @@ void turn_into_function(PtxStatement& kernel, std::string_view name) {
   function.emplace_back(")\n");
   function.insert(function.end(), std::ranges::find(tokens, "{"), tokens.end());
   kernel = {std::move(function), name};
+}
+
+/// Lets a function read a register of its own in the place of the grid's size, which `setting` declares and fills.
+void replace_grid_size(PtxStatement& function, std::string_view setting) {
+  constexpr std::string_view kGridSize = "%nctaid.x";
+  if (!function.has(kGridSize)) return;
+  std::ranges::replace(function.tokens, kGridSize, kOwnGridSize);
+  function.tokens.insert(std::ranges::find(function.tokens, "{") + 1, setting);
 }
 
 /// In the name of what is static or in an unnamed namespace, the compiler puts a tag of the module.
@@ -109,8 +119,11 @@ bool is_compilers_own(std::string_view name) {
 
 class PtxLinker {
  public:
-  /// `function` is the name for its kernel, or empty to leave that as it is.
-  void add(std::string_view ptx, std::string_view function) {
+  /// Without a `function`, its kernel stays one.
+  void add(const PtxPart& part) {
+    const auto& [function, ptx, grid_divisor] = part;
+    const std::string grid_setting =
+        fmt::format("\n.reg .u32 {0};\nmov.u32 {0}, %nctaid.x;\ndiv.u32 {0}, {0}, {1};\n", kOwnGridSize, grid_divisor);
     ++modules_;
     first_file_ = last_file_;
     names_.clear();
@@ -119,6 +132,7 @@ class PtxLinker {
     for (PtxStatement& statement : statements_of(ptx)) {
       if (statement.is_header()) continue;
       if (statement.name == kAloneName && !function.empty()) turn_into_function(statement, function);
+      if (grid_divisor > 1) replace_grid_size(statement, grid_setting);
       if (statement.name.empty() || declare(statement)) text_ += text_of(statement) + '\n';
     }
   }
@@ -188,8 +202,8 @@ class PtxLinker {
 
 std::string linked_source(std::span<const PtxPart> parts, std::string_view core) {
   PtxLinker linker;
-  for (const PtxPart& part : parts) linker.add(part.ptx, part.function);
-  linker.add(core, "");
+  for (const PtxPart& part : parts) linker.add(part);
+  linker.add({"", core});
   // NVRTC takes PTX only inside a function. So the text ends that function, and begins another for what is left of it.
   return fmt::format(
       "extern \"C\" __global__ void everkernel_carrier() {{\n"

@@ -14,6 +14,7 @@ namespace everkernel::detail {
 struct PtxPart {
   std::string function;
   std::string_view ptx{};
+  int grid_divisor = 1;  ///< It reads a `gridDim.x` that is so many times smaller than the kernel's.
 };
 
 /// Source that makes NVRTC assemble them. What several declare alike outside a type's namespace is one variable, as in

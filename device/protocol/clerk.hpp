@@ -43,6 +43,17 @@ class Clerk {
     return true;
   }
 
+  /// The same for a Clerk that all lanes share, and whose last Work did not end a round.
+  EVERKERNEL_PORTABLE void next_of_round(const Launch& launch, const Command& command, Work& work) {
+    fetch_instruction(command, body_of(launch), position_, work);
+    sync_lanes();
+    if (lane() == 0) ++position_;
+  }
+
+#ifdef EVERKERNEL_DYNAMIC
+  EVERKERNEL_PORTABLE Route& route() { return route_; }
+#endif
+
  private:
   [[nodiscard]] EVERKERNEL_PORTABLE const Byte* body_of(const Launch& launch) const {
     return launch.device->slots[number_ % kQueueSlots].body;
@@ -167,6 +178,11 @@ class Clerk {
 
   EVERKERNEL_PORTABLE void complete(Work& work, std::uint16_t flags, bool has_tiles) const {
     if (settled_) flags &= ~(Instruction::kAfterRound | Instruction::kLoadsAfterRound);
+#ifdef EVERKERNEL_DYNAMIC
+    // Without a verdict to wait for, the clerk runs ahead of the loop.
+    if (!route_.asks()) flags &= ~Instruction::kLaps;
+    has_tiles = has_tiles || (flags & Instruction::kLaps) != 0;
+#endif
     if (!has_tiles) flags &= ~Instruction::kWholeBlock;
     work.instruction.flags = flags;
     work.counters = list_.counters;

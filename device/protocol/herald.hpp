@@ -52,6 +52,9 @@ class Herald {
   EVERKERNEL_PORTABLE bool has_seen(std::uint32_t rounds) const { return reached(done_.rounds, rounds); }
   EVERKERNEL_PORTABLE std::uint32_t rounds_seen() const { return done_.rounds; }
   EVERKERNEL_PORTABLE bool has_command() const { return runs_left_ != 0; }
+#ifdef EVERKERNEL_DYNAMIC
+  EVERKERNEL_PORTABLE Route& route() { return route_; }
+#endif
 
  private:
   /// Not zero if `word` is not, or if the host is closing and `runs` sets no limit.

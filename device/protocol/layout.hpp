@@ -69,6 +69,7 @@ struct alignas(16) Instruction {
   static constexpr std::uint16_t kLeave = 64;
   static constexpr std::uint16_t kSolo = 128;       // Its command is solo.
   static constexpr std::uint16_t kAnnounces = 256;  // Tells the host while it runs, in case it faults.
+  static constexpr std::uint16_t kLaps = 512;       // The only task of a loop that has a word to test.
 
   std::uint16_t variant;
   std::uint16_t flags;
@@ -251,6 +252,7 @@ struct Control {
   std::uint32_t claims;                     // Of the tiles of a single task.
   alignas(kCacheLine) std::uint32_t leave;  // The launch that is to exit now.
   alignas(kCacheLine) std::uint64_t gate;   // Twice the entries into grid tasks, plus one once it is shut.
+  alignas(kCacheLine) std::uint64_t laps;   // See LapMeeting.
   alignas(kCacheLine) Health health;
 };
 

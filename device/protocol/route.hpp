@@ -31,6 +31,9 @@ class Route {
   /// Whether the way on depends on the branch's word.
   [[nodiscard]] EVERKERNEL_PORTABLE bool asks() const { return branch_.word != nullptr && !is_spent(); }
 
+  /// For an iteration that has had no round of its own.
+  EVERKERNEL_PORTABLE void count_lap(int depth) { ++iterations_[depth]; }
+
   /// Goes to the next segment. `enters` says whether the word lets the branch's body run, and is true if none was
   /// asked.
   EVERKERNEL_PORTABLE void advance(const Launch& launch, const Command& command, bool enters) {

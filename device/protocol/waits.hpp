@@ -120,7 +120,8 @@ class Gate {
       const std::uint64_t before = compare_exchange(word_, seen_, seen_ | 1);
       seen_ = before == seen_ ? seen_ | 1 : before;
     }
-    return seen_ % 2 == 0;
+    // An SM without a tile may have shut a later gate already.
+    return seen_ % 2 == 0 || seen_ > target_ + 1;
   }
 
  private:

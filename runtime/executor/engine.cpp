@@ -216,7 +216,7 @@ std::shared_ptr<ProgramState> Engine::compile(const std::shared_ptr<GraphState>&
 void Engine::place_on(ProgramState& program, int blocks) {
   program.blocks = 0;  // In case there is no memory.
   program.generation.reset();
-  program.placement = place(program.dependencies, program.shapes, blocks, program.branches.size() + 1);
+  program.placement = place(program.dependencies, program.shapes, blocks, program.branches);
   program.memory = allocate(program.image_bytes(), Memory::device);
   program.blocks = blocks;
 }
@@ -241,7 +241,8 @@ void Engine::fit_to_kernel(ProgramState& program, bool may_wait) {
     const void* arguments = Private::arguments(program.dependencies.task(index)).data();
     kernel_.require_aligned(shape.variant, arguments);
     const std::uint32_t tiles = kernel_.count_tiles(shape.variant, arguments);
-    if (stride_of(tiles, blocks) != stride_of(shape.tiles, blocks)) program.blocks = 0;
+    const TypeRecord& type = kernel_.code_of(shape.variant);
+    if (stride_of(type, tiles, blocks) != stride_of(type, shape.tiles, blocks)) program.blocks = 0;
     if (std::exchange(shape.tiles, tiles) != tiles) program.generation.reset();
   }
   if (program.blocks != blocks) {

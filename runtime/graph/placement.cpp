@@ -20,12 +20,13 @@ class Placer {
 
   void add(std::uint16_t task, const TaskShape& shape) {
     const std::span<const std::byte> arguments = Private::arguments(graph_.task(task));
+    const TypeRecord& type = *Private::type(graph_.task(task));
     Instruction instruction{.variant = shape.variant,
-                            .flags = flags_of(*Private::type(graph_.task(task))),
+                            .flags = flags_of(type),
                             .task = task,
                             .argument_bytes = static_cast<std::uint16_t>(arguments.size()),
                             .argument_offset = static_cast<std::uint32_t>(placement_.arguments.size()),
-                            .stride = stride_of(shape.tiles, sms_.size()),
+                            .stride = stride_of(type, shape.tiles, sms_.size()),
                             .tiles = shape.tiles};
     placement_.arguments.insert(placement_.arguments.end(), arguments.begin(), arguments.end());
     placement_.arguments.resize(round_up(placement_.arguments.size(), 16));
@@ -37,7 +38,8 @@ class Placer {
     }
   }
 
-  void end_segment() {
+  /// If it `laps`, every SM enters its task, with tiles or without.
+  void end_segment(bool laps) {
     for (Sm& sm : sms_) {
       if (sm.list.empty()) sm.list.emplace_back();
       for (Instruction& instruction : sm.list) {
@@ -46,6 +48,7 @@ class Placer {
       }
       if (!sm.list.front().has(Instruction::kWholeGrid)) sm.list.front().flags |= Instruction::kAfterRound;
       sm.list.back().flags |= Instruction::kEndsRound;
+      if (laps) sm.list.back().flags |= Instruction::kWholeBlock | Instruction::kLaps;
       placement_.lists.push_back(std::exchange(sm.list, {}));
       sm.load_has_awaited_round = false;
     }
@@ -135,6 +138,11 @@ class Placer {
   std::size_t next_sm_ = 0;
 };
 
+bool may_lap(const Branch& branch, std::size_t segment, const TypeRecord& type) {
+  return branch.ends_loop() && branch.target == segment && branch.word != nullptr &&
+         type.definition.scope == Scope::block;
+}
+
 /// Announcing costs a little time, so it is only for a Program in which a fault could be any of several types'.
 void let_suspects_announce(const Dependencies& graph, std::span<const TaskShape> shapes, Placement& placement) {
   const auto is_users = [&](std::size_t task) { return !is_built_in(*Private::type(graph.task(task))); };
@@ -178,7 +186,9 @@ std::uint32_t count_tiles(const TypeRecord& type, const void* arguments, int sms
   return static_cast<std::uint32_t>(tiles);
 }
 
-std::uint32_t stride_of(std::uint32_t tiles, std::size_t sms) { return std::clamp<std::uint32_t>(tiles, 1, sms); }
+std::uint32_t stride_of(const TypeRecord& type, std::uint32_t tiles, std::size_t sms) {
+  return type.definition.scope == Scope::grid ? sms : std::clamp<std::uint32_t>(tiles, 1, sms);
+}
 
 std::uint16_t flags_of(const TypeRecord& type) {
   if (type.definition.scope == Scope::block) return Instruction::kWholeBlock;
@@ -187,13 +197,17 @@ std::uint16_t flags_of(const TypeRecord& type) {
   return streams ? Instruction::kLoadsAfterRound : 0;
 }
 
-Placement place(const Dependencies& graph, std::span<const TaskShape> shapes, int sms, std::size_t segments) {
+Placement place(const Dependencies& graph, std::span<const TaskShape> shapes, int sms,
+                std::span<const Branch> branches) {
   Placer placer(graph, sms);
-  for (std::size_t segment = 0, task = 0; segment < segments; ++segment) {
+  for (std::size_t segment = 0, task = 0; segment <= branches.size(); ++segment) {
+    const std::size_t first = task;
     for (; task < graph.size() && graph.segment(task) == segment; ++task) {
       placer.add(static_cast<std::uint16_t>(task), shapes[task]);
     }
-    placer.end_segment();
+    const bool laps = segment < branches.size() && task == first + 1 &&
+                      may_lap(branches[segment], segment, *Private::type(graph.task(first)));
+    placer.end_segment(laps);
   }
   Placement placement = std::move(placer).finish();
   let_suspects_announce(graph, shapes, placement);

@@ -1,6 +1,7 @@
 // Places a Graph's tiles on SMs and writes each SM's instruction list.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "device/protocol/layout.hpp"
@@ -17,8 +18,8 @@ struct TaskShape {
 /// As an Instruction holds it. Throws InvalidArgument if the type asks for too many, or could change its own TileCount.
 std::uint32_t count_tiles(const TypeRecord& type, const void* arguments, int sms, int by_default);
 
-/// How many of the `sms` get an instruction of a task with so many tiles.
-std::uint32_t stride_of(std::uint32_t tiles, std::size_t sms);
+/// How many of the `sms` get an instruction of a task with so many tiles. All pass a grid task's gate.
+std::uint32_t stride_of(const TypeRecord& type, std::uint32_t tiles, std::size_t sms);
 
 /// The flags that follow from the type alone.
 std::uint16_t flags_of(const TypeRecord& type);
@@ -29,6 +30,7 @@ struct Placement {
   std::vector<std::byte> arguments;
 };
 
-Placement place(const Dependencies& graph, std::span<const TaskShape> shapes, int sms, std::size_t segments = 1);
+Placement place(const Dependencies& graph, std::span<const TaskShape> shapes, int sms,
+                std::span<const Branch> branches = {});
 
 }  // namespace everkernel::detail

@@ -58,8 +58,13 @@ double time_map(everkernel::Runtime& runtime, const everkernel::TaskType<MapArgu
   return median_us([&] { runtime.submit(task, {.runs = kQueuedMaps}).wait(); }, kOwnTrials) / kQueuedMaps;
 }
 
-double time_level(everkernel::Runtime& runtime, const everkernel::TaskType<SearchArguments>& begin,
-                  const everkernel::TaskType<SearchArguments>& expand, const SearchProblem& problem) {
+/// In a kernel of its own, as a program that only searches has it.
+double time_level(const SearchProblem& problem) {
+  everkernel::Runtime runtime;
+  const auto search = [](const char* begins, void (*cpu)(const SearchArguments&, Tile)) {
+    return everkernel::TaskType<SearchArguments>(
+        {.name = "Search", .source = kSource, .parameters = {begins}, .cpu = cpu});
+  };
   const auto neighbours = runtime.upload(problem.neighbours);
   const auto levels = runtime.allocate<int>(problem.vertices());
   const auto queues = runtime.allocate<std::uint32_t>(std::size_t{2} * problem.vertices());
@@ -67,8 +72,8 @@ double time_level(everkernel::Runtime& runtime, const everkernel::TaskType<Searc
   const auto done = runtime.allocate<std::uint32_t>(1);
   const SearchArguments arguments{neighbours, levels, queues, sizes, done};
   everkernel::Graph graph;
-  graph.add(begin, arguments);
-  graph.repeat({.until = done}, [&] { graph.add(expand, arguments); });
+  graph.add(search("true", begin_on_cpu), arguments);
+  graph.repeat({.until = done}, [&] { graph.add(search("false", expand_on_cpu), arguments); });
   const everkernel::Program program = runtime.compile(graph);
   const double us = median_us([&] { runtime.submit(program).wait(); }, kOwnTrials);
   problem.check(runtime.download(levels));
@@ -101,13 +106,8 @@ int main(int argc, char** argv) try {
   const auto map = [](bool gathers, bool in_batches) {
     return everkernel::TaskType<MapArguments>(map_definition(gathers, in_batches));
   };
-  const auto search = [](const char* begins, void (*cpu)(const SearchArguments&, Tile)) {
-    return everkernel::TaskType<SearchArguments>(
-        {.name = "Search", .source = kSource, .parameters = {begins}, .cpu = cpu});
-  };
   const std::array maps{map(false, false), map(false, true), map(true, false), map(true, true)};
-  const std::array searches{search("true", begin_on_cpu), search("false", expand_on_cpu)};
-  runtime.prepare(std::vector{maps[0]({}), maps[1]({}), maps[2]({}), maps[3]({}), searches[0]({}), searches[1]({})});
+  runtime.prepare(std::vector{maps[0]({}), maps[1]({}), maps[2]({}), maps[3]({})});
 
   nlohmann::json results;
   const auto add = [&](const char* name, const char* kernel, double us) {
@@ -119,8 +119,8 @@ int main(int argc, char** argv) try {
   add("y += a x, for_each_item", "axpy", time_map(runtime, maps[1], axpy));
   add("gather, a plain loop", "gather", time_map(runtime, maps[2], gather));
   add("gather, for_each_item", "gather", time_map(runtime, maps[3], gather));
-  add("a level of a search, as a loop in a Graph", "level",
-      time_level(runtime, searches[0], searches[1], SearchProblem(side)));
+  runtime.park();
+  add("a level of a search, as a loop in a Graph", "level", time_level(SearchProblem(side)));
   add("from an edit of one type to its first result", "", time_edit(runtime, maps[1]));
   if (!model.empty()) {
     const everkernel::Decoder decoder(everkernel::Model::load(runtime, model), {.max_running = 1, .cache_tokens = 64});

@@ -53,7 +53,8 @@ bool run(std::uint32_t submits, std::chrono::microseconds idle_time) {
   const auto lost = std::ranges::count(counts, 0U);
   const auto repeated = std::ranges::count_if(counts, [](std::uint32_t count) { return count > 1; });
   const std::uint32_t out_of_order = runtime.download(order)[1];
-  fmt::print("{}, {} SMs, idle time {} us\n", runtime.device().name, sms, idle_time.count());
+  fmt::print("{}, {} SMs with {} blocks each, idle time {} us\n", runtime.device().name, sms,
+             runtime.kernel_report().blocks_per_sm, idle_time.count());
   fmt::print("{} submits and {} launches in {:.1f} s: {} lost, {} run twice, {} out of order\n", submits,
              runtime.statistics().launches, std::chrono::duration<double>(Clock::now() - began).count(), lost, repeated,
              out_of_order);

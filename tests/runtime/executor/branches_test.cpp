@@ -152,6 +152,58 @@ TEST_P(Branches, ALoopRunsBetweenOtherTasksInOneCommandUntilATaskEndsIt) {
   EXPECT_THAT(probes.runtime.download(other), ElementsAre(2, 21, 21, 0));
 }
 
+// On the GPU such a loop goes round within its task.
+TEST_P(Branches, ALoopOfOneBlockTaskHasTheIterationsOfAnyOther) {
+  for (const bool is_crowded : {false, true}) {
+    Probes probes = is_crowded ? crowded_probes(options()) : Probes(make_runtime());
+    const std::uint32_t blocks = probes.runtime.device().sms * probes.runtime.kernel_report().blocks_per_sm;
+    std::vector<std::uint8_t> expected(4096);
+    const auto bytes = probes.runtime.upload(expected);
+    const auto log = probes.words(1);
+    const auto never = probes.words(1);
+    const auto done = probes.words(1);
+    const auto mixing = [](Span<std::uint8_t> all, std::uint32_t tiles) {
+      return MixArguments{.read = all.slice(0, 64), .bytes = all.slice(64), .salt = tiles, .tiles = tiles};
+    };
+    for (const std::uint32_t tiles : {1U, blocks, 2 * blocks + 1}) {
+      for (const std::uint32_t runs : {1, 2, 3, 4, 5, 70}) {
+        Graph graph;
+        graph.repeat({never, 2}, [&] {
+          graph.repeat({never, runs}, [&] { graph.add(probes.mix(Scope::block), mixing(bytes, tiles)); });
+          graph.repeat({.until = done}, [&] { graph.add(probes.flag, {done, 1U << runs % 32}); });
+        });
+        graph.add(probes.append, {log, 0, done, 1});
+        // The word is set when this loop begins, and its task clears it.
+        const std::uint32_t total = probes.first(log) + 1 + runs;
+        graph.repeat({.until = done}, [&] { graph.add(probes.append, {log, 0, done, total}); });
+        probes.runtime.submit(probes.runtime.compile(graph));
+
+        const MixArguments arguments = mixing({expected.data(), expected.size()}, tiles);
+        for (std::uint32_t i = 0; i < 2 * runs; ++i) mix(arguments, nullptr, {0, 1, i % runs}, 0, 1);
+        ASSERT_EQ(probes.runtime.download(bytes), expected) << tiles << " tiles, " << runs << " runs";
+        ASSERT_EQ(probes.first(log), total);
+      }
+    }
+  }
+}
+
+TEST_P(Branches, ALateTileInSuchALoopTimesOutAndTheRuntimeGoesOn) {
+  RuntimeOptions impatient = options();
+  impatient.deadline = std::chrono::milliseconds(on_gpu() ? 100 : 400);
+  Probes probes((Runtime(impatient)));
+  Latch latch(probes);
+  const auto met = probes.words(1);
+  const auto never = probes.words(1);
+  Graph graph;
+  graph.repeat({never, 6}, [&] { graph.add(latch.task(met)); });
+  const Program program = probes.runtime.compile(graph);
+  EXPECT_THAT([&] { probes.runtime.submit(program).wait(); }, refuses<Timeout>("task 0 (Meet) is still running."));
+  latch.open();
+  const std::uint32_t before = probes.first(met);
+  probes.runtime.submit(program).wait();
+  EXPECT_EQ(probes.first(met), before + 6);
+}
+
 TEST_P(Branches, TheHostEndsALoopAndSoDoesTheRuntimesEnd) {
   Probes probes(make_runtime());
   const auto log = probes.words(1);

@@ -90,6 +90,57 @@ TEST_P(Occupancy, ATypeGetsMoreTilesOnlyIfItCannotTellOrAgrees) {
   EXPECT_EQ(tiles_on_each_sm(runtime, sharing), on_gpu() ? 2 : 1);
 }
 
+TEST_P(Occupancy, AGridTypeKeepsItsGridWhileAnotherTypeGains) {
+  struct Arguments {
+    In<std::uint32_t> values;
+    InOut<std::uint32_t> of_sm;
+    InOut<std::uint32_t> seen;
+  };
+  // Each block posts a value, and after a barrier adds up all that were posted.
+  const TaskType<Arguments> meeting({.name = "Meeting",
+                                     .source = R"(#include <cooperative_groups.h>
+        __device__ __noinline__ unsigned blocks() { return gridDim.x; }
+        struct Meeting {
+          struct Arguments { everkernel::In<std::uint32_t> values; everkernel::InOut<std::uint32_t> of_sm, seen; };
+          static __device__ void run(const Arguments& on, everkernel::Tile tile) {
+            if (threadIdx.x == 0) on.of_sm[blockIdx.x] = on.values[on.values.size() - 1 - tile.index];
+            cooperative_groups::this_grid().sync();
+            for (unsigned i = 0; i < blocks() && threadIdx.x == 0; ++i) on.seen[tile.index] += on.of_sm[i];
+          }
+        };)",
+                                     .scope = Scope::grid,
+                                     .cpu = [](const Arguments& on, Tile) {
+                                       for (std::size_t i = 0; i < on.seen.size(); ++i) {
+                                         on.seen[i] += on.values[i] * on.seen.size();
+                                       }
+                                     }});
+  Runtime runtime = whole_runtime();
+  const std::size_t sms = runtime.device().sms;
+  const auto values = runtime.allocate<std::uint32_t>(5000);
+  const auto tiles = runtime.allocate<std::uint32_t>(1);
+  // Any further block would leave its mark beyond the first third.
+  const auto of_block = runtime.allocate<std::uint32_t>(3 * sms);
+  const auto seen = runtime.allocate<std::uint32_t>(sms);
+  const Task meet = meeting({values, of_block, seen});
+  const TaskType<TallyArguments> sharing(tally());
+  auto whole_grid = tally("cooperative_groups::this_grid().sync();");
+  whole_grid.source.insert(0, "#include <cooperative_groups.h>\n");
+  whole_grid.scope = Scope::grid;
+  whole_grid.blocks_per_sm = 3;
+
+  Graph graph;
+  graph.add(sharing, {values, tiles});
+  graph.add(meet);
+  graph.add(TaskType<TallyArguments>(whole_grid), {values, tiles});
+  graph.add(meet);
+  graph.add(sharing, {values, tiles});
+  runtime.submit(runtime.compile(graph));
+  runtime.submit(meet);
+  EXPECT_EQ(runtime.kernel_report().blocks_per_sm, 3);
+  EXPECT_THAT(runtime.download(seen), Each((1 + 2 + 3) * sms));
+  EXPECT_THAT(runtime.download(of_block.slice(sms)), Each(0));
+}
+
 TEST_P(Occupancy, ANewKernelPlacesProgramsAgainBeforeTheirSubmit) {
   Runtime runtime = whole_runtime();
   const auto sharing = runtime.add_type(tally());
