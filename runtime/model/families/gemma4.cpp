@@ -19,7 +19,7 @@ namespace {
 detail::ExpertsBeside gemma4_experts(const Setting& config, const std::string& layer, int hidden, Activation activation,
                                      const HasTensor& has_tensor) {
   const Setting choices = config["top_k_experts"];
-  ExpertsBlock block{.norm = {layer + "pre_feedforward_layernorm_2"},
+  ExpertsBlock block{.norm = Norm{layer + "pre_feedforward_layernorm_2"},
                      .experts = config["num_experts"].integer(1, kMostExperts),
                      .choices = choices.integer(1, kMostChoices),
                      .ffn = detail::read_ffn(config["moe_intermediate_size"], std::nullopt),

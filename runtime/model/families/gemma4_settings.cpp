@@ -117,10 +117,11 @@ std::vector<NormedAttentionBlock> read_gemma4_attentions(const Setting& config, 
                      config["global_head_dim"], shape, global);
   }
 
+  const bool has_bias = config["attention_bias"].flag(false);
   std::vector<NormedAttentionBlock> blocks;
   blocks.reserve(sliding.size());
   for (const bool slides : sliding) {
-    blocks.push_back({.bias = config["attention_bias"].flag(false),
+    blocks.push_back({.bias = has_bias,
                       .kv = slides ? local : global,
                       .source = keys_as_values && !slides ? KvSource::keys_as_values : KvSource::own});
   }
