@@ -117,8 +117,7 @@ std::string own_line_after(std::string_view source) {
 bool may_chain_block_tasks(std::span<const Variant> variants) {
   const bool streams = std::ranges::any_of(variants, is_streaming);
   return std::ranges::any_of(variants, [&](const Variant& variant) {
-    return is_built_in(*variant.type) ? !streams && variant.type->definition.scope == Scope::grid
-                                      : !is_streaming(variant);
+    return is_built_in(*variant.type) ? !streams && is_grid_type(variant) : !is_streaming(variant);
   });
 }
 

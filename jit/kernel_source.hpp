@@ -27,6 +27,7 @@ struct Variant {
 };
 
 inline bool is_streaming(const Variant& variant) { return variant.type->definition.scope == Scope::streaming; }
+inline bool is_grid_type(const Variant& variant) { return variant.type->definition.scope == Scope::grid; }
 
 /// Whether their kernel is dynamic even if no Graph has a branch.
 bool needs_dynamic_kernel(std::span<const Variant> variants);

@@ -24,8 +24,6 @@ bool has_extern_shared(std::string_view ptx) {
 /// The driver passes the barrier's address in this register.
 bool has_grid_barrier(std::string_view ptx) { return ptx.find("%envreg1;") != std::string_view::npos; }
 
-bool is_grid_type(const Variant& variant) { return variant.type->definition.scope == Scope::grid; }
-
 /// The users' types for which `suspect` holds. The newest comes first, since it is the likeliest culprit.
 template <class Predicate>
 std::vector<Variant> suspects_among(std::span<const Variant> variants, Predicate suspect) {

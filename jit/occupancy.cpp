@@ -64,9 +64,7 @@ bool is_judged_by_its_code(const Variant& variant) {
   return !is_streaming(variant) && variant.type->definition.blocks_per_sm == 0;
 }
 
-bool has_smaller_grid(const Variant& variant) {
-  return variant.type->definition.scope == Scope::grid && is_judged_by_its_code(variant);
-}
+bool has_smaller_grid(const Variant& variant) { return is_grid_type(variant) && is_judged_by_its_code(variant); }
 
 Occupancy plan_occupancy(std::span<const Variant> variants, const Target& target, const CompileAlone& compile_alone) {
   Occupancy plan{blocks_by_definitions(variants, target)};
