@@ -3,6 +3,7 @@
 
 #include <cooperative_groups.h>
 
+#include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 #include <everkernel/primitives/arguments.hpp>
 #include <everkernel/primitives/intrinsics.cuh>
@@ -42,12 +43,16 @@ class GridExchange {
   using U32 = detail::primitives::U32;
   using U64 = detail::primitives::U64;
   using Scan = cub::BlockScan<T, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  using Reduce = cub::BlockReduce<T, kThreads>;
   static_assert(sizeof(T) <= kMaxItemBytes, "a value has at most 32 bytes");
   static_assert(kThreads % 32 == 0, "a block has whole warps");
 
  public:
   struct Shared {
-    typename Scan::TempStorage scan;
+    union {
+      typename Scan::TempStorage scan;
+      typename Reduce::TempStorage reduce;
+    };
     cub::Uninitialized<T> before;
   };
 
@@ -107,15 +112,7 @@ class GridExchange {
 #pragma unroll 1
     for (U32 first = 0; first < gridDim.x; first += kThreads) {
       const U32 block = first + detail::primitives::thread_index();
-      T value = identity;
-      if (block < gridDim.x) {
-        if (first > 0) read(block);
-        while (!has_arrived()) read(block);
-        U32 parts[kWords];
-#pragma unroll
-        for (U32 i = 0; i < kWords; ++i) parts[i] = static_cast<U32>(seen_[i]);
-        memcpy(&value, parts, sizeof(T));
-      }
+      const T value = await(block, identity);
       __syncthreads();  // for the last use of the shared memory
       T before = identity;
       T sum = identity;
@@ -126,6 +123,19 @@ class GridExchange {
     ++collected_;
     __syncthreads();
     return {shared_.before.Alias(), total};
+  }
+
+  /// The same, but quicker, if only the block's first thread needs only the total.
+  template <class Op = Plus>
+  __device__ __forceinline__ T collect_total(const T& identity = T{}, Op op = {}) {
+    T total = identity;
+#pragma unroll 1
+    for (U32 first = 0; first < gridDim.x; first += kThreads) {
+      __syncthreads();  // for the last use of the shared memory
+      total = op(total, Reduce(shared_.reduce).Reduce(await(first + detail::primitives::thread_index(), identity), op));
+    }
+    ++collected_;
+    return total;
   }
 
   /// One whole round.
@@ -155,6 +165,19 @@ class GridExchange {
   __device__ __forceinline__ void read(U32 block) {
 #pragma unroll
     for (U32 i = 0; i < kWords; ++i) seen_[i] = detail::primitives::load_relaxed(word(collected_, i, block));
+  }
+
+  /// What a block has posted, or `identity` if the grid has no such block.
+  __device__ __forceinline__ T await(U32 block, const T& identity) {
+    T value = identity;
+    if (block >= gridDim.x) return value;
+    if (block >= kThreads) read(block);
+    while (!has_arrived()) read(block);
+    U32 parts[kWords];
+#pragma unroll
+    for (U32 i = 0; i < kWords; ++i) parts[i] = static_cast<U32>(seen_[i]);
+    memcpy(&value, parts, sizeof(T));
+    return value;
   }
 
   __device__ __forceinline__ bool has_arrived() const {

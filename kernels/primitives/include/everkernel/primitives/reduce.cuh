@@ -1,6 +1,7 @@
 // Each thread sums its items, each block its threads, and the first block the blocks.
 #pragma once
 
+#include <cub/block/block_reduce.cuh>
 #include <everkernel/exchange.cuh>
 #include <everkernel/primitives/stream.cuh>
 
@@ -12,10 +13,10 @@ constexpr U64 kMostReducedAlone = 64 * 1024;
 template <int kThreads, int kSharedBytes, class T, class Sum, class Op, class Scratch>
 __device__ __forceinline__ void reduce(void* memory, Scratch scratch, const T* items, U64 count, Sum* result,
                                        const Sum& identity, Op op) {
-  using Scan = cub::BlockScan<Sum, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  using Reduce = cub::BlockReduce<Sum, kThreads>;
   using Exchange = GridExchange<kThreads, Sum>;
   struct Shared {
-    typename Scan::TempStorage scan;
+    typename Reduce::TempStorage reduce;
     typename Exchange::Shared exchange;
   };
   static_assert(sizeof(Shared) <= kSharedBytes, "a reduce needs more shared memory");
@@ -27,12 +28,11 @@ __device__ __forceinline__ void reduce(void* memory, Scratch scratch, const T* i
   Sum mine = identity;
   for_each_item(items, count, threads_of<kThreads>(blockIdx.x, alone ? 1 : gridDim.x),
                 [&](const T& item) { mine = op(mine, convert<Sum>(item)); });
-  Sum sum = identity;
-  Scan(shared.scan).InclusiveScan(mine, mine, op, sum);
+  Sum sum = Reduce(shared.reduce).Reduce(mine, op);
   if (!alone) {
     exchange.post(sum);
     if (blockIdx.x > 0) return;
-    sum = exchange.collect(identity, op).total;
+    sum = exchange.collect_total(identity, op);
   }
   if (thread_index() == 0) *result = sum;
 }

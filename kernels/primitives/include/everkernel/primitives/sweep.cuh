@@ -149,6 +149,8 @@ __device__ __forceinline__ void sweep(void* memory, Scratch scratch, const T* it
 
   load(0, 0);
   typename Layout::Exchange exchange(shared.exchange, scratch);
+  // Its polls would only delay those of the blocks that have items.
+  if (blockIdx.x > 0 && blockIdx.x * per_tile >= count) return exchange.post(pass.identity);
   Sum total = pass.identity;
   TileSums<Sum> summed{total, total, total, 0};
   U32 stage = 0;
