@@ -1,5 +1,5 @@
 // In a kernel without streaming types, a block task leads straight on to the next one of its round. The warps do not
-// return to their jobs in between: the signalling warp waits, while the clerk's fetches one more.
+// return to their jobs in between: one signals, one waits, and the clerk's fetches one more.
 #pragma once
 
 #include <device/compute.cuh>
@@ -11,26 +11,24 @@ template <class Variants>
 __device__ __forceinline__ bool is_chained(std::uint32_t number) {
   if constexpr (!kChains || has_streaming_types<Variants>()) return false;
   const BlockState& state = block_state();
-  return !state.work[number % kWorkSlots].instruction.has(Instruction::kEndsRound | Instruction::kSolo) &&
-         is_block_task(number + 1, state.fetched.acquire()) &&
-         !state.work[(number + 1) % kWorkSlots].instruction.has(Instruction::kEndsRound);
+  // All reads go out together.
+  const std::uint32_t flags = state.work[number % kWorkSlots].instruction.flags;
+  const std::uint32_t next_flags = state.work[(number + 1) % kWorkSlots].instruction.flags;
+  const bool has_next = state.fetched.acquire() - number - 2 < kWorkSlots - 1;
+  constexpr std::uint32_t kLast = Instruction::kEndsRound | Instruction::kSolo;
+  return has_next & (((flags & kLast) | (next_flags & (kLast | Instruction::kWholeBlock))) == Instruction::kWholeBlock);
 }
 
 /// All threads call it for the next task. Returns false if the launch is aborted first.
 __device__ __forceinline__ bool await_chained(const Launch& launch, std::uint32_t number) {
   BlockState& state = block_state();
-  const std::uint32_t warp = from_first_lane(thread_anew() / 32);
+  const std::uint32_t warp = thread_anew() / 32;
   bool may_run = true;
-  if (warp == kSignallingThread / 32) {
-    __syncwarp();
-    may_run = await_work(launch, number, [&] {
-      if (lane() == 0) keep_deadline(launch);
-    });
-    if (lane() == 0) {
-      state.block_request.store(number + 1);
-      trace_run_begins();
-      if (may_run) announce(launch, state.work[number % kWorkSlots], Stall::running);
-    }
+  if (warp == 0) {
+    may_run = !has_aborted() && await_dependencies(launch, state.work[number % kWorkSlots],
+                                                   [&](auto done) { return poll_for_clerk(launch, done); });
+  } else if (warp == kLoaderWarp) {
+    if (lane() == 0) state.block_request.store(number + 1);
   } else if (warp == kClerkWarp) {
     if (state.fetched.acquire() == number + 1) {
       Work& work = state.work[(number + 1) % kWorkSlots];
@@ -39,7 +37,12 @@ __device__ __forceinline__ bool await_chained(const Launch& launch, std::uint32_
     }
     report_running(launch, state.work[number % kWorkSlots]);
   }
-  return __syncthreads_and(may_run);
+  if (!__syncthreads_and(may_run)) return false;
+  if (thread_anew() == kSignallingThread) {
+    trace_run_begins();
+    announce(launch, state.work[number % kWorkSlots], Stall::running);
+  }
+  return true;
 }
 
 }  // namespace everkernel::detail

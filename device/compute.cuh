@@ -22,29 +22,37 @@ __device__ __forceinline__ void announce(const Launch& launch, const Work& work,
 #endif
 }
 
-/// One warp calls it, and calls `meanwhile` after each poll in vain. Returns false if the launch is aborted first.
-template <class Meanwhile>
-__device__ __forceinline__ bool await_work(const Launch& launch, std::uint32_t number, Meanwhile meanwhile) {
-  BlockState& state = block_state();
-  if (has_aborted() || !warp_spin_until([&] { return state.fetched.acquire() != number; })) return false;
-  const Work& work = state.work[number % kWorkSlots];
-
-  Waits waits = Waits::to_run(launch, work);
-  if (!warp_spin_until([&] { return waits.met() || (meanwhile(), false); })) {
-    const Status status = waits.status(work);
-    if (lane() == 0) report(status);
-    return false;
-  }
-  if (!work.instruction.has(Instruction::kWholeGrid) || lane() != 0) return true;
-
+/// One thread calls it for a grid task. `test` is given a condition, and polls it once or a few times.
+template <class Test>
+__device__ __forceinline__ bool pass_gate(const Launch& launch, const Work& work, Test test) {
   // Or what follows from it would keep two registers for the kernel's whole life.
   std::uint32_t sm = blockIdx.x;
   make_opaque(sm);
   Gate gate(launch, sm);
-  spin_until([&] { return gate.decided() || (meanwhile(), false); });
+  if (gate.is_open()) return true;
+  spin_until([&] { return test([&] { return gate.decided(); }); });
   if (gate.settle()) return true;
   report(status_of(work, Stall::gate));
   return false;
+}
+
+/// One warp calls it. Returns false if the launch is aborted first.
+template <class Test>
+__device__ __forceinline__ bool await_dependencies(const Launch& launch, const Work& work, Test test) {
+  if (work.instruction.has(Instruction::kWholeGrid)) return lane() != 0 || pass_gate(launch, work, test);
+  Waits waits = Waits::to_run(launch, work);
+  if (warp_spin_until([&] { return test([&] { return waits.met(); }); })) return true;
+  const Status status = waits.status(work);
+  if (lane() == 0) report(status);
+  return false;
+}
+
+/// The same for Work that the clerk may not have fetched yet.
+__device__ __forceinline__ bool await_work(const Launch& launch, std::uint32_t number) {
+  BlockState& state = block_state();
+  if (has_aborted() || !warp_spin_until([&] { return state.fetched.acquire() != number; })) return false;
+  const Work& work = state.work[number % kWorkSlots];
+  return !has_waits(work.instruction) || await_dependencies(launch, work, [](auto done) { return done(); });
 }
 
 __device__ __forceinline__ void free_slot(const Launch& launch, std::uint32_t number) {
@@ -146,7 +154,7 @@ __device__ __forceinline__ void be_compute(const Launch& launch, std::uint32_t n
   BlockState& state = block_state();
   RingCursor ring = state.ring;
   for (bool is_admitted = false;; ++number) {
-    const bool may_run = is_admitted || all_compute_warps(threadIdx.x >= 32 || await_work(launch, number, [] {}));
+    const bool may_run = is_admitted || all_compute_warps(threadIdx.x >= 32 || await_work(launch, number));
     const Work& work = state.work[number % kWorkSlots];
     const Instruction& instruction = work.instruction;
     if (threadIdx.x == kSignallingThread) trace_run_begins();

@@ -31,7 +31,7 @@ __device__ __forceinline__ bool is_block_task(std::uint32_t number, std::uint32_
 }
 
 __device__ __forceinline__ bool has_waits(const Instruction& instruction) {
-  return instruction.waits > 0 || instruction.has(Instruction::kAfterRound | Instruction::kWholeGrid);
+  return (instruction.waits | (instruction.flags & (Instruction::kAfterRound | Instruction::kWholeGrid))) != 0;
 }
 
 /// If the next Work is a block task, the clerk fetches at most one more, and only while that task waits anyway.
@@ -41,10 +41,14 @@ __device__ __forceinline__ bool has_fetched_enough(std::uint32_t next, std::uint
   return fetched - next > 1 || instruction.has(Instruction::kEndsRound) || !has_waits(instruction);
 }
 
+__device__ __forceinline__ bool is_watch_due() {
+  constexpr std::uint32_t kWatchCycles = 1 << 20;
+  return now_cycles() - block_state().watched_at > kWatchCycles;
+}
+
 /// True about twice a millisecond, for one thread at a time.
 __device__ __forceinline__ bool is_time_to_watch() {
-  constexpr std::uint32_t kWatchCycles = 1 << 20;
-  if (now_cycles() - block_state().watched_at <= kWatchCycles) return false;
+  if (!is_watch_due()) return false;
   block_state().watched_at = now_cycles();
   return true;
 }
@@ -52,6 +56,14 @@ __device__ __forceinline__ bool is_time_to_watch() {
 /// One thread of the block calls it while it waits: the clerk's first, or another while the clerk is away.
 __device__ __forceinline__ void keep_deadline(const Launch& launch) {
   if (is_time_to_watch() && block_state().watchdog.expired(launch, now_ns())) block_state().aborted.release(1);
+}
+
+/// For a wait while the clerk is away. Only one poll in several pays for keeping the deadline.
+template <class Predicate>
+__device__ __forceinline__ bool poll_for_clerk(const Launch& launch, Predicate done) {
+  if (poll(8, done)) return true;
+  if (lane() == 0) keep_deadline(launch);
+  return false;
 }
 
 /// Aborts the launch because a task broke its contract.
@@ -148,14 +160,10 @@ __device__ __forceinline__ void be_clerk(const Launch& launch, std::uint32_t num
     } else if (fetched - retired == kWorkSlots || has_aborted()) {
       __nanosleep(100);
     } else {
-      // While the SM has no work, nothing else needs this warp.
+      // While the SM has no work, nothing else needs this warp before the deadline does.
+      constexpr int kIdlePolls = 1024;
       Work& work = state.work[fetched % kWorkSlots];
-      bool filled = false;
-#pragma unroll 1
-      for (int polls = fetched == retired ? 32 : 1; polls > 0 && !filled; --polls) {
-        filled = clerk.next(launch, mailbox, state.clerk_command, work);
-      }
-      if (!filled) continue;
+      if (!clerk.next(launch, mailbox, state.clerk_command, work, fetched == retired ? kIdlePolls : 1)) continue;
       if (lane() == 0) work.number = fetched;
       __syncwarp();
       ++fetched;
@@ -189,23 +197,27 @@ __device__ __forceinline__ void be_relay(const Launch& launch, std::uint32_t num
 __device__ __forceinline__ void be_herald(const Launch& launch, std::uint32_t number) {
   BlockState& state = block_state();
   Herald herald = state.herald;
-  // The host must hear of the last command before this warp disappears into a task.
+  // The host must hear of the last command before this warp disappears into a task. And laps go on from its Route.
   const auto may_go = [&] {
+    const Work& work = state.work[(state.block_request.acquire() - 1) % kWorkSlots];
     return state.leaving.acquire() != 0 ||
-           herald.has_seen(state.work[(state.block_request.acquire() - 1) % kWorkSlots].round) ||
+           (herald.has_seen(work.round) && (herald.has_command() || !work.instruction.has(Instruction::kLaps))) ||
            all_lanes(is_aborted(launch));
   };
   // No round ends before this SM has run its part. It comes here from a task of the round that the herald awaits.
   const std::uint32_t last_round = herald.rounds_seen();
-  const auto awaits_this_sm = [&] {
+  const auto awaits_this_sm = [&](std::uint32_t fetched) {
     if (!herald.has_command()) return false;
-    const std::uint32_t fetched = state.fetched.acquire();
     return all_lanes(fetched == number
                          ? herald.has_seen(last_round + 1)
                          : is_block_task(number, fetched) && herald.has_seen(state.work[number % kWorkSlots].round));
   };
   while (!has_block_request(number) || !may_go()) {
-    if (!kChains || !awaits_this_sm()) herald.step(launch, state.mailbox, state.herald_command);
+    const std::uint32_t fetched = state.fetched.acquire();
+    if (kChains && awaits_this_sm(fetched)) continue;
+    herald.step(launch, state.mailbox, state.herald_command, [&] {
+      return all_lanes((state.block_request.acquire() == number) & (!kChains || state.fetched.acquire() == fetched));
+    });
   }
   if (lane() == 0) state.herald = herald;
 }

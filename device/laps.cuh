@@ -15,20 +15,26 @@ namespace everkernel::detail {
 class LapMeeting {
  public:
   __device__ LapMeeting(const Launch& launch, const Work& work, const Branch& branch)
-      : word_(launch.device->control.laps), seen_(load_relaxed(word_)) {
+      : word_(launch.device->control.laps) {
     const bool is_first = blockIdx.x == 0;
-    const bool reads = is_first || work.instruction.tile < work.instruction.tiles;
-    const std::uint32_t stops = reads ? load_relaxed<kSystem>(*branch.word) : 0;
-    const std::uint64_t closing = branch.runs == kEndlessRuns ? load_relaxed(launch.device->control.health.closing) : 0;
+    const bool reads = is_first | (work.instruction.tile < work.instruction.tiles);
+    // The other SMs read a word that is near, and pay no heed to it.
+    const std::uint32_t* stop_word = reads ? branch.word : &launch.device->control.leave;
+    const std::uint64_t before = load_relaxed(word_);
+    const auto closing = static_cast<std::uint32_t>(load_relaxed(launch.device->control.health.closing));
+    const std::uint32_t stops = load_relaxed<kSystem>(*stop_word);
     // It releases the tiles' stores while those loads are under way.
     asm volatile("fence.acq_rel.gpu;" ::: "memory");
+    // ptxas would wait for them above the fence, if their first use needed nothing from below it. This is zero.
+    const std::uint32_t later = block_state().leaving.acquire();
+    seen_ = before | later;
 
     lap_ = seen_ / kLap;
-    if (stops != 0 || closing != 0) {
+    if ((reads && (stops | later) != 0) || (branch.runs == kEndlessRuns && (closing | later) != 0)) {
       asm volatile("red.relaxed.gpu.global.or.b64 [%0], %1;" ::"l"(&word_), "l"(bit_of(lap_)) : "memory");
     }
-    // The first SM also counts for those that the device lacks, and clears the bit that nobody needs now.
-    add_relaxed(word_, is_first ? (kMaxSms - launch.sms + 1) * kArrival - (seen_ & bit_of(lap_ + 2)) : kArrival);
+    // The first SM also clears the bit that nobody needs now.
+    add_relaxed(word_, arrivals_of(launch, blockIdx.x) * kArrival - (is_first ? seen_ & bit_of(lap_ + 2) : 0));
   }
 
   /// Polls once.
@@ -54,19 +60,18 @@ class LapMeeting {
 __device__ __forceinline__ bool begin_lap(const Launch& launch, Work& work) {
   BlockState& state = block_state();
   // The clerk has stayed at this branch, since it awaits the verdict.
-  Route& route = state.clerk.route();
-  if (!route.asks() || state.aborted.acquire() != 0 || launch.trace.capacity > 0) return false;
+  const Branch branch = state.clerk.route().branch();
+  const std::uint32_t next = work.instruction.iteration + 1;
+  if ((next == branch.runs) | (state.aborted.acquire() != 0) | (launch.trace.capacity > 0)) return false;
 
-  LapMeeting meeting(launch, work, route.branch());
-  const auto all_have_come = [&] { return meeting.all_have_come() || (keep_deadline(launch), false); };
+  LapMeeting meeting(launch, work, branch);
+  const auto all_have_come = [&] { return poll_for_clerk(launch, [&] { return meeting.all_have_come(); }); };
   if (!spin_until(all_have_come, Stall::round) || !meeting.all_go_on()) return false;
 
-  route.count_lap(route.branch().depth);
-  if (faces_host(launch)) {
-    state.herald.route().count_lap(route.branch().depth);
-    note_progress(launch);
-  }
-  ++work.instruction.iteration;
+  work.instruction.iteration = next;
+  state.clerk.route().skip_to(next);
+  state.herald.route().skip_to(next);
+  if (faces_host(launch)) note_progress(launch);
   return true;
 }
 

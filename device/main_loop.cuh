@@ -34,11 +34,9 @@ __device__ __forceinline__ void set_up_block(const Launch& launch) {
 /// Returns false if the launch is aborted between two.
 template <class Variants>
 __device__ __forceinline__ bool run_block_tasks(const Launch& launch, std::uint32_t& number) {
-  const BlockState& state = block_state();
-  number = state.block_request.acquire() - 1;
+  number = block_state().block_request.acquire() - 1;
   for (;;) {
-    run_block_task<Variants>(launch, number);
-    number = state.block_request.acquire() - 1;
+    number = run_block_task<Variants>(launch, number);
     const bool laps = may_lap(number), chains = is_chained<Variants>(number);
     __syncthreads();
     if (laps && takes_lap(launch, number)) continue;

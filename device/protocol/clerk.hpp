@@ -16,21 +16,17 @@ class Clerk {
     rounds_ = cursor.rounds;
   }
 
-  /// Fills `work` and returns true, or polls once and returns false. `command` is a place to hold one, the same at
-  /// each call, and `work` stays the same until it is filled. `mailbox` is null except on the SM that faces the host.
-  EVERKERNEL_PORTABLE bool next(const Launch& launch, const Mailbox* mailbox, Command& command, Work& work) {
+  /// Fills `work` and returns true, or returns false after at most so many `polls`. `command` is a place to hold one,
+  /// the same at each call, and `work` stays the same until it is filled. `mailbox` is null except on the SM that faces
+  /// the host.
+  EVERKERNEL_PORTABLE bool next(const Launch& launch, const Mailbox* mailbox, Command& command, Work& work, int polls) {
     if (left_) return false;
 #ifdef EVERKERNEL_DYNAMIC
-    if (position_ == list_.count && !route_.is_last()) return cross_branch(launch, command, work);
+    if (position_ == list_.count && !route_.is_last()) return cross_branch(launch, command, work, polls);
 #endif
-    if (position_ == list_.count) {
-      const std::uint32_t leave =
-          mailbox != nullptr ? load_relaxed<kBlock>(mailbox->leave) : load_relaxed(launch.device->control.leave);
-      if (!begin_round(launch, mailbox, command)) {
-        left_ = all_lanes(leave == launch.number);
-        if (left_ && lane() == 0) work.instruction = {.flags = Instruction::kLeave};
-        return left_;
-      }
+    if (position_ == list_.count && !begin_round(launch, mailbox, command, polls)) {
+      if (left_ && lane() == 0) work.instruction = {.flags = Instruction::kLeave};
+      return left_;
     }
 
     const Byte* body = body_of(launch);
@@ -59,17 +55,40 @@ class Clerk {
     return launch.device->slots[number_ % kQueueSlots].body;
   }
 
-  EVERKERNEL_PORTABLE bool begin_round(const Launch& launch, const Mailbox* mailbox, Command& command) {
+  /// Whether the herald has dealt with the last round begun.
+  EVERKERNEL_PORTABLE bool await_verdict(const Launch& launch, int polls, std::uint32_t& verdict) const {
+    return poll(polls, [&] {
+      verdict = from_first_lane(load_acquire(launch.device->control.verdict));
+      return reached(verdict, rounds_ * 2);
+    });
+  }
+
+  /// Also finds out whether to leave.
+  EVERKERNEL_PORTABLE Found await_command(const Launch& launch, const Mailbox* mailbox, Command& command, int polls) {
+    Found found = Found::not_yet;
+    const auto comes = [&](const Mailbox* from) {
+      // This load overlaps the head's.
+      const std::uint32_t leave =
+          from != nullptr ? load_relaxed<kBlock>(from->leave) : load_relaxed(launch.device->control.leave);
+      found = read_relayed(launch, from, number_ + 1, command);
+      left_ = all_lanes(leave == launch.number);
+      return left_ || found != Found::not_yet;
+    };
+    mailbox != nullptr ? poll(polls, [&] { return comes(mailbox); }) : poll(polls, [&] { return comes(nullptr); });
+    return left_ ? Found::not_yet : found;
+  }
+
+  EVERKERNEL_PORTABLE bool begin_round(const Launch& launch, const Mailbox* mailbox, Command& command, int polls) {
     if (runs_left_ > 0 && command.until != nullptr) {
-      const std::uint32_t verdict = from_first_lane(load_acquire(launch.device->control.verdict));
-      if (!reached(verdict, rounds_ * 2)) return false;
+      std::uint32_t verdict = 0;
+      if (!await_verdict(launch, polls, verdict)) return false;
       // A later verdict is a solo command's, which can only have followed this command's last run.
       if (verdict != rounds_ * 2 + 1) runs_left_ = 0;
     }
     settled_ = false;
     const bool is_first_run = runs_left_ == 0;
     if (is_first_run) {
-      const Found found = read_relayed(launch, mailbox, number_ + 1, command);
+      const Found found = await_command(launch, mailbox, command, polls);
       if (found == Found::not_yet) return false;
       ++number_;
       // Only a solo command can complete without this SM, and so have its slot used again.
@@ -104,7 +123,7 @@ class Clerk {
 
 #ifdef EVERKERNEL_DYNAMIC
   /// Like `next`, at the end of a segment that is not the last.
-  EVERKERNEL_PORTABLE bool cross_branch(const Launch& launch, const Command& command, Work& work) {
+  EVERKERNEL_PORTABLE bool cross_branch(const Launch& launch, const Command& command, Work& work, int polls) {
     const std::uint32_t from = route_.segment();
     bool enters = true;
     if (route_.asks()) {
@@ -114,8 +133,8 @@ class Clerk {
         has_fetched_ahead_ = true;
       }
       // No later verdict can replace this one, since the next round needs this SM too.
-      const std::uint32_t verdict = from_first_lane(load_acquire(launch.device->control.verdict));
-      if (!reached(verdict, rounds_ * 2)) return false;
+      std::uint32_t verdict = 0;
+      if (!await_verdict(launch, polls, verdict)) return false;
       enters = verdict % 2 == 1;
     }
     settled_ = route_.asks();  // With the verdict, this SM has acquired the end of the round.

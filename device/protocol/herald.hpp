@@ -3,6 +3,7 @@
 
 #include <device/protocol/route.hpp>
 #include <device/protocol/slot.hpp>
+#include <device/protocol/waits.hpp>
 
 namespace everkernel::detail {
 
@@ -12,8 +13,10 @@ class Herald {
 
   EVERKERNEL_PORTABLE explicit Herald(const Launch& launch) : done_(Cursor::from(launch.device->control.cursor)) {}
 
-  /// Polls once. `command` is a place to hold one, the same at each call.
-  EVERKERNEL_PORTABLE void step(const Launch& launch, Mailbox& mailbox, Command& command) {
+  /// Polls once for a command, and for the end of a round while it `has_time`. `command` is a place to hold one, the
+  /// same at each call.
+  template <class Predicate>
+  EVERKERNEL_PORTABLE void step(const Launch& launch, Mailbox& mailbox, Command& command, Predicate has_time) {
     Control& control = launch.device->control;
     const std::uint32_t number = done_.command + 1;
     if (runs_left_ == 0) {
@@ -24,23 +27,29 @@ class Herald {
 #endif
     }
     const bool solo = command.is_solo();
-    const bool ended = solo ? reached(load_acquire<kBlock>(mailbox.ended), number)
-                            : reached(load_acquire(control.arrived), (done_.rounds + 1) * launch.sms);
-    if (!all_lanes(ended)) return;
+    // The host hears of it before all else, unless the command tells it itself.
+    const bool tells = is_last_round() && (command.flags & Instruction::kCompletes) == 0 && lane() == 0;
+    while (!all_lanes(solo ? reached(load_acquire<kBlock>(mailbox.ended), number)
+                           : reached(load_acquire(control.arrived), (done_.rounds + 1) * launch.sms))) {
+      if (!has_time()) return;
+    }
+    if (tells) tell_host(launch, mailbox, number);
 
     ++done_.rounds;
 #ifdef EVERKERNEL_DYNAMIC
     if (!route_.is_last()) return decide_branch(launch, command);
-    if (command.branches > 0) route_.begin_run(launch, command, false);
 #endif
     if (runs_left_ != kEndlessRuns) --runs_left_;
     const bool asks = command.until != nullptr && runs_left_ > 0;
     if (asks && from_first_lane(is_to_stop(control, command.until, command.runs)) != 0) runs_left_ = 0;
     if (runs_left_ == 0) done_.command = number;
+#ifdef EVERKERNEL_DYNAMIC
+    if (runs_left_ > 0) route_.begin_run(launch, command, false);
+#endif
     if (lane() != 0) return;
 
     if (runs_left_ == 0) {
-      store_release<kSystem>(launch.host->completed, number);
+      if (asks) tell_host(launch, mailbox, number);
       store_relaxed<kBlock>(mailbox.completed, number);
       store_relaxed(control.cursor, done_.word());
     }
@@ -57,6 +66,14 @@ class Herald {
 #endif
 
  private:
+  /// Whether the command ends with this round whatever its words say.
+  [[nodiscard]] EVERKERNEL_PORTABLE bool is_last_round() const {
+#ifdef EVERKERNEL_DYNAMIC
+    if (!route_.is_last()) return false;
+#endif
+    return runs_left_ == 1;
+  }
+
   /// Not zero if `word` is not, or if the host is closing and `runs` sets no limit.
   EVERKERNEL_PORTABLE static std::uint32_t is_to_stop(const Control& control, const std::uint32_t* const& word,
                                                       const std::uint32_t& runs) {

@@ -77,4 +77,16 @@ void copy_together(void* to, const void* from, std::uint32_t bytes) {
 
 #endif
 
+/// Tests `done` up to so many `times`. All that lies between two tests delays the one that succeeds.
+template <class Predicate>
+EVERKERNEL_PORTABLE bool poll(int times, Predicate done) {
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+  for (; times > 0; --times) {
+    if (done()) return true;
+  }
+  return false;
+}
+
 }  // namespace everkernel::detail

@@ -67,9 +67,10 @@ struct alignas(16) Instruction {
   static constexpr std::uint16_t kWholeBlock = 16;
   static constexpr std::uint16_t kWholeGrid = 32;
   static constexpr std::uint16_t kLeave = 64;
-  static constexpr std::uint16_t kSolo = 128;       // Its command is solo.
-  static constexpr std::uint16_t kAnnounces = 256;  // Tells the host while it runs, in case it faults.
-  static constexpr std::uint16_t kLaps = 512;       // The only task of a loop that has a word to test.
+  static constexpr std::uint16_t kSolo = 128;        // Its command is solo.
+  static constexpr std::uint16_t kAnnounces = 256;   // Tells the host while it runs, in case it faults.
+  static constexpr std::uint16_t kLaps = 512;        // The only task of a loop that has a word to test.
+  static constexpr std::uint16_t kCompletes = 1024;  // Tells the host that its command has completed, for the herald.
 
   std::uint16_t variant;
   std::uint16_t flags;
@@ -158,12 +159,12 @@ struct alignas(2 * kCacheLine) Slot {
   Byte body[kBodyBytes];
 };
 
-/// In pinned host memory. Each word has one writer.
+/// In pinned host memory. Each word has one writer at a time.
 struct HostQueue {
   alignas(kCacheLine) std::uint32_t tail;             // Host: the last command submitted.
   alignas(kCacheLine) std::uint32_t park;             // Host: launches up to this one should leave.
   alignas(kCacheLine) std::uint32_t leaving;          // Relay: the last launch that stopped taking commands.
-  alignas(kCacheLine) std::uint32_t completed;        // Herald: the last command completed.
+  alignas(kCacheLine) std::uint32_t completed;        // Herald, or a signal: the last command completed.
   alignas(kCacheLine) std::uint64_t inside[kMaxSms];  // Each SM: the Status of the task that it announces, or 0.
   Slot slots[kQueueSlots];
 };
@@ -240,7 +241,8 @@ struct Cursor {
 struct Mailbox {
   Head latest;              // The last command relayed.
   std::uint32_t ended;      // The last solo command that has run.
-  std::uint32_t completed;  // The last command completed.
+  std::uint32_t told;       // The last command that the host knows to have completed.
+  std::uint32_t completed;  // The last that the herald is through with.
   std::uint32_t leave;      // As in Control.
 };
 

@@ -14,7 +14,7 @@ class Relay {
   EVERKERNEL_PORTABLE Relay(const Launch& launch, Mailbox& mailbox)
       : began_(now_ns()), busy_at_(began_), relayed_(Cursor::from(launch.device->control.cursor).command) {
     for (std::uint64_t& word : mailbox.latest) word = std::uint64_t{relayed_} << 32;
-    mailbox.ended = mailbox.completed = relayed_;
+    mailbox.ended = mailbox.told = mailbox.completed = relayed_;
     mailbox.leave = launch.number - 1;
     store_relaxed(launch.device->control.health.resident, std::uint64_t{1});
   }
@@ -31,7 +31,7 @@ class Relay {
       }
       return;
     }
-    if (from_first_lane(should_rest(unfinished))) return;
+    if (from_first_lane(should_rest(mailbox, unfinished))) return;
 
     // This load overlaps the poll's round trip.
     const std::uint32_t park = load_relaxed<kSystem>(launch.host->park);
@@ -57,7 +57,7 @@ class Relay {
   EVERKERNEL_PORTABLE bool puts_poll_off(const Mailbox& mailbox) {
     constexpr std::uint32_t kPauseCycles = 1 << 18;
     if (!caught_up_ && !came_alone_) return false;
-    if (relayed_ == from_first_lane(load_relaxed<kBlock>(mailbox.completed))) return false;
+    if (relayed_ == from_first_lane(load_relaxed<kBlock>(mailbox.told))) return false;
     busy_at_ = now_ns();
     running_at_ = now_cycles();
     if (from_first_lane(running_at_ - relayed_at_) < kPauseCycles) return true;
@@ -68,13 +68,15 @@ class Relay {
 
  private:
   /// A poll takes this warp, and the bus, for over a microsecond, so there are times when it is better left.
-  EVERKERNEL_PORTABLE bool should_rest(std::uint32_t unfinished) {
+  EVERKERNEL_PORTABLE bool should_rest(const Mailbox& mailbox, std::uint32_t unfinished) {
     constexpr std::uint32_t kStartCycles = 12000;
     constexpr std::uint32_t kAnswerCycles = 1500;
+    // The host may know of completions before the herald, who has yet to read their slots.
+    if (unfinished >= kQueueSlots) return true;
     // A command is in hand beyond the one that runs.
     if (!came_alone_) return caught_up_ && unfinished > 1;
     // A command that found the queue empty gets a start, since a block task on this SM would wait for the poll.
-    if (unfinished > 0) {
+    if (load_relaxed<kBlock>(mailbox.told) != relayed_) {
       running_at_ = now_cycles();
       return running_at_ - relayed_at_ < kStartCycles;
     }

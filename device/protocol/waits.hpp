@@ -72,6 +72,12 @@ EVERKERNEL_PORTABLE void note_progress(const Launch& launch) {
   add_relaxed(launch.device->control.health.progress, std::uint64_t{1});
 }
 
+/// One thread calls it when a command has completed.
+EVERKERNEL_PORTABLE void tell_host(const Launch& launch, Mailbox& mailbox, std::uint32_t command) {
+  store_release<kSystem>(launch.host->completed, command);
+  store_relaxed<kBlock>(mailbox.told, command);
+}
+
 /// What an instruction tells the other SMs. One thread sends it, when all that ran the instruction are done.
 class Signal {
  public:
@@ -81,12 +87,18 @@ class Signal {
                      : nullptr),
         command_(work.command),
         ends_round_(work.instruction.has(Instruction::kEndsRound)),
-        solo_(work.instruction.has(Instruction::kSolo)) {}
+        solo_(work.instruction.has(Instruction::kSolo)),
+        completes_(work.instruction.has(Instruction::kCompletes)) {}
 
   EVERKERNEL_PORTABLE void send(const Launch& launch, Mailbox& mailbox) const {
-    if (solo_) store_release<kBlock>(mailbox.ended, command_);
-    if (counter_ != nullptr) add_release(*counter_, 1);
-    if (ends_round_) add_release(launch.device->control.arrived, 1);
+    if (solo_) {
+      store_release<kBlock>(mailbox.ended, command_);
+      // The herald tells of a later command only after a later signal of this thread's.
+      if (completes_) tell_host(launch, mailbox, command_);
+    } else {
+      if (counter_ != nullptr) add_release(*counter_, 1);
+      if (ends_round_) add_release(launch.device->control.arrived, 1);
+    }
     note_progress(launch);
   }
 
@@ -95,22 +107,31 @@ class Signal {
   std::uint32_t command_;
   bool ends_round_;
   bool solo_;
+  bool completes_;
 };
+
+/// The first SM also counts for those that the device lacks, so each meeting of all adds the same power of two.
+EVERKERNEL_PORTABLE std::uint64_t arrivals_of(const Launch& launch, std::uint32_t sm) {
+  return sm == 0 ? kMaxSms - launch.sms + 1 : 1;
+}
 
 /// The way into a grid task: either every SM goes in, or none does. Since each SM comes here only when it has ended all
 /// earlier instructions, passing also meets all of the task's dependencies. One thread of each SM uses it.
 class Gate {
  public:
   EVERKERNEL_PORTABLE Gate(const Launch& launch, std::uint32_t sm) : word_(launch.device->control.gate) {
-    // The first SM also counts for those that the device lacks, so each passage adds the same power of two.
-    const std::uint64_t mine = 2 * std::uint64_t{sm == 0 ? kMaxSms - launch.sms + 1 : 1};
-    seen_ = fetch_add(word_, mine) + mine;
+    const std::uint64_t mine = 2 * arrivals_of(launch, sm);
+    // Its thread is a first lane. If ptxas saw one address for all lanes, it would add code to combine their values.
+    seen_ = fetch_add((&word_)[lane()], mine) + mine;
     target_ = round_up(seen_ / 2, kMaxSms) * 2;
   }
 
+  /// Whether all had come at the last look.
+  EVERKERNEL_PORTABLE bool is_open() const { return seen_ == target_; }
+
   /// Polls once.
   EVERKERNEL_PORTABLE bool decided() {
-    if (!is_decided()) seen_ = load_acquire(word_);
+    seen_ = load_acquire(word_);
     return is_decided();
   }
 

@@ -56,7 +56,7 @@ class CpuSm {
   }
 
   void run() {
-    while (wait_until([&] { return clerk_.next(launch_, front_ ? &mailbox_ : nullptr, command_, work_); })) {
+    while (wait_until([&] { return clerk_.next(launch_, front_ ? &mailbox_ : nullptr, command_, work_, 1); })) {
       if (work_.instruction.has(Instruction::kLeave) || !await_dependencies() || !run_tiles()) return;
       Signal(work_).send(launch_, mailbox_);
     }
@@ -73,7 +73,7 @@ class CpuSm {
 
   void serve_host() {
     if (!front_) return;
-    front_->herald.step(launch_, mailbox_, front_->heralded);
+    front_->herald.step(launch_, mailbox_, front_->heralded, [] { return false; });
     front_->relay.step(launch_, mailbox_, front_->relayed);
   }
 

@@ -109,6 +109,8 @@ std::uint64_t Queue::submit(Command command, SharedTaskNames names, const std::o
   command.launch = launch_.number + (new_launch ? 1 : 0);
   command.settled = completed() == tail_ ? 1 : 0;
   if (command.settled != 0) quiet_since_.store(now_ns(), std::memory_order_relaxed);
+  // No earlier completion can then overwrite this one.
+  if (command.settled != 0 && command.is_solo()) command.flags |= Instruction::kCompletes;
 
   const std::uint64_t number = ++tail_;
   HostQueue& host = *launch_.host;

@@ -18,16 +18,15 @@ std::vector<std::uint32_t> counted_once(std::uint32_t tiles, std::size_t size) {
 
 TEST_P(Tiles, ALongTileHoldsUpNoOther) {
   Probes probes(make_runtime(3));
-  // So few that none is claimed ahead.
-  const auto tiles = probes.runtime.upload(std::vector<std::uint32_t>{12});
+  const auto tiles = probes.runtime.upload(std::vector<std::uint32_t>{100});
   for (const bool alone : {true, false}) {
-    const auto words = probes.words(13);
+    const auto words = probes.words(101);
     const auto ended = probes.words(1);
     const Task task = probes.counted({words, tiles, ended.data()});
     Graph graph;
     graph.add(task);
     (alone ? probes.runtime.submit(task) : probes.runtime.submit(probes.runtime.compile(graph))).wait();
-    std::vector<std::uint32_t> expected = counted_once(12, 13);
+    std::vector<std::uint32_t> expected = counted_once(100, 101);
     expected.back() = 1;
     EXPECT_EQ(probes.runtime.download(words), expected);
   }
