@@ -10,6 +10,9 @@
 #ifdef EVERKERNEL_CHECKED
 #include <device/checked_indices.cuh>
 #endif
+#ifdef EVERKERNEL_PASSES
+#include <device/passes.cuh>
+#endif
 
 namespace everkernel::detail {
 
@@ -127,8 +130,12 @@ __device__ __forceinline__ void call_block_tile(std::uint32_t number, TileNumber
   given = {marked(given.index), marked(given.count)};
 #endif
   const Work& work = block_state().work[number % kWorkSlots];
-  Tile tile = tile_of(work, given);
-  call_run<Type>(work, tile, task_memory());
+  const auto run = [&](Tile tile) { call_run<Type>(work, tile, task_memory()); };
+#ifdef EVERKERNEL_PASSES
+  Passes::take(arguments_of<Type>(work), tile_of(work, given), run);
+#else
+  run(tile_of(work, given));
+#endif
 }
 
 template <class Type>

@@ -128,7 +128,8 @@ std::optional<NvrtcResult> Build::link(Occupancy occupancy) {
         {.function = linked_name(number), .grid_divisor = has_smaller_grid(variants_[number]) ? occupancy.blocks : 1});
   }
   steps.push_back(core(occupancy.blocks));
-  const std::vector<NvrtcResult> results = take(steps);
+  std::vector<NvrtcResult> results = take(steps);
+  if (!target_.check_indices) take_passes(std::span(steps).first(parts.size()), results);
 
   for (std::size_t i = 0; i < parts.size(); ++i) {
     parts[i].ptx = results[i].ptx;
@@ -153,6 +154,24 @@ std::optional<NvrtcResult> Build::link(Occupancy occupancy) {
   kernel.log.insert(0, remarks);
   kernel.occupancy = std::move(occupancy);
   return kernel;
+}
+
+void Build::take_passes(std::span<const Step> steps, std::span<NvrtcResult> results) {
+  std::vector<Step> in_passes;
+  std::vector<NvrtcResult*> places;
+  for (std::size_t i = 0; i < steps.size(); ++i) {
+    const std::string macro = passes_macro(steps[i].variants.front(), results[i]);
+    if (macro.empty()) continue;
+    NvrtcJob& job = in_passes.emplace_back(steps[i]).job;
+    job.source.insert(0, macro);
+    job.only_ptx = true;
+    places.push_back(&results[i]);
+  }
+  auto place = places.begin();
+  for (NvrtcResult& result : take(in_passes)) {
+    if (!refuses_passes(result.ptx)) **place = std::move(result);
+    ++place;
+  }
 }
 
 std::vector<NvrtcResult> Build::take(std::span<const Step> steps) {

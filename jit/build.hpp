@@ -43,6 +43,9 @@ class Build {
   /// Nothing if the types do not fit so many blocks. It fills in the `shared_bytes`.
   [[nodiscard]] std::optional<NvrtcResult> link(Occupancy occupancy);
 
+  /// Replaces the result of each of these `alone` steps that can run in passes.
+  void take_passes(std::span<const Step> steps, std::span<NvrtcResult> results);
+
   /// The PTX and the log of each. Those that the cache lacks are compiled side by side.
   [[nodiscard]] std::vector<NvrtcResult> take(std::span<const Step> steps);
   void require_compiled(const NvrtcJob& job, const NvrtcResult& result, std::span<const Variant> variants) const;

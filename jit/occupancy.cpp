@@ -1,8 +1,9 @@
 #include "jit/occupancy.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 
 #include "device/own_types.hpp"
 #include "device/protocol/layout.hpp"
@@ -48,6 +49,15 @@ bool only_takes_a_share(std::string_view ptx) {
   return mentions(ptx, "everkernel: takes a share") && !mentions(ptx, "%ctaid.z") && !mentions(ptx, "atom.");
 }
 
+/// Its threads work alone, and nothing in it depends on the number or the size of its tiles.
+bool is_plain_loop(const Variant& variant, const NvrtcResult& alone) {
+  if (!is_judged_by_its_code(variant) || is_grid_type(variant) || counts_its_tiles(*variant.type)) return false;
+  constexpr std::array kOthers{"bar.", "barrier.", ".sync", "%ctaid", "%nctaid", "%smid", "everkernel: in batches"};
+  return only_takes_a_share(alone.ptx) && mentions(alone.ptx, "everkernel: 0 bytes of Shared") &&
+         resources_in(alone.log).static_shared_bytes == 0 &&
+         std::ranges::none_of(kOthers, [&](const char* words) { return mentions(alone.ptx, words); });
+}
+
 }  // namespace
 
 std::string occupancy_inputs(std::span<const Variant> variants, const Target& target) {
@@ -65,6 +75,18 @@ bool is_judged_by_its_code(const Variant& variant) {
 }
 
 bool has_smaller_grid(const Variant& variant) { return is_grid_type(variant) && is_judged_by_its_code(variant); }
+
+std::string passes_macro(const Variant& variant, const NvrtcResult& alone) {
+  constexpr std::size_t kMostViews = 8;
+  std::vector<std::size_t> offsets;
+  for (const ViewField& view : variant.type->layout.views) {
+    if (view.access != Access::out) offsets.push_back(view.offset);
+  }
+  if (offsets.empty() || offsets.size() > kMostViews || !is_plain_loop(variant, alone)) return "";
+  return fmt::format("#define EVERKERNEL_PASSES {}\n", fmt::join(offsets, ", "));
+}
+
+bool refuses_passes(std::string_view ptx) { return mentions(ptx, "everkernel: not in passes"); }
 
 Occupancy plan_occupancy(std::span<const Variant> variants, const Target& target, const CompileAlone& compile_alone) {
   Occupancy plan{blocks_by_definitions(variants, target)};

@@ -24,6 +24,13 @@ bool is_judged_by_its_code(const Variant& variant);
 /// A grid type that has not agreed to more tiles than SMs runs on the first so many blocks, and sees them as its grid.
 bool has_smaller_grid(const Variant& variant);
 
+/// The macro that makes a type run in passes, if its `source_alone` shows a plain loop over its share. Else it is
+/// empty.
+std::string passes_macro(const Variant& variant, const NvrtcResult& alone);
+
+/// Whether the PTX that was made with that macro is of no use.
+bool refuses_passes(std::string_view ptx);
+
 /// Compiles the `source_alone` of each of the variants with these numbers.
 using CompileAlone = std::function<std::vector<NvrtcResult>(std::span<const std::size_t>)>;
 

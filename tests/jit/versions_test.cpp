@@ -23,6 +23,7 @@
 #include "kernels/random/random.hpp"
 #include "kernels/scale/scale.hpp"
 #include "runtime/executor/engine.hpp"
+#include "tests/jit/plain_loop.hpp"
 #include "tests/jit/toolkits.hpp"
 #include "tests/jit/warp_task.hpp"
 #include "tests/support/checkpoint.hpp"
@@ -97,6 +98,11 @@ TEST_P(UsersCode, HasGenericLambdasAndCubsWarpAlgorithms) {
       WarpSums::run(arguments, {}, shared);
     })"),
             "");
+}
+
+TEST_P(UsersCode, RunsAPlainLoopInPasses) {
+  EXPECT_THAT(ptx_in_passes(loaded(best_toolkit(home_of(GetParam()))), loop_type(kPlainLoop), 80),
+              HasSubstr("prefetch.global.L2"));
 }
 
 using OldNvrtc = WithNvrtcs<std::string>;

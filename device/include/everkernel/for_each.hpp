@@ -34,6 +34,9 @@ EVERKERNEL_PORTABLE void for_each_item(const AnyTile& tile, std::size_t items, R
   constexpr std::size_t kGroup = 32;
   const Range groups = tile.share(items / kGroup + (items % kGroup != 0 ? 1 : 0));
   const std::size_t end = groups.end * kGroup < items ? groups.end * kGroup : items;
+#ifdef EVERKERNEL_ALONE
+  asm volatile("// everkernel: in batches");  // So the JIT leaves the loop as it is.
+#endif
 #ifdef __CUDA_ARCH__
   using Value = decltype(read(std::size_t{0}));
   std::size_t first = groups.begin * kGroup + threadIdx.x;

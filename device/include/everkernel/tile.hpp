@@ -21,9 +21,24 @@ struct Range {
   std::size_t end;
 };
 
-#ifdef EVERKERNEL_ALONE
+struct Tile;
+
 namespace detail {
 
+EVERKERNEL_PORTABLE Range even_share(std::size_t items, std::uint32_t index, std::uint32_t count) {
+  // A 64-bit division costs the device a hundred instructions.
+  const std::size_t each = items >> 32 == 0 ? static_cast<std::uint32_t>(items) / count : items / count;
+  const std::size_t left = items - each * count;
+  const std::size_t begin = each * index + (index < left ? index : left);
+  return {begin, begin + each + (index < left ? 1 : 0)};
+}
+
+#ifdef EVERKERNEL_PASSES
+class Passes;
+__device__ __forceinline__ Range share_in_passes(const Tile& tile, std::size_t items);
+#endif
+
+#ifdef EVERKERNEL_ALONE
 // Where the JIT compiles a type alone, it reads from the PTX how that uses its Tile. The Tile's numbers come marked,
 // and `share` marks them again, which the compiler cancels. So a mark is left only if the type looks at them itself.
 // The mark is zero, but the compiler cannot know that.
@@ -34,9 +49,9 @@ __device__ __forceinline__ std::uint32_t marked_for_share(std::uint32_t number) 
   asm("// everkernel: takes a share" : "+r"(number));
   return number;
 }
+#endif
 
 }  // namespace detail
-#endif
 
 /// One of the `count` parts of a task. Tiles run in any order, and several may run on one SM.
 struct Tile {
@@ -44,17 +59,19 @@ struct Tile {
   std::uint32_t count;
   /// Counts from 0 the iterations of the innermost loop around the task, or else the runs of its command.
   std::uint32_t iteration = 0;
+#ifdef EVERKERNEL_PASSES
+  detail::Passes* passes = nullptr;
+#endif
 
   /// This tile's even share of `items`.
   EVERKERNEL_PORTABLE Range share(std::size_t items) const {
-#ifdef EVERKERNEL_ALONE
-    const std::uint32_t index = detail::marked_for_share(this->index), count = detail::marked(this->count);
+#if defined(EVERKERNEL_PASSES)
+    return detail::share_in_passes(*this, items);
+#elif defined(EVERKERNEL_ALONE)
+    return detail::even_share(items, detail::marked_for_share(index), detail::marked(count));
+#else
+    return detail::even_share(items, index, count);
 #endif
-    // A 64-bit division costs the device a hundred instructions.
-    const std::size_t each = items >> 32 == 0 ? static_cast<std::uint32_t>(items) / count : items / count;
-    const std::size_t left = items - each * count;
-    const std::size_t begin = each * index + (index < left ? index : left);
-    return {begin, begin + each + (index < left ? 1 : 0)};
   }
 };
 
