@@ -61,7 +61,7 @@ __device__ __forceinline__ void keep_deadline(const Launch& launch) {
 /// For a wait while the clerk is away. Only one poll in several pays for keeping the deadline.
 template <class Predicate>
 __device__ __forceinline__ bool poll_for_clerk(const Launch& launch, Predicate done) {
-  if (poll(8, done)) return true;
+  if (poll_up_to(8, done)) return true;
   if (lane() == 0) keep_deadline(launch);
   return false;
 }

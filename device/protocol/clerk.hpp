@@ -57,7 +57,7 @@ class Clerk {
 
   /// Whether the herald has dealt with the last round begun.
   EVERKERNEL_PORTABLE bool await_verdict(const Launch& launch, int polls, std::uint32_t& verdict) const {
-    return poll(polls, [&] {
+    return poll_up_to(polls, [&] {
       verdict = from_first_lane(load_acquire(launch.device->control.verdict));
       return reached(verdict, rounds_ * 2);
     });
@@ -74,7 +74,8 @@ class Clerk {
       left_ = all_lanes(leave == launch.number);
       return left_ || found != Found::not_yet;
     };
-    mailbox != nullptr ? poll(polls, [&] { return comes(mailbox); }) : poll(polls, [&] { return comes(nullptr); });
+    mailbox != nullptr ? poll_up_to(polls, [&] { return comes(mailbox); })
+                       : poll_up_to(polls, [&] { return comes(nullptr); });
     return left_ ? Found::not_yet : found;
   }
 

@@ -79,7 +79,7 @@ void copy_together(void* to, const void* from, std::uint32_t bytes) {
 
 /// Tests `done` up to so many `times`. All that lies between two tests delays the one that succeeds.
 template <class Predicate>
-EVERKERNEL_PORTABLE bool poll(int times, Predicate done) {
+EVERKERNEL_PORTABLE bool poll_up_to(int times, Predicate done) {
 #ifdef __CUDA_ARCH__
 #pragma unroll 1
 #endif
