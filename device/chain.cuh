@@ -37,10 +37,12 @@ __device__ __forceinline__ bool await_chained(const Launch& launch, std::uint32_
     }
     report_running(launch, state.work[number % kWorkSlots]);
   }
+  const bool announces = is_announced(state.work[number % kWorkSlots]);
   if (!__syncthreads_and(may_run)) return false;
-  if (thread_anew() == kSignallingThread) {
-    trace_run_begins();
-    announce(launch, state.work[number % kWorkSlots], Stall::running);
+  if (thread_anew() == kSignallingThread) trace_run_begins();
+  if (announces) {
+    if (thread_anew() == kSignallingThread) announce(launch, state.work[number % kWorkSlots], Stall::running);
+    __syncthreads();  // The task may fault at once.
   }
   return true;
 }

@@ -14,12 +14,16 @@ __device__ __forceinline__ void report(const Status& status) {
 }
 
 /// A fault takes the device's memory with it, so which of a user's tasks it came from is told through the host's.
-__device__ __forceinline__ void announce(const Launch& launch, const Work& work, Stall doing) {
+__device__ __forceinline__ bool is_announced([[maybe_unused]] const Work& work) {
 #ifdef EVERKERNEL_USER_TYPES
-  if (work.instruction.has(Instruction::kAnnounces) && work.instruction.tile < work.instruction.tiles) {
-    store_relaxed<kSystem>(launch.host->inside[blockIdx.x], status_of(work, doing).word());
-  }
+  return work.instruction.has(Instruction::kAnnounces) && work.instruction.tile < work.instruction.tiles;
+#else
+  return false;
 #endif
+}
+
+__device__ __forceinline__ void announce(const Launch& launch, const Work& work, Stall doing) {
+  if (is_announced(work)) store_relaxed<kSystem>(launch.host->inside[blockIdx.x], status_of(work, doing).word());
 }
 
 /// One thread calls it for a grid task. `test` is given a condition, and polls it once or a few times.

@@ -34,9 +34,7 @@ class Passes {
   __device__ __forceinline__ Range share(const Tile& tile, std::size_t items) {
     // A second share would have to be cut as the first was. The compiler drops this mark if it sees that there is none.
     if (shares_++ > 0) refuse_passes();
-    // If all shares can be equal, the type may count on that.
-    if (items < std::size_t{kLeastItems} * tile.count || items % tile.count == 0)
-      return even_share(items, tile.index, tile.count);
+    if (items < std::size_t{kLeastItems} * tile.count) return even_share(items, tile.index, tile.count);
 
     std::uint32_t item_bytes = 0;
     for (const Read& view : views_) item_bytes += view.has(items) ? view.item_bytes : 0;

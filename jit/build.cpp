@@ -162,9 +162,11 @@ void Build::take_passes(std::span<const Step> steps, std::span<NvrtcResult> resu
   for (std::size_t i = 0; i < steps.size(); ++i) {
     const std::string macro = passes_macro(steps[i].variants.front(), results[i]);
     if (macro.empty()) continue;
-    NvrtcJob& job = in_passes.emplace_back(steps[i]).job;
-    job.source.insert(0, macro);
-    job.only_ptx = true;
+    Step& step = in_passes.emplace_back(steps[i]);
+    step.job.source.insert(0, macro);
+    step.job.only_ptx = true;
+    // Its Tile has a further member, which the type may not expect.
+    step.may_fail = true;
     places.push_back(&results[i]);
   }
   auto place = places.begin();
@@ -200,6 +202,7 @@ std::vector<NvrtcResult> Build::take(std::span<const Step> steps) {
   // A mistake in one type must not cost the others their entries.
   std::stable_partition(lacking.begin(), lacking.end(), [](const Lacking& each) { return !each.result->ptx.empty(); });
   for (const auto& [step, key, result] : lacking) {
+    if (step->may_fail && result->ptx.empty()) continue;
     require_compiled(step->job, *result, step->variants);
     require_right_use(*result, step->variants);
     cache_.store(key, {result->ptx, result->log, result->compiler});

@@ -35,6 +35,7 @@ class Build {
   struct Step {
     NvrtcJob job;
     std::vector<Variant> variants;  // Those in its source.
+    bool may_fail = false;          // Its result then has no PTX.
   };
 
   [[nodiscard]] Step alone(std::size_t number, int blocks, bool check_indices) const;

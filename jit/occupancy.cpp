@@ -86,7 +86,7 @@ std::string passes_macro(const Variant& variant, const NvrtcResult& alone) {
   return fmt::format("#define EVERKERNEL_PASSES {}\n", fmt::join(offsets, ", "));
 }
 
-bool refuses_passes(std::string_view ptx) { return mentions(ptx, "everkernel: not in passes"); }
+bool refuses_passes(std::string_view ptx) { return ptx.empty() || mentions(ptx, "everkernel: not in passes"); }
 
 Occupancy plan_occupancy(std::span<const Variant> variants, const Target& target, const CompileAlone& compile_alone) {
   Occupancy plan{blocks_by_definitions(variants, target)};

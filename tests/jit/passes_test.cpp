@@ -50,6 +50,14 @@ TEST(InPasses, RunsNoTypeThatCouldTellOrWouldGainNothing) {
   for (const auto& definition : definitions) EXPECT_EQ(ptx_in_passes(nvrtc, definition), "");
 }
 
+TEST(InPasses, ATypeThatCompilesOnlyWithoutThemIsTakenWithout) {
+  const auto definition = loop_type(std::string(kPlainLoop) + "const auto [index, count, iteration] = tile;");
+  EXPECT_THROW(ptx_in_passes(usual_nvrtc(), definition), CompileError);
+  Runtime runtime = compiling_runtime();
+  runtime.add_type(definition);
+  EXPECT_EQ(runtime.kernel_report().blocks_per_sm, 3);
+}
+
 EVERKERNEL_SUITE(Passes);
 
 /// More than L2 holds, and no multiple of anything.
@@ -93,7 +101,7 @@ TEST_P(Passes, CoverEachItemOnceAndHaveOneFirstAndOneLastTile) {
     EXPECT_TRUE(runtime.download(to) == expected) << items;
     const std::vector<std::uint32_t> counted = runtime.download(counts);
     EXPECT_THAT(counted, ::testing::ElementsAre(1, 1, ::testing::Ge(tiles))) << items;
-    EXPECT_EQ(counted[2] > tiles, prefetches && items == kManyItems) << items;
+    EXPECT_EQ(counted[2] > tiles, prefetches && items >= even) << items;
   }
 }
 

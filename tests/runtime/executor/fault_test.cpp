@@ -13,10 +13,10 @@ const Span<std::uint32_t> nowhere(reinterpret_cast<std::uint32_t*>(256), 1000);
 
 /// The Ticket names the fault, every later call that needs the GPU throws, and the destructors return.
 void expect_fault(const std::function<Ticket(Probes&, Span<std::uint32_t>)>& submit,
-                  const ::testing::Matcher<std::string>& message) {
+                  const ::testing::Matcher<std::string>& message, bool is_crowded = false) {
   if (!has_gpu()) GTEST_SKIP() << "There is no GPU.";
   in_a_new_process([&] {
-    Probes probes(Runtime({.device = Device::gpu}));
+    Probes probes = is_crowded ? crowded_probes({.device = Device::gpu}) : Probes(Runtime({.device = Device::gpu}));
     const auto words = probes.words(1000);
     const Ticket before = probes.runtime.submit(probes.append({words}));
     before.wait();
@@ -50,6 +50,18 @@ TEST(GpuFault, NamesTheOneAmongSeveralOfTheUsersTasks) {
   };
   expect_fault(submit,
                AllOf(HasSubstr("during task 2 (Append) on SM"), Not(HasSubstr("Mix")), Not(HasSubstr("Visit"))));
+}
+
+TEST(GpuFault, NamesOneInAChainOfBlockTasks) {
+  const auto submit = [](Probes& probes, Span<std::uint32_t> words) {
+    Graph graph;
+    TaskId last = graph.add(probes.visit, {words, 200});
+    for (int task = 1; task < 6; ++task) {
+      last = graph.add(task == 3 ? probes.append({nowhere}) : probes.visit({words, 1000})).after(last);
+    }
+    return probes.runtime.submit(probes.runtime.compile(graph));
+  };
+  expect_fault(submit, AllOf(HasSubstr("during task 3 (Append) on SM"), Not(HasSubstr("Visit"))), true);
 }
 
 TEST(GpuFault, NamesATaskThatOnlyWritesThere) {

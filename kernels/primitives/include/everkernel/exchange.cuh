@@ -66,7 +66,7 @@ class GridExchange {
   __device__ __forceinline__ GridExchange(Shared& shared, void* scratch)
       : shared_(shared), words_(detail::primitives::aligned_scratch<U64>(scratch)) {}
 
-  /// For built-in tasks. A block barrier must lie between this and the first `post`.
+  /// For built-in tasks. A block that is to `collect` needs a barrier between this and the first `post`.
   template <U32 kMostBlocks>
   __device__ __forceinline__ GridExchange(Shared& shared, detail::primitives::TaskScratch<kMostBlocks>)
       : shared_(shared), opened_(true) {
