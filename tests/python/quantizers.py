@@ -248,6 +248,8 @@ def save(folder, original, quantize, with_head):
 
 
 def main(root):
+    # AWQ's packer would move some of its tensors to a GPU.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     sys.path.append(PACKAGES)
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # GPTQModel would compile its reader.
     torch.set_grad_enabled(False)
