@@ -242,6 +242,7 @@ struct Mailbox {
   Head latest;              // The last command relayed.
   std::uint32_t ended;      // The last solo command that has run.
   std::uint32_t told;       // The last command that the host knows to have completed.
+  std::uint32_t told_at;    // In cycles.
   std::uint32_t completed;  // The last that the herald is through with.
   std::uint32_t leave;      // As in Control.
 };

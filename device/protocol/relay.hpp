@@ -15,6 +15,7 @@ class Relay {
       : began_(now_ns()), busy_at_(began_), relayed_(Cursor::from(launch.device->control.cursor).command) {
     for (std::uint64_t& word : mailbox.latest) word = std::uint64_t{relayed_} << 32;
     mailbox.ended = mailbox.told = mailbox.completed = relayed_;
+    mailbox.told_at = 0;
     mailbox.leave = launch.number - 1;
     store_relaxed(launch.device->control.health.resident, std::uint64_t{1});
   }
@@ -59,29 +60,30 @@ class Relay {
     if (!caught_up_ && !came_alone_) return false;
     if (relayed_ == from_first_lane(load_relaxed<kBlock>(mailbox.told))) return false;
     busy_at_ = now_ns();
-    running_at_ = now_cycles();
-    if (from_first_lane(running_at_ - relayed_at_) < kPauseCycles) return true;
-    relayed_at_ = running_at_;
+    const std::uint32_t now = now_cycles();
+    if (from_first_lane(now - relayed_at_) < kPauseCycles) return true;
+    relayed_at_ = now;
     came_alone_ = false;
     return false;
   }
 
  private:
   /// A poll takes this warp, and the bus, for over a microsecond, so there are times when it is better left.
-  EVERKERNEL_PORTABLE bool should_rest(const Mailbox& mailbox, std::uint32_t unfinished) {
+  EVERKERNEL_PORTABLE bool should_rest(const Mailbox& mailbox, std::uint32_t unfinished) const {
     constexpr std::uint32_t kStartCycles = 12000;
-    constexpr std::uint32_t kAnswerCycles = 1500;
+    constexpr std::uint32_t kAnswerCycles = 1650;
     // The host may know of completions before the herald, who has yet to read their slots.
     if (unfinished >= kQueueSlots) return true;
     // A command is in hand beyond the one that runs.
     if (!came_alone_) return caught_up_ && unfinished > 1;
     // A command that found the queue empty gets a start, since a block task on this SM would wait for the poll.
-    if (load_relaxed<kBlock>(mailbox.told) != relayed_) {
-      running_at_ = now_cycles();
-      return running_at_ - relayed_at_ < kStartCycles;
-    }
+    if (load_relaxed<kBlock>(mailbox.told) != relayed_) return now_cycles() - relayed_at_ < kStartCycles;
     // If it has ended already, a poll would reach the host before the host can have answered, and hold up the next.
-    return now_cycles() - running_at_ < kAnswerCycles;
+    // On an H100 that happens below 1400 cycles. The caller's loop is too slow to keep so short a time.
+    const std::uint32_t told_at = load_relaxed<kBlock>(mailbox.told_at);
+    while (now_cycles() - told_at < kAnswerCycles) {
+    }
+    return false;
   }
 
   /// Republishes the next command if it is there. Returns false if it is meant for a later launch.
@@ -102,7 +104,7 @@ class Relay {
       write_head<kDevice>(to.head, number, command);
     }
     relayed_ = number;
-    running_at_ = relayed_at_ = now_cycles();
+    relayed_at_ = now_cycles();
     return true;
   }
 
@@ -110,8 +112,7 @@ class Relay {
   std::uint64_t busy_at_ = 0;
   std::uint32_t relayed_ = 0;
   std::uint32_t relayed_at_ = 0;  // Or when a pause ended.
-  std::uint32_t running_at_ = 0;
-  std::uint32_t last_ = 0;  // Once leaving, the last command that this launch must run.
+  std::uint32_t last_ = 0;        // Once leaving, the last command that this launch must run.
   bool came_alone_ = false;
   bool caught_up_ = false;
   bool leaving_ = false;

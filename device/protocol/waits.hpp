@@ -2,6 +2,7 @@
 #pragma once
 
 #include <device/protocol/atomics.hpp>
+#include <device/protocol/clock.hpp>
 #include <device/protocol/lanes.hpp>
 
 namespace everkernel::detail {
@@ -75,6 +76,7 @@ EVERKERNEL_PORTABLE void note_progress(const Launch& launch) {
 /// One thread calls it when a command has completed.
 EVERKERNEL_PORTABLE void tell_host(const Launch& launch, Mailbox& mailbox, std::uint32_t command) {
   store_release<kSystem>(launch.host->completed, command);
+  store_relaxed<kBlock>(mailbox.told_at, now_cycles());
   store_relaxed<kBlock>(mailbox.told, command);
 }
 
