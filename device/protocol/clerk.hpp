@@ -11,6 +11,9 @@ class Clerk {
   Clerk() = default;
 
   EVERKERNEL_PORTABLE Clerk(const Launch& launch, std::uint32_t sm) : sm_(sm) {
+    // ptxas drops this load. But before sm_90 it reaches all of Control from the first address that it sees, and any
+    // but the first word's would hold two registers through every task.
+    load_relaxed(launch.device->control.arrived);
     const Cursor cursor = Cursor::from(load_acquire(launch.device->control.cursor));
     number_ = cursor.command;
     rounds_ = cursor.rounds;
