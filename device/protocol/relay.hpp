@@ -58,7 +58,9 @@ class Relay {
   EVERKERNEL_PORTABLE bool puts_poll_off(const Mailbox& mailbox) {
     constexpr std::uint32_t kPauseCycles = 1 << 18;
     if (!caught_up_ && !came_alone_) return false;
-    if (relayed_ == from_first_lane(load_relaxed<kBlock>(mailbox.told))) return false;
+    // A slow herald may put an earlier command into `told` after a solo one has told of itself.
+    const std::uint32_t told = load_relaxed<kBlock>(mailbox.told), completed = load_relaxed<kBlock>(mailbox.completed);
+    if (from_first_lane(relayed_ == told || relayed_ == completed)) return false;
     busy_at_ = now_ns();
     const std::uint32_t now = now_cycles();
     if (from_first_lane(now - relayed_at_) < kPauseCycles) return true;
