@@ -1,4 +1,4 @@
-// Renders a cloud of Gaussians in one submit: three short task types, two scans, a histogram and a sort.
+// Renders a cloud of Gaussians in one submit: four short task types, a scan and a sort.
 #include "splats.cuh"
 
 #include <everkernel/primitives.hpp>
@@ -39,6 +39,8 @@ Frame render(everkernel::Runtime& runtime, const std::vector<Gaussian>& scene, c
   const everkernel::TaskType<Project::Arguments> project({.name = "Project", .source = kSource, .cpu = Project::run});
   const everkernel::TaskType<ListPairs::Arguments> list(
       {.name = "ListPairs", .source = kSource, .cpu = ListPairs::run});
+  const everkernel::TaskType<FindBounds::Arguments> find_bounds(
+      {.name = "FindBounds", .source = kSource, .cpu = FindBounds::run});
   const everkernel::TypeDefinition<Blend::Arguments> blending{
       .name = "Blend", .source = kSource, .tiles = [](auto&, int) { return kPatches; }, .cpu = Blend::run};
   const everkernel::TaskType<Blend::Arguments> blend(blending);
@@ -70,10 +72,8 @@ Frame render(everkernel::Runtime& runtime, const std::vector<Gaussian>& scene, c
   graph.add(project, {camera, gaussians, splats, footprints, areas});
   graph.add(everkernel::exclusive_scan(areas, first_pairs, scratch, {.total = pairs}));
   graph.add(list, {splats, footprints, first_pairs, keys, owners});
-  graph.add(everkernel::histogram(
-      keys, bounds, {.count = pairs, .bin_of = {PatchOfKey{}, {.name = "PatchOfKey", .source = kSource}}}));
-  graph.add(everkernel::exclusive_scan(bounds, bounds, scratch));
   graph.add(everkernel::sort_pairs(keys, owners, scratch, {.count = pairs, .end_bit = kKeyBits}));
+  graph.add(find_bounds, {keys, pairs, bounds});
   graph.add(blend, {splats, owners, bounds, picture});
 
   const everkernel::Program program = runtime.compile(graph);

@@ -1,4 +1,4 @@
-// The three task types of a Gaussian-splatting frame. The host includes this file too.
+// The four task types of a Gaussian-splatting frame. The host includes this file too.
 #pragma once
 
 #include <everkernel/for_each.hpp>
@@ -8,7 +8,7 @@
 #include "splats_math.cuh"
 #endif
 
-// The first two types have one `run` for both executors.
+// The first three types have one `run` for both executors. Where an item is much work, a batch of one is quickest.
 struct Project {
   struct Arguments {
     Camera camera;
@@ -20,7 +20,7 @@ struct Project {
 
   static EVERKERNEL_PORTABLE void run(const Arguments& on, everkernel::Tile tile) {
     const auto read = [&](std::size_t i) { return on.gaussians[i]; };
-    everkernel::for_each_item<2>(tile, on.gaussians.size(), read, [&](std::size_t i, const Gaussian& gaussian) {
+    everkernel::for_each_item<1>(tile, on.gaussians.size(), read, [&](std::size_t i, const Gaussian& gaussian) {
       Splat splat{};
       Footprint footprint{};
       project(gaussian, on.camera, splat, footprint);
@@ -42,9 +42,24 @@ struct ListPairs {
 
   static EVERKERNEL_PORTABLE void run(const Arguments& on, everkernel::Tile tile) {
     const auto read = [&](std::size_t i) { return Reach{on.footprints[i], on.splats[i].depth, on.first_pairs[i]}; };
-    everkernel::for_each_item<4>(tile, on.splats.size(), read, [&](std::size_t i, const Reach& reach) {
+    everkernel::for_each_item<1>(tile, on.splats.size(), read, [&](std::size_t i, const Reach& reach) {
       list_pairs(i, reach, on.keys.data(), on.owners.data(), on.keys.size());
     });
+  }
+};
+
+struct FindBounds {
+  struct Arguments {
+    everkernel::In<std::uint64_t> keys;
+    everkernel::In<std::uint64_t> pairs;
+    everkernel::Out<std::uint32_t> bounds;
+  };
+
+  static EVERKERNEL_PORTABLE void run(const Arguments& on, everkernel::Tile tile) {
+    const std::size_t pairs = on.pairs[0] < on.keys.size() ? on.pairs[0] : on.keys.size();
+    const auto read = [&](std::size_t i) { return patches_beginning_at(i, on.keys.data(), pairs); };
+    everkernel::for_each_item<4>(tile, pairs + 1, read,
+                                 [&](std::size_t i, Patches patches) { set_bounds(i, patches, on.bounds.data()); });
   }
 };
 

@@ -115,9 +115,22 @@ EVERKERNEL_PORTABLE void list_pairs(std::uint32_t splat, const Reach& reach, std
   }
 }
 
-struct PatchOfKey {
-  EVERKERNEL_PORTABLE std::uint32_t operator()(std::uint64_t key) const { return key >> 32; }
+struct Patches {
+  std::uint32_t first, last;
 };
+
+/// Those whose pairs begin at place i of the sorted keys, which may be their end. One past the last patch counts too.
+EVERKERNEL_PORTABLE Patches patches_beginning_at(std::size_t i, const std::uint64_t* keys, std::size_t pairs) {
+  return {i > 0 ? static_cast<std::uint32_t>(keys[i - 1] >> 32) + 1 : 0,
+          i < pairs ? static_cast<std::uint32_t>(keys[i] >> 32) : kPatches};
+}
+
+EVERKERNEL_PORTABLE void set_bounds(std::size_t i, Patches patches, std::uint32_t* bounds) {
+#ifdef __CUDA_ARCH__
+#pragma unroll 1  // Most often it has no turn at all.
+#endif
+  for (std::uint32_t patch = patches.first; patch <= patches.last; ++patch) bounds[patch] = i;
+}
 
 /// The bits that a key uses.
 inline constexpr int kKeyBits = 32 + 13;

@@ -42,12 +42,9 @@ __global__ void list_all(uint32_t count, const Splat* splats, const Footprint* f
   if (i < count) list_pairs(i, {footprints[i], splats[i].depth, first_pairs[i]}, keys, owners, pairs);
 }
 
-/// Thread i looks between the sorted keys i - 1 and i, for the patches that begin there.
 __global__ void find_bounds(uint32_t pairs, const uint64_t* keys, uint32_t* bounds) {
   const uint32_t i = blockIdx.x * kThreads + threadIdx.x;
-  if (i > pairs) return;
-  const uint32_t last = i < pairs ? PatchOfKey{}(keys[i]) : kPatches;
-  for (uint32_t patch = i > 0 ? PatchOfKey{}(keys[i - 1]) + 1 : 0; patch <= last; ++patch) bounds[patch] = i;
+  if (i <= pairs) set_bounds(i, patches_beginning_at(i, keys, pairs), bounds);
 }
 
 __global__ void __launch_bounds__(kPatchPixels)
