@@ -3,8 +3,8 @@
 
 #include <cooperative_groups.h>
 
-#include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
+#include <cub/warp/warp_reduce.cuh>
 #include <everkernel/primitives/arguments.hpp>
 #include <everkernel/primitives/intrinsics.cuh>
 
@@ -31,6 +31,17 @@ struct alignas(kScratchAlignment) LastingExchange {
 template <U32 kWords, U32 kMostBlocks>
 __device__ LastingExchange<kWords, kMostBlocks> lasting_exchange;
 
+/// `reduce` is CUB's for a warp or a block. It adds words in one instruction, but only if it knows that it is to add.
+template <class Reduce, class T, class Op>
+__device__ __forceinline__ T reduce_with(Reduce reduce, const T& value, Op op) {
+  return reduce.Reduce(value, op);
+}
+
+template <class Reduce>
+__device__ __forceinline__ U32 reduce_with(Reduce reduce, const U32& value, Plus) {
+  return reduce.Sum(value);
+}
+
 }  // namespace detail::primitives
 
 /// In each round, every block posts a value, and collects the sum of the blocks before it and the sum of all. The
@@ -43,7 +54,7 @@ class GridExchange {
   using U32 = detail::primitives::U32;
   using U64 = detail::primitives::U64;
   using Scan = cub::BlockScan<T, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  using Reduce = cub::BlockReduce<T, kThreads>;
+  using Reduce = cub::WarpReduce<T>;
   static_assert(sizeof(T) <= kMaxItemBytes, "a value has at most 32 bytes");
   static_assert(kThreads % 32 == 0, "a block has whole warps");
 
@@ -74,7 +85,7 @@ class GridExchange {
     words_ = memory.words;
     last_rounds_ = memory.last_round;
     const U32 last = last_rounds_[blockIdx.x];
-    seen_[0] = U64{last} << 32;
+    seen_.words[0] = U64{last} << 32;
     posted_ = collected_ = last + 1;
   }
 
@@ -101,7 +112,7 @@ class GridExchange {
   /// Starts the loads of the next `collect`, whose round this block has posted, so that other work can hide them.
   __device__ __forceinline__ void prefetch() {
     const U32 block = detail::primitives::thread_index();
-    if (block < gridDim.x) read(block);
+    if (block < gridDim.x) seen_ = read(block);
   }
 
   /// Waits for the oldest round that this block has not collected, and gives every thread its sums. `op` is
@@ -125,14 +136,32 @@ class GridExchange {
     return {shared_.before.Alias(), total};
   }
 
-  /// The same, but quicker, if only the block's first thread needs only the total.
+  /// The same, but quicker, if only the block's first thread needs only the total, and `op` is commutative too.
   template <class Op = Plus>
   __device__ __forceinline__ T collect_total(const T& identity = T{}, Op op = {}) {
     T total = identity;
+    const U32 lane = detail::primitives::thread_index();
+    if (lane < kLanes) {
 #pragma unroll 1
-    for (U32 first = 0; first < gridDim.x; first += kThreads) {
-      __syncthreads();  // for the last use of the shared memory
-      total = op(total, Reduce(shared_.reduce).Reduce(await(first + detail::primitives::thread_index(), identity), op));
+      for (U32 first = 0; first < gridDim.x; first += kAtOnce * kLanes) {
+        const auto block = [&](U32 i) { return first + i * kLanes + lane; };
+        Words seen[kAtOnce];
+        // The lanes leave together. Otherwise each shuffle below would take a far slower path.
+        for (bool all = false; !all; all = __all_sync(detail::sort::kAllLanes, all)) {
+#pragma unroll
+          for (U32 i = 0; i < kAtOnce; ++i) {
+            if (block(i) < gridDim.x) seen[i] = read(block(i));
+          }
+          all = true;
+#pragma unroll
+          for (U32 i = 0; i < kAtOnce; ++i) all &= block(i) >= gridDim.x || has_arrived(seen[i]);
+        }
+#pragma unroll
+        for (U32 i = 0; i < kAtOnce; ++i) {
+          if (block(i) < gridDim.x) total = op(total, value_in(seen[i], identity));
+        }
+      }
+      total = detail::primitives::reduce_with(Reduce(shared_.reduce), total, op);
     }
     ++collected_;
     return total;
@@ -154,43 +183,56 @@ class GridExchange {
   // memory. A release would wait for all the block's loads and stores.
   //
   // No word is overwritten before it is read. A block posts round r + 4 after it has collected r + 2. So all have
-  // posted r + 2, which each did after the barrier that ends its collect of r, and so after its loads had returned.
+  // posted r + 2, which each did after its collect of r had ended, and so after its loads had returned.
   static constexpr U32 kSlots = detail::primitives::kExchangeSlots;
   static constexpr U32 kWords = (sizeof(T) + 3) / 4;
+  static constexpr U32 kLanes = detail::sort::kLanes;
+  // So many blocks a lane of `collect_total` reads in one trip. Five are enough for a block on each of 160 SMs.
+  static constexpr U32 kAtOnce = detail::primitives::least<U32>(5, 20 / kWords);
+
+  struct Words {
+    U64 words[kWords];
+  };
 
   __device__ __forceinline__ U64* word(U32 round, U32 part, U32 block) const {
     return words_ + ((round % kSlots * kWords + part) * gridDim.x + block);
   }
 
-  __device__ __forceinline__ void read(U32 block) {
+  __device__ __forceinline__ Words read(U32 block) const {
+    Words seen;
 #pragma unroll
-    for (U32 i = 0; i < kWords; ++i) seen_[i] = detail::primitives::load_relaxed(word(collected_, i, block));
+    for (U32 i = 0; i < kWords; ++i) seen.words[i] = detail::primitives::load_relaxed(word(collected_, i, block));
+    return seen;
   }
 
-  /// What a block has posted, or `identity` if the grid has no such block.
-  __device__ __forceinline__ T await(U32 block, const T& identity) {
-    T value = identity;
-    if (block >= gridDim.x) return value;
-    if (block >= kThreads) read(block);
-    while (!has_arrived()) read(block);
+  __device__ __forceinline__ bool has_arrived(const Words& seen) const {
+    bool all = true;
+#pragma unroll
+    for (U32 i = 0; i < kWords; ++i) all = all && seen.words[i] >> 32 == collected_;
+    return all;
+  }
+
+  /// It overwrites `value`, since a T may have no default constructor.
+  static __device__ __forceinline__ T value_in(const Words& seen, T value) {
     U32 parts[kWords];
 #pragma unroll
-    for (U32 i = 0; i < kWords; ++i) parts[i] = static_cast<U32>(seen_[i]);
+    for (U32 i = 0; i < kWords; ++i) parts[i] = static_cast<U32>(seen.words[i]);
     memcpy(&value, parts, sizeof(T));
     return value;
   }
 
-  __device__ __forceinline__ bool has_arrived() const {
-    bool all = true;
-#pragma unroll
-    for (U32 i = 0; i < kWords; ++i) all = all && seen_[i] >> 32 == collected_;
-    return all;
+  /// What a block has posted, or `identity` if the grid has no such block.
+  __device__ __forceinline__ T await(U32 block, const T& identity) {
+    if (block >= gridDim.x) return identity;
+    if (block >= kThreads) seen_ = read(block);
+    while (!has_arrived(seen_)) seen_ = read(block);
+    return value_in(seen_, identity);
   }
 
   Shared& shared_;
   U64* words_;
   U32* last_rounds_ = nullptr;
-  U64 seen_[kWords] = {~U64{0}};  // Of another round, until `read` finds this one's.
+  Words seen_ = {{~U64{0}}};  // Of another round, until a `read` finds this one's.
   U32 posted_ = 0;
   U32 collected_ = 0;
   bool opened_ = false;

@@ -28,7 +28,7 @@ __device__ __forceinline__ void reduce(void* memory, Scratch scratch, const T* i
   Sum mine = identity;
   for_each_item(items, count, threads_of<kThreads>(blockIdx.x, alone ? 1 : gridDim.x),
                 [&](const T& item) { mine = op(mine, convert<Sum>(item)); });
-  Sum sum = Reduce(shared.reduce).Reduce(mine, op);
+  Sum sum = reduce_with(Reduce(shared.reduce), mine, op);
   if (!alone) {
     exchange.post(sum);
     if (blockIdx.x > 0) return;
