@@ -72,6 +72,7 @@ class Team {
     DigitCounts counts;
     while (!try_collect(counts)) {
     }
+    __syncwarp();  // Lanes leave a poll one by one, and shuffles are slow until they have met again.
     return counts;
   }
 
