@@ -11,6 +11,7 @@
 #include <random>
 #include <thread>
 
+#include "jit/architectures.hpp"
 #include "runtime/executor/kernel_builder.hpp"
 #include "runtime/executor/program.hpp"
 #include "runtime/graph/private.hpp"
@@ -262,7 +263,9 @@ TEST_P(Occupancy, TheSortAndTheScanShareAnSmOnlyForAUsersType) {
     runtime.submit(runtime.compile(graph));
     EXPECT_TRUE(runtime.download(values) == order) << count;
   }
-  EXPECT_EQ(runtime.kernel_report().blocks_per_sm, 2) << runtime.kernel_report().log;
+  // Half of 99 KiB is too little for them.
+  const bool has_room = !on_gpu() || detail::architecture_numbered(runtime.device().architecture).shared_kib > 99;
+  EXPECT_EQ(runtime.kernel_report().blocks_per_sm, has_room ? 2 : 1) << runtime.kernel_report().log;
 
   Runtime without = whole_runtime();
   const auto words = without.allocate<std::uint32_t>(1);
